@@ -1,0 +1,73 @@
+"""Time tensorops beside its peers in one process, and check every result."""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import tensorops as to
+from bench import compare, memory, overhead, suites
+from tensorops.problem.sizes import parse_size
+
+
+def names(text: str) -> list[str]:
+    return [name.strip().lower() for name in text.split(",") if name.strip()]
+
+
+def size(text: str) -> int:
+    if not isinstance(nbytes := parse_size(text), int):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 24MB")
+    return nbytes
+
+
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    add = parser.add_argument
+    add("suites", type=names, help=f"some of {', '.join([*suites.NAMES, 'overhead', 'memory'])}, joined by commas")
+    add("--device", type=str.lower, choices=["cuda", "cpu"], default="cuda")
+    add("--dtype", type=names, default=["float32"], help="joined by commas (default: float32)")
+    add("--autotune", type=names, default=["measure"], help="each is a contender of its own (default: measure)")
+    add("--engine", help="use only this engine")
+    add("--peers", type=names, help=f"joined by commas (default: all of the device's: {compare.PEER_NAMES})")
+    add("--only", type=names, default=["*"], help="case names or patterns such as 'ccsd_t-*', joined by commas")
+    add("--shrink", type=size, metavar="SIZE", help="cut extents until no tensor is larger than this, such as 24MB")
+    add("--time-limit", type=float, default=float("inf"), metavar="SECONDS", help="start no case after this long")
+    add("--cycles", type=int, default=10_000, help="for the memory suite")
+    add("--json", type=Path, metavar="FILE", help="write every figure here too")
+    arguments = parser.parse_args(argv)
+    for given, known in [
+        (arguments.suites, [*suites.NAMES, "overhead", "memory"]),
+        (arguments.dtype, suites.DTYPES),
+        (arguments.autotune, list(to.Autotune)),
+        (arguments.peers or [], compare.PEER_NAMES[arguments.device]),
+    ]:
+        if unknown := set(given) - set(known):
+            parser.error(f"{', '.join(sorted(unknown))}: not one of {', '.join(known)}")
+    if "overhead" in arguments.suites and arguments.device == "cpu":
+        parser.error("the overhead suite needs --device cuda")
+    tables = [name for name in arguments.suites if name in suites.NAMES]
+    if tables and not any(suites.load(name, arguments.only) for name in tables):
+        parser.error(f"no case matches {', '.join(arguments.only)}")
+    return arguments
+
+
+def main(argv: list[str] | None = None) -> int:
+    arguments = parse(argv)
+    figures = {}
+    with tempfile.TemporaryDirectory() as empty_store:
+        os.environ["TENSOROPS_CACHE_DIR"] = empty_store
+        if "overhead" in arguments.suites:
+            figures["overhead"] = overhead.run()
+        if "memory" in arguments.suites:
+            figures["memory"] = memory.run(arguments.device, arguments.cycles)
+        if set(arguments.suites) & set(suites.NAMES):
+            figures |= compare.run(arguments)
+    if arguments.json:
+        arguments.json.write_text(json.dumps(figures, indent=1))
+    return int(any(case["wrong"] for table in figures.get("tables", []) for case in table["cases"]))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

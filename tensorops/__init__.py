@@ -1,0 +1,55 @@
+"""Write the einsum you mean; get the fastest correct way to run it on this hardware."""
+
+from tensorops.operations.cache import clear_cache
+from tensorops.operations.classes import (
+    Contraction,
+    ElementwiseBinary,
+    ElementwiseTrinary,
+    Nest,
+    Permutation,
+    Reduction,
+)
+from tensorops.operations.defaults import defaults
+from tensorops.operations.einsum import einsum, einsum_async
+from tensorops.operations.functions import (
+    contract,
+    contract_async,
+    elementwise_binary,
+    elementwise_trinary,
+    permute,
+    reduce,
+)
+from tensorops.problem.errors import TensorOpsError
+from tensorops.problem.operators import BinaryOperator, UnaryOperator
+from tensorops.problem.options import Algorithm, Autotune, Engine, Precision, Workspace
+from tensorops.problem.spec import TensorSpec
+from tensorops.version import __version__
+
+__all__ = [
+    "Algorithm",
+    "Autotune",
+    "BinaryOperator",
+    "Contraction",
+    "ElementwiseBinary",
+    "ElementwiseTrinary",
+    "Engine",
+    "Nest",
+    "Permutation",
+    "Precision",
+    "Reduction",
+    "TensorOpsError",
+    "TensorSpec",
+    "UnaryOperator",
+    "Workspace",
+    "__version__",
+    "clear_cache",
+    "contract",
+    "contract_async",
+    "defaults",
+    "einsum",
+    "einsum_async",
+    "elementwise_binary",
+    "elementwise_trinary",
+    "permute",
+    "reduce",
+]

@@ -1,0 +1,36 @@
+"""What engines are asked, and what they answer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tensorops.problem.options import Engine, Options, Workspace
+from tensorops.runtime.device import Device
+from tensorops.runtime.executable import Executable
+
+
+class DeclinedError(Exception):
+    """An engine cannot run a problem, or a candidate cannot be built. The message is the reason."""
+
+
+@dataclass(frozen=True)
+class Request:
+    device: Device
+    options: Options
+    workspace_limit: int
+
+    @property
+    def frugal(self) -> bool:
+        return self.options.workspace is Workspace.MIN
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One way to run a problem. Making it is cheap; `build` does the work and may raise DeclinedError."""
+
+    engine: Engine
+    name: str
+    """Identifies the candidate among its engine's, in saved plans too."""
+    seconds: float
+    """The engine's estimate."""
+    build: Callable[[], Executable]
+    compiles: bool = False

@@ -1,0 +1,128 @@
+"""The CPU engine, on NumPy and its BLAS. A candidate is a method, a tile size and a number of threads."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import cast
+
+import numpy as np
+
+from tensorops.engines.candidate import Candidate, Request
+from tensorops.engines.cpu import products, ufuncs
+from tensorops.engines.cpu.products import Matmul, Packs
+from tensorops.engines.cpu.script import PRIVATE, SHARED, Script
+from tensorops.engines.cpu.tiled import Method, Tiled
+from tensorops.engines.cpu.tiling import Block, Tiler, tile_count
+from tensorops.problem import dtypes
+from tensorops.problem.formula import Factor
+from tensorops.problem.options import Engine
+from tensorops.problem.problem import Problem
+from tensorops.runtime.host import Host
+
+# Bytes of the tensors that one tile touches: for a core's own cache, for the shared one, and for BLAS.
+FOOTPRINTS = (2**28, 2**23, 2**21, 2**19)
+SMALL_PROBLEM_POINTS = 2**12
+"""Up to this size, comparing lowerings would cost more than any of them."""
+
+_LOOP_FOOTPRINT = 2**21
+_LOOP_POINTS = 2**17
+_THREAD_START_SECONDS = 150e-6
+_THREAD_EFFICIENCY = 0.7
+_CACHED_BYTES = 2**21
+
+
+def versions() -> dict[str, str]:
+    return {"numpy": np.__version__}
+
+
+def candidates(problem: Problem, request: Request) -> list[Candidate]:
+    host, tiler = cast(Host, request.device), Tiler(problem)
+    offered: dict[str, Candidate] = {}
+    for name, block, method in _lowerings(problem, tiler, request):
+        for threads in {1, min(host.threads, tile_count(problem, block, problem.kept_modes))}:
+            tiled = Tiled(problem, block, method, threads)
+            if tiled.workspace_bytes <= request.workspace_limit or not offered:
+                label = f"{name}, tiles {'x'.join(map(str, block)) or 1}, {threads} thread(s)"
+                seconds = _estimate(problem, tiler, block, tiled, host)
+                offered[label] = Candidate(Engine.CPU, label, seconds, partial(_built, tiled))
+    return list(offered.values())
+
+
+def _built(tiled: Tiled) -> Tiled:
+    return tiled
+
+
+def _lowerings(problem: Problem, tiler: Tiler, request: Request) -> Iterator[tuple[str, Block, Method | None]]:
+    product = problem.product
+    factors = product.factors if product and len(product.factors) == 2 and problem.reduced_modes else None
+    if factors and dtypes.arithmetic(problem.dtype) in dtypes.BLAS_TYPES:
+        yield from _matmuls(problem, factors, tiler, request)
+    methods: dict[str, Method | None] = {"ufuncs": None}
+    if factors and len(problem.extents) <= products.EINSUM_LABELS:
+        methods["einsum"] = partial(products.write_einsum, factors)
+    start = problem.extents
+    if factors and dtypes.is_inexact(problem.dtype):
+        blocks = tiler.shrinking(start, problem.reduced_modes)
+        start = next(block for block in blocks if math.prod(block[problem.kept :]) <= ufuncs.LONGEST_PLAIN_SUM)
+    for name, method in methods.items():
+        for block in tiler.shrinking(start, range(len(start))):
+            cached = tiler.footprint(block) <= _loop_footprint(request) and (method or math.prod(block) <= _LOOP_POINTS)
+            if (cached and Tiled(problem, block, method).workspace_bytes <= request.workspace_limit) or max(
+                block, default=1
+            ) == 1:
+                yield name, block, method
+                break
+    if request.workspace_limit < 2**10:  # Too little for partial sums, which only an uncut reduction avoids.
+        yield from ((name, problem.extents, method) for name, method in methods.items())
+
+
+def _loop_footprint(request: Request) -> int:
+    return min(_LOOP_FOOTPRINT, FOOTPRINTS[-1 if request.frugal else -2])
+
+
+def _matmuls(
+    problem: Problem, factors: tuple[Factor, ...], tiler: Tiler, request: Request
+) -> Iterator[tuple[str, Block, Method]]:
+    host = cast(Host, request.device)
+    rate = host.rates.matrix_flops[dtypes.arithmetic(problem.dtype)]
+    # Packing is left out where no tile is small enough for it, but BLAS on the tensors themselves never is.
+    blocks = {problem.extents: False}
+    footprints = list(FOOTPRINTS[-1:] if request.frugal else FOOTPRINTS)
+    if 2**12 <= request.workspace_limit < footprints[-1]:
+        footprints.append(request.workspace_limit // 2)
+    for block in tiler.shrinking(problem.extents, range(len(problem.extents))):
+        while footprints and tiler.footprint(block) <= footprints[0]:
+            blocks[block] = True
+            footprints.pop(0)
+        if not footprints:
+            break
+    for block, may_pack in blocks.items():
+        script = Script(problem, block, frozenset())
+        found: list[Matmul] = []
+        for packs in sorted(map(Packs._make, itertools.product((False, True)[: 1 + may_pack], repeat=3)), key=sum):
+            matmul = Matmul.lower(script, factors, packs, rate, host.threads)
+            if matmul and not any(_needless(matmul, simpler) for simpler in found):
+                found.append(matmul)
+                if may_pack or not problem.product.addend:  # type: ignore[union-attr]
+                    yield f"matmul {packs.name}", block, matmul.write
+                if math.prod(problem.extents) <= SMALL_PROBLEM_POINTS:
+                    break
+
+
+def _needless(matmul: Matmul, simpler: Matmul) -> bool:
+    """Whether `matmul` packs more than `simpler`, only to arrive at the same matrices."""
+    same = all(set(getattr(matmul, side)) == set(getattr(simpler, side)) for side in ("rows", "columns", "inner"))
+    return same and all(more >= fewer for more, fewer in zip(matmul.packs, simpler.packs, strict=True))
+
+
+def _estimate(problem: Problem, tiler: Tiler, block: Block, tiled: Tiled, host: Host) -> float:
+    script = tiled.largest
+    tiles = math.prod(problem.extents) / math.prod(block)
+    spilled = 2 * tiles * script.nbytes[PRIVATE] if script.nbytes[PRIVATE] > _CACHED_BYTES else 0
+    seconds = tiles * script.seconds[PRIVATE] + (tiler.traffic(block) + spilled) / host.rates.bytes_per_second
+    if tiled.threads > 1:
+        seconds = _THREAD_START_SECONDS + seconds / (
+            1 if script.uses_blas_threads else tiled.threads * _THREAD_EFFICIENCY
+        )
+    return seconds + script.seconds[SHARED]

@@ -1,0 +1,159 @@
+"""The NumPy calls that compute one tile of a problem, written once and replayed for every tile."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorops.problem.dtypes import DType
+from tensorops.problem.layout import packed_strides, slowest_first
+from tensorops.problem.problem import Problem, fusable_runs
+from tensorops.problem.sizes import round_up
+
+# Slots, besides the positions of the call's pointers. Scalar n is at FIRST_SCALAR - n.
+PRIVATE, SHARED, FIRST_SCALAR = -1, -2, -3
+CONSTANTS = (0, 1)
+"""These follow the call's scalars."""
+
+_CACHE_LINE = 64
+_SHORT_LOOP = 8
+_WIDEST_ELEMENT = 256
+
+# NumPy's costs, in seconds. They only rank candidates.
+_CALL, _INNER_LOOP, _ELEMENT, _STRIDED_ELEMENT = 3e-6, 9e-9, 0.35e-9, 1.0e-9
+
+
+class View(NamedTuple):
+    """Part of a tensor or buffer. It has an axis for every mode, of extent 1 for those that it lacks."""
+
+    slot: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: DType
+    offset: int = 0
+
+    @property
+    def modes(self) -> list[int]:
+        """From slowest to fastest."""
+        return [mode for mode in slowest_first(self.strides) if self.shape[mode] > 1]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def grouped(self, groups: Iterable[Sequence[int]]) -> "View":
+        """One axis for each group of modes, which this view must be able to step through as one."""
+        long = [[mode for mode in group if self.shape[mode] > 1] for group in groups]
+        shape = tuple(math.prod(self.shape[mode] for mode in group) for group in long)
+        return self._replace(shape=shape, strides=tuple(self.strides[group[-1]] if group else 0 for group in long))
+
+
+class Instruction(NamedTuple):
+    function: Callable[..., object]
+    views: tuple[View, ...]
+
+
+class Script:
+    """Collects instructions and lays out their buffers.
+
+    Work on a tensor that is the same for all tiles is shared: it is done once, before the first tile.
+    """
+
+    def __init__(self, problem: Problem, block: Sequence[int], tiled: frozenset[int]) -> None:
+        self.problem, self.block = problem, tuple(block)
+        self.instructions: dict[int, list[Instruction]] = {PRIVATE: [], SHARED: []}
+        self.nbytes = {PRIVATE: 0, SHARED: 0}
+        self.seconds = {PRIVATE: 0.0, SHARED: 0.0}
+        self.uses_blas_threads = False
+        self._tiled = tiled
+
+    def tensor(self, index: int) -> View:
+        access = self.problem.tensors[index]
+        shape = tuple(extent if stride else 1 for extent, stride in zip(self.block, access.strides, strict=True))
+        return View(index, shape, access.strides, access.dtype)
+
+    def scalar(self, index: int) -> View:
+        rank = len(self.block)
+        return View(FIRST_SCALAR - index, (1,) * rank, (0,) * rank, self.problem.scalar_dtype)
+
+    def constant(self, value: int) -> View:
+        return self.scalar(self.problem.scalar_count + CONSTANTS.index(value))
+
+    def buffer(self, modes: Sequence[int], dtype: DType, source: View | None = None) -> View:
+        """A packed buffer over `modes`, slowest first. It is shared if made from a `source` that no tile moves."""
+        shared = source is not None and self._is_fixed(source) and bool(self._tiled)
+        slot = SHARED if shared else PRIVATE
+        shape = tuple(extent if mode in modes else 1 for mode, extent in enumerate(self.block))
+        view = View(slot, shape, packed_strides(shape, dtype.itemsize, modes), dtype, self.nbytes[slot])
+        self.nbytes[slot] += round_up(view.size * dtype.itemsize, _CACHE_LINE)
+        return view
+
+    def _is_fixed(self, view: View) -> bool:
+        return view.slot != PRIVATE and not any(view.strides[mode] for mode in self._tiled)
+
+    def emit(self, function: Callable[..., object], views: Sequence[View], seconds: float) -> None:
+        """Add `function(*views)`, whose last view is the one written."""
+        phase = SHARED if views[-1].slot == SHARED else PRIVATE
+        self.instructions[phase].append(Instruction(function, tuple(views)))
+        self.seconds[phase] += _CALL + seconds
+
+    def apply(self, function: Callable[..., object], arguments: Sequence[View], out: View) -> None:
+        """An elementwise function. NumPy is slow on short inner loops, so a longer one is chosen for it."""
+        views = [*arguments, out]
+        runs = fusable_runs(out.modes, out.shape, [_live_strides(view) for view in views])
+        views = [view.grouped(runs) for view in views]
+        shape = views[-1].shape
+        if isinstance(function, np.ufunc):
+            if shape and shape[-1] < _SHORT_LOOP:
+                longest = max(range(len(shape)), key=lambda axis: (min(shape[axis], 8 * _SHORT_LOOP), axis))
+                order = [[axis] for axis in range(len(shape)) if axis != longest] + [[longest]]
+                views = [view.grouped(order) for view in views]
+            function = partial(_call_in_order, function)
+        self.emit(function, views, loop_seconds(views, len(shape) - 1))
+
+    def copy(self, source: View, target: View) -> None:
+        if source == target:
+            return
+        if source.dtype.kind == "c" and target.dtype.kind not in "cb":
+            source = source._replace(dtype=np.empty(0, source.dtype).real.dtype)
+        runs = fusable_runs(target.modes, target.shape, [_live_strides(source), target.strides])
+        source, target = source.grouped(runs), target.grouped(runs)
+        size = source.dtype.itemsize
+        contiguous = source.dtype == target.dtype and len(runs) > 1 and source.strides[-1] == target.strides[-1] == size
+        if contiguous and (width := size * target.shape[-1]) <= _WIDEST_ELEMENT:
+            # Moving a short common run as one wide element takes a level off NumPy's loops.
+            wide = np.dtype(np.complex128 if width == 16 else (np.void, width))
+            source, target = (View(v.slot, v.shape[:-1], v.strides[:-1], wide, v.offset) for v in (source, target))
+        if len(target.shape) > 1 and target.shape[-1] <= _SHORT_LOOP // 2 and target.size > 512:
+            for position in range(target.shape[-1]):
+                self.copy(_peeled(source, position), _peeled(target, position))
+        else:
+            self.emit(_copy, [source, target], loop_seconds([source, target], len(target.shape) - 1))
+
+
+def _peeled(view: View, position: int) -> View:
+    return View(view.slot, view.shape[:-1], view.strides[:-1], view.dtype, view.offset + position * view.strides[-1])
+
+
+def _live_strides(view: View) -> list[int]:
+    return [stride if extent > 1 else 0 for extent, stride in zip(view.shape, view.strides, strict=True)]
+
+
+def _call_in_order(function: np.ufunc, *arrays: np.ndarray) -> None:
+    function(*arrays[:-1], out=arrays[-1], order="C")
+
+
+def _copy(source: np.ndarray, target: np.ndarray) -> None:
+    np.copyto(target, source, casting="unsafe")
+
+
+def loop_seconds(views: Sequence[View], inner: int) -> float:
+    """The cost of a NumPy loop over `views`, with axis `inner` innermost."""
+    shape: list[int] = [max(extents) for extents in zip(*(view.shape for view in views), strict=True)]
+    if not shape:
+        return 0.0
+    strided = any(view.shape[inner] > 1 and view.strides[inner] not in (0, view.dtype.itemsize) for view in views)
+    words = max(1.0, max(view.dtype.itemsize for view in views) / 8)
+    return math.prod(shape) * (_INNER_LOOP / shape[inner] + _ELEMENT * words + _STRIDED_ELEMENT * strided)

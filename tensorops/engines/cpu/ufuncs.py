@@ -1,0 +1,98 @@
+"""Any formula as a sequence of ufunc calls."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tensorops.engines.cpu.script import PRIVATE, Script, View, loop_seconds
+from tensorops.problem import dtypes
+from tensorops.problem.dtypes import DType
+from tensorops.problem.formula import Apply, Constant, Load, Node, Reduce, Scale
+from tensorops.problem.operators import BinaryOperator, Operator
+
+
+def evaluate(script: Script, node: Node, into: View | None = None, known: Mapping[Node, View] | None = None) -> View:
+    """Compute `node`, and say where. That is `into` if its type allows. `known` holds nodes already computed."""
+    if known and node in known:
+        return known[node]
+    dtype = script.problem.dtype_of(node)
+    into = into if into is not None and into.dtype == dtype else None
+    match node:
+        case Load(index):
+            return converted(script, script.tensor(index))
+        case Constant(value):
+            return script.constant(value)._replace(dtype=dtype)
+        case Reduce(operator, (argument,)):
+            return reduced(script, operator, evaluate(script, argument), script.problem.reduced_modes, into)
+        case Scale(scalar, (argument,)):
+            views = [script.scalar(scalar), evaluate(script, argument, known=known)]
+            return _applied(script, BinaryOperator.MUL, views, dtype, into)
+    assert isinstance(node, Apply)
+    views = [evaluate(script, argument, known=known) for argument in node.arguments]
+    return _applied(script, node.operator, views, dtype, into)
+
+
+def _applied(script: Script, operator: Operator, views: Sequence[View], dtype: DType, into: View | None) -> View:
+    if into is None:
+        largest = max(views, key=lambda view: (view.size, view.slot == PRIVATE and view.dtype == dtype))
+        modes = [*dict.fromkeys(mode for view in views for mode in view.modes if mode not in largest.modes)]
+        in_place = len(views) == 2 and not modes and largest.slot == PRIVATE and largest.dtype == dtype
+        into = largest if in_place else script.buffer(modes + largest.modes, dtype)
+    script.apply(operator.numpy, views, into)
+    return into
+
+
+def converted(script: Script, view: View, order: Sequence[int] | None = None) -> View:
+    """An operand in the type of the arithmetic; given an `order` of modes, always as a copy laid out so."""
+    working = script.problem.dtype
+    dtype = dtypes.arithmetic(working)
+    if working != dtype and view.slot >= 0 and not np.can_cast(view.dtype, working):
+        view = _copied(script, view, view.modes, working)
+    if order is None and view.dtype == dtype:
+        return view
+    return _copied(script, view, view.modes if order is None else order, dtype)
+
+
+def _copied(script: Script, view: View, order: Sequence[int], dtype: DType) -> View:
+    copy = script.buffer(order, dtype, source=view)
+    script.copy(view, copy)
+    return copy
+
+
+def reduced(script: Script, operator: BinaryOperator, view: View, modes: Sequence[int], into: View | None) -> View:
+    """Fold `view` over `modes`, counting each repeat of a broadcast element."""
+    rest = [mode for mode in view.modes if mode not in modes]
+    if into is None or into.size != view.grouped([rest]).size:
+        into = script.buffer(rest, view.dtype)
+    strides = tuple(stride if extent > 1 else 0 for extent, stride in zip(view.shape, view.strides, strict=True))
+    shape = tuple(script.block[mode] if mode in modes else extent for mode, extent in enumerate(view.shape))
+    view = view._replace(shape=shape, strides=strides)
+    fastest = next((mode for mode in reversed(view.modes) if strides[mode]), modes[-1])
+    # Along its fastest axis NumPy adds pairwise. Along others it adds in turn, which needs more digits.
+    in_turn = view.grouped([[mode for mode in modes if mode != fastest]]).size
+    single = view.dtype in (dtypes.FLOAT32, dtypes.COMPLEX64)
+    dtype = accumulator_dtype(view.dtype) if single and in_turn > LONGEST_PLAIN_SUM else view.dtype
+    script.emit(partial(_fold, operator.numpy, tuple(modes), dtype), [view, into], loop_seconds([view], fastest))
+    return into
+
+
+LONGEST_PLAIN_SUM = 256
+"""How many terms may be added in turn before the error exceeds that of a BLAS."""
+
+
+def accumulator_dtype(dtype: DType) -> DType:
+    """A type with more digits, for long sums."""
+    if not dtypes.is_inexact(dtype):
+        return dtype
+    return dtypes.promote(
+        [dtype, dtypes.FLOAT64 if dtypes.real_part(dtype) == dtypes.FLOAT32 else np.dtype(np.longdouble)]
+    )
+
+
+def _fold(function: Any, axes: tuple[int, ...], dtype: DType, source: np.ndarray, target: np.ndarray) -> None:
+    if dtype == target.dtype:
+        function.reduce(source, axis=axes, dtype=dtype.type, out=target, keepdims=True)
+    else:  # Given a narrower `out`, NumPy would round the running total to it.
+        target[...] = function.reduce(source, axis=axes, dtype=dtype.type, keepdims=True)

@@ -1,0 +1,170 @@
+"""Which cuTENSOR operation computes a problem, if one computes it rightly. Pure: nothing here calls cuTENSOR."""
+
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import NamedTuple
+
+from tensorops.engines.candidate import DeclinedError
+from tensorops.problem import dtypes
+from tensorops.problem.dtypes import BFLOAT16, COMPLEX64, COMPLEX128, FLOAT16, FLOAT32, FLOAT64, DType
+from tensorops.problem.formula import Apply, Factor, Node, Product, Scale, as_factor
+from tensorops.problem.layout import is_nested
+from tensorops.problem.operators import BinaryOperator, Operator, UnaryOperator
+from tensorops.problem.options import Engine, Options, Precision
+from tensorops.problem.problem import Access, Problem, canonical
+
+_DTYPES = (FLOAT16, BFLOAT16, *dtypes.BLAS_TYPES)
+_PERMUTATION_CASTS = ({FLOAT16, FLOAT32}, {FLOAT32, FLOAT64}, {COMPLEX64, COMPLEX128})
+_LINEAR = (UnaryOperator.IDENTITY, UnaryOperator.CONJ)
+_ON_COMPLEX = (*_LINEAR, BinaryOperator.ADD, BinaryOperator.MUL)
+_FLUSHED_TAILS = (UnaryOperator.SIGMOID, UnaryOperator.SWISH, UnaryOperator.MISH, UnaryOperator.SOFT_PLUS)
+_REDUCED_COMPUTE = {
+    FLOAT32: {Precision.TF32: "TF32", Precision.BF16: "16BF", Precision.FP16: "16F"},
+    COMPLEX64: dict.fromkeys((Precision.TF32, Precision.BF16, Precision.FP16), "TF32"),
+}
+
+
+class Kind(Enum):
+    CONTRACTION = "contraction"
+    REDUCTION = "reduction"
+    PERMUTATION = "permutation"
+    BINARY = "elementwise_binary"
+    TRINARY = "elementwise_trinary"
+
+
+class Operand(NamedTuple):
+    access: Access
+    operator: UnaryOperator
+    pointer: int
+    """Its position among the call's pointers."""
+    scalar: int | None
+    """The position of its scalar; None if cuTENSOR takes none for it, or must be given zero."""
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """Operands and operators in cuTENSOR's order. Except in a permutation, the last operand is C."""
+
+    kind: Kind
+    extents: tuple[int, ...]
+    operands: tuple[Operand, ...]
+    output: Access
+    operators: tuple[Operator, ...]
+    compute: str
+    for_real_alpha: "Lowered | None" = None
+    """A complex copy as a real one: multiplying by 1 + 0i would turn an infinity's other part into NaN."""
+
+
+def addressable(problem: Problem, access: Access) -> bool:
+    return _obstacle(problem, access, problem.dtype) is None
+
+
+def _obstacle(problem: Problem, access: Access, dtype: DType) -> str | None:
+    if access.dtype != dtype:
+        return f"is {access.dtype} where the arithmetic is {dtype}"
+    if not access.is_regular:
+        return "is not aligned to its elements"
+    if min(access.strides, default=0) < 0:
+        return "has a negative stride"
+    modes = access.modes
+    if not is_nested(
+        [problem.extents[mode] for mode in modes], [access.strides[mode] for mode in modes], dtype.itemsize
+    ):
+        return "overlaps itself"
+    return None
+
+
+def lower(problem: Problem, options: Options) -> Lowered:
+    if problem.dtype not in _DTYPES:
+        raise DeclinedError(f"it has no {problem.dtype} arithmetic")
+    product = problem.product
+    if product and len(product.factors) <= 2 and (len(product.factors) == 2 or problem.reduced_modes):
+        lowered = _lower_sum(problem, product, options)
+    else:
+        lowered = _lower_elementwise(problem)
+    _check_tensors(problem, lowered)
+    for operator in (*lowered.operators, *(operand.operator for operand in lowered.operands)):
+        if problem.dtype.kind == "c" and operator not in _ON_COMPLEX:
+            raise DeclinedError(f"it has no complex {operator}")
+        if operator in _FLUSHED_TAILS and options.required_engine is not Engine.CUTENSOR:
+            raise DeclinedError(f"its {operator} rounds small results to zero")
+    if lowered.kind is Kind.PERMUTATION:
+        return replace(lowered, for_real_alpha=_as_real_copy(problem, lowered, options))
+    # C and D must share one descriptor.
+    alignment = min(problem.output.alignment, lowered.operands[-1].access.alignment)
+    return replace(lowered, output=problem.output._replace(alignment=alignment))
+
+
+def _compute(dtype: DType) -> str:
+    return "64F" if dtype in (FLOAT64, COMPLEX128) else "32F"
+
+
+def _operand(problem: Problem, factor: Factor, scalar: int | None) -> Operand:
+    return Operand(problem.inputs[factor.operand], factor.operator, factor.operand, scalar)
+
+
+def _lower_sum(problem: Problem, product: Product, options: Options) -> Lowered:
+    factors = [_operand(problem, factor, None if n else 0) for n, factor in enumerate(product.factors)]
+    unread = Operand(problem.output, UnaryOperator.IDENTITY, len(problem.inputs), None)
+    addend = _operand(problem, product.addend, 1) if product.addend else unread
+    if any(all(not factor.access.strides[mode] for factor in factors) for mode in range(len(problem.extents))):
+        raise DeclinedError("every operand is broadcast along one of the modes")
+    summed_alone = any(sum(bool(f.access.strides[mode]) for f in factors) == 1 for mode in problem.reduced_modes)
+    if (
+        problem.dtype in dtypes.HALVES
+        and summed_alone
+        and product.reduction in (BinaryOperator.ADD, BinaryOperator.MUL)
+    ):
+        raise DeclinedError(f"it keeps the partial results of a reduction in {problem.dtype}")
+    operands, compute = (*factors, addend), _compute(problem.dtype)
+    if len(factors) == 1:
+        return Lowered(Kind.REDUCTION, problem.extents, operands, problem.output, (product.reduction,), compute)
+    if any(factor.operator not in _LINEAR for factor in factors) or addend.operator is not UnaryOperator.IDENTITY:
+        raise DeclinedError("its contractions apply no operator but conj to the factors")
+    compute = _REDUCED_COMPUTE.get(problem.dtype, {}).get(options.precision, compute)
+    return Lowered(Kind.CONTRACTION, problem.extents, operands, problem.output, (), compute)
+
+
+def _lower_elementwise(problem: Problem) -> Lowered:
+    def term(node: Node) -> Operand:
+        if isinstance(node, Scale) and (factor := as_factor(node.arguments[0])):
+            return _operand(problem, factor, node.scalar)
+        raise DeclinedError("it has no operation of this form")
+
+    operators: tuple[Operator, ...]
+    match problem.formula:
+        case Apply(outer, (Apply(inner, (a, b)), c)) | Apply(outer, (c, Apply(inner, (a, b)))):
+            kind, operands, operators = Kind.TRINARY, [term(a), term(b), term(c)], (inner, outer)
+        case Apply(outer, (a, c)):
+            kind, operands, operators = Kind.BINARY, [term(a), term(c)], (outer,)
+            if operands[-1].access[:2] != problem.output[:2]:
+                operands.reverse()  # Its four binary operators all commute.
+        case single:
+            kind, operands, operators = Kind.PERMUTATION, [term(single)], ()
+    return Lowered(kind, problem.extents, tuple(operands), problem.output, operators, _compute(problem.dtype))
+
+
+def _check_tensors(problem: Problem, lowered: Lowered) -> None:
+    stored = {access.dtype for access in problem.tensors}
+    casts = (
+        lowered.kind is Kind.PERMUTATION and stored in _PERMUTATION_CASTS and problem.dtype == dtypes.promote(stored)
+    )
+    for position, access in enumerate(problem.tensors):
+        if obstacle := _obstacle(problem, access, access.dtype if casts else problem.dtype):
+            raise DeclinedError(
+                f"{'the result' if position == len(problem.inputs) else f'operand {position}'} {obstacle}"
+            )
+    if lowered.kind is not Kind.PERMUTATION and lowered.operands[-1].access.strides != problem.output.strides:
+        raise DeclinedError("it needs C laid out like the result")
+
+
+def _as_real_copy(problem: Problem, lowered: Lowered, options: Options) -> Lowered | None:
+    if problem.dtype.kind != "c" or lowered.operands[0].operator is not UnaryOperator.IDENTITY:
+        return None
+    parts = [dtypes.real_part(access.dtype) for access in problem.tensors]
+    source, target = (
+        Access(part, (*access.strides, part.itemsize), access.alignment)
+        for access, part in zip(problem.tensors, parts, strict=True)
+    )
+    real = Problem((*problem.extents, 2), problem.kept + 1, (source,), target, problem.formula, dtypes.promote(parts))
+    return lower(canonical(real), options)

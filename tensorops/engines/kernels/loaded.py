@@ -1,0 +1,66 @@
+"""A generated program, loaded on a GPU."""
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from functools import lru_cache
+
+from cupy.cuda import driver
+
+from tensorops.engines.kernels.compiler import compile_source
+from tensorops.engines.kernels.source import Program
+from tensorops.problem.dtypes import DType
+from tensorops.problem.errors import DeviceError
+from tensorops.problem.problem import Problem
+from tensorops.problem.sizes import round_up
+from tensorops.runtime.executable import Launch, Scalars, scalar_array
+from tensorops.runtime.gpu import Gpu
+from tensorops.runtime.handles import release_with
+
+_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+
+
+class _Module:
+    def __init__(self, binary: bytes) -> None:
+        self.handle = release_with(self, driver.moduleUnload, driver.moduleLoadData(binary))
+
+
+@lru_cache(maxsize=256)
+def _module(source: str, gpu: Gpu) -> _Module:
+    """Unloading waits for the whole device, so modules outlive their plans for a while."""
+    return _Module(compile_source(source, gpu.architecture))
+
+
+@lru_cache(maxsize=1024)
+def _scalar_bytes(scalars: Scalars, dtype: DType) -> bytes:
+    return scalar_array(scalars, dtype).tobytes()
+
+
+class LoadedProgram:
+    def __init__(self, problem: Problem, program: Program, gpu: Gpu) -> None:
+        self.workspace_bytes = program.workspace_bytes
+        self._module = _module(program.source, gpu)
+        self._launches = []
+        for entry in program.entries:
+            function = driver.moduleGetFunction(self._module.handle, entry.name)
+            driver.funcSetAttribute(function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, entry.shared_bytes)
+            self._launches.append((function, entry.blocks, 1, 1, entry.threads, 1, 1, entry.shared_bytes))
+        self._scalar_dtype = problem.scalar_dtype
+        # The driver wants an array of pointers to the parameters. It stands first, then `Arguments`.
+        scalar_bytes = round_up(problem.scalar_count * problem.scalar_dtype.itemsize, 16)
+        self._fields = struct.Struct(f"=Q{scalar_bytes}s{len(problem.tensors) + 1}Q8x")
+        self._parameters = ctypes.c_char * self._fields.size
+
+    def launcher(self, pointers: Sequence[int], scalars: Scalars, workspace: int, stream: int) -> Launch:
+        parameters = self._parameters()
+        first = ctypes.addressof(parameters) + 8
+        self._fields.pack_into(parameters, 0, first, _scalar_bytes(scalars, self._scalar_dtype), *pointers, workspace)
+
+        def launch() -> None:
+            try:
+                for configuration in self._launches:
+                    driver.launchKernel(*configuration, stream, ctypes.addressof(parameters), 0)
+            except driver.CUDADriverError as error:
+                raise DeviceError(f"a generated kernel failed to launch: {error}") from error
+
+        return launch

@@ -1,0 +1,67 @@
+"""Collecting candidates from the engines."""
+
+import importlib
+from collections.abc import Iterable
+from functools import cache
+from types import ModuleType
+
+from tensorops.engines.candidate import Candidate, DeclinedError, Request
+from tensorops.problem.errors import InvalidValueError, OutOfMemoryError, TensorOpsError
+from tensorops.problem.options import Engine
+from tensorops.problem.problem import Problem
+from tensorops.problem.sizes import format_size
+from tensorops.runtime.device import import_gpu_module
+from tensorops.runtime.executable import Executable
+
+
+@cache
+def engine_module(engine: Engine) -> ModuleType:
+    name = f"tensorops.engines.{engine}"
+    return importlib.import_module(name) if engine is Engine.CPU else import_gpu_module(name)
+
+
+def engines_for(request: Request) -> list[Engine]:
+    required = request.options.required_engine
+    return [engine for engine in Engine if engine.serves(request.device.name) and required in (None, engine)]
+
+
+class Offers:
+    """The candidates for one problem, best estimate first, and why any engine declined."""
+
+    def __init__(self, problem: Problem, request: Request) -> None:
+        self.problem, self.request = problem, request
+        self.candidates: list[Candidate] = []
+        self.declined: dict[Engine, str] = {}
+        self._over_limit = False
+        for engine in engines_for(request):
+            try:
+                self.candidates += engine_module(engine).candidates(problem, request)
+            except DeclinedError as reason:
+                self.declined[engine] = str(reason)
+        self.candidates.sort(key=lambda candidate: candidate.seconds)
+
+    def try_build(self, candidate: Candidate) -> Executable | None:
+        try:
+            executable = candidate.build()
+        except DeclinedError as reason:
+            self.declined.setdefault(candidate.engine, f"{candidate.name}: {reason}")
+            return None
+        if executable.workspace_bytes > self.request.workspace_limit:
+            self._over_limit = True
+            self.declined.setdefault(
+                candidate.engine,
+                f"{candidate.name} needs {format_size(executable.workspace_bytes)} of workspace, "
+                f"over the limit of {format_size(self.request.workspace_limit)}",
+            )
+            return None
+        return executable
+
+    def build_first(self, candidates: Iterable[Candidate]) -> tuple[Candidate, Executable]:
+        for candidate in candidates:
+            if (executable := self.try_build(candidate)) is not None:
+                return candidate, executable
+        raise self._refusal()
+
+    def _refusal(self) -> TensorOpsError:
+        reasons = "; ".join(f"{engine} declined: {reason}" for engine, reason in self.declined.items())
+        return OutOfMemoryError(reasons) if self._over_limit else InvalidValueError(reasons)

@@ -1,0 +1,1 @@
+"""Adapters for other frameworks. Each is loaded when its framework's first array arrives."""

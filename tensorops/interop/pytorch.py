@@ -1,0 +1,71 @@
+"""PyTorch's tensors, allocator and current stream."""
+
+from contextlib import AbstractContextManager
+from functools import cache, lru_cache
+
+import numpy as np
+import torch
+
+from tensorops.problem.dtypes import DType, parse_dtype
+from tensorops.problem.errors import InvalidTypeError, InvalidValueError
+from tensorops.problem.layout import FULL_ALIGNMENT, HOST, Layout, alignment_of
+from tensorops.runtime.arrays import LayoutFields, Library
+
+
+@lru_cache(maxsize=4096)
+def _storage(strides: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> tuple[tuple[int, ...], DType, str]:
+    if device.type not in ("cpu", "cuda"):
+        raise InvalidValueError(f"a tensor is on {device}, but only cpu and cuda work")
+    converted = parse_dtype(dtype, "a tensor's dtype")
+    return tuple(stride * converted.itemsize for stride in strides), converted, str(device)
+
+
+@cache
+def _torch_dtype(dtype: DType) -> torch.dtype:
+    if not isinstance(converted := getattr(torch, np.dtype(dtype).name, None), torch.dtype):
+        raise InvalidTypeError(f"the result is {dtype}, which PyTorch does not have")
+    return converted
+
+
+class _PyTorch(Library):
+    name = "PyTorch"
+
+    def describe(self, array: torch.Tensor) -> tuple[LayoutFields, int]:
+        if array.requires_grad and torch.is_grad_enabled():
+            raise InvalidTypeError(
+                "a tensor requires a gradient, which tensorops does not compute; detach it or use torch.no_grad()"
+            )
+        try:
+            pointer = array.data_ptr()
+            strides, dtype, device = _storage(array.stride(), array.dtype, array.device)
+        except RuntimeError as error:
+            raise InvalidTypeError(f"only dense tensors that hold their own data work: {error}") from error
+        pending = ("conj",) * array.is_conj() + ("neg",) * array.is_neg()
+        alignment = FULL_ALIGNMENT if device == HOST else alignment_of(pointer)
+        return (tuple(array.shape), strides, dtype, device, alignment, pending), pointer
+
+    def mark_written(self, array: torch.Tensor) -> None:
+        torch.autograd.graph.increment_version(array)  # Lets autograd notice that a saved tensor changed.
+
+    def empty(self, layout: Layout) -> tuple[torch.Tensor, int]:
+        strides = [stride // layout.dtype.itemsize for stride in layout.strides]
+        dtype = _torch_dtype(layout.dtype)
+        try:
+            tensor = torch.empty_strided(layout.shape, strides, dtype=dtype, device=layout.device)
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError) or layout.device == HOST:
+                raise MemoryError from error
+            raise
+        return tensor, tensor.data_ptr()
+
+    def current_stream(self, device: int) -> int:
+        # The public call builds a Stream object, which costs half as much as a launch.
+        return torch._C._cuda_getCurrentRawStream(device)
+
+    def using_stream(self, stream: int, device: int) -> AbstractContextManager[object]:
+        return torch.cuda.stream(
+            torch.cuda.ExternalStream(stream, device) if stream else torch.cuda.default_stream(device)
+        )
+
+
+LIBRARY = _PyTorch()

@@ -1,0 +1,1 @@
+"""The public operations: one lifecycle, five thin classes, and their functions."""

@@ -1,0 +1,64 @@
+"""The operations behind the functions, kept for the next call that looks exactly the same."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from tensorops.operations.defaults import Settings, current_defaults
+from tensorops.operations.lifecycle import Operation
+from tensorops.problem import dtypes
+from tensorops.problem.layout import Layout
+from tensorops.problem.notation import Subscripts
+from tensorops.problem.options import Autotune
+from tensorops.runtime.arrays import Call, LayoutFields
+
+CAPACITY = 1024
+
+
+def clear_cache() -> None:
+    """Drop the plans that the functions keep. Work in flight is unaffected, and so is the store on disk."""
+    _operation.cache_clear()
+
+
+def operation_for(
+    kind: type[Operation], expression: str | Subscripts, call: Call, operand_count: int, keywords: Mapping[str, Any]
+) -> Operation:
+    key: tuple[Any, ...] = (kind, expression, call.layouts, operand_count, call.has_result, current_defaults())
+    if keywords:
+        try:
+            hash(tuple(keywords.values()))
+        except TypeError:
+            keywords = {name: _frozen(value) for name, value in keywords.items()}
+            try:
+                hash(tuple(keywords.values()))
+            except TypeError:
+                return _operation.__wrapped__(*key, **keywords)
+    return _operation(*key, **keywords)
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
+
+
+@lru_cache(maxsize=CAPACITY, typed=True)
+def _operation(
+    kind: Any,
+    expression: str | Subscripts,
+    fields: tuple[LayoutFields, ...],
+    operand_count: int,
+    has_out: bool,
+    defaults: Settings,
+    /,
+    **keywords: Any,
+) -> Operation:
+    layouts = [Layout(*layout) for layout in fields]
+    if "autotune" not in dict(defaults):
+        keywords.setdefault("autotune", Autotune.INCREMENTAL)
+    if has_out:
+        keywords["out"] = layouts[-1]
+    operation: Operation = kind(expression, *layouts[:operand_count], **keywords)
+    if len(layouts) > operand_count and not has_out and keywords.get("dtype") is None:
+        # A function knows C from the start, so C takes part in promotion.
+        types = [operation._statement.task.result_dtype, dtypes.parse_dtype(layouts[-1].dtype, "the dtype of c")]
+        operation = kind(expression, *layouts[:operand_count], **keywords | {"dtype": dtypes.promote(types)})
+    return operation

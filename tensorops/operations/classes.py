@@ -1,0 +1,206 @@
+"""The five operations. Each states its formula and the arguments of `execute`; the lifecycle does the rest.
+
+Every constructor also takes `out=` (an array or spec), `dtype=` and the options, and NumPy's interleaved
+form in place of `expr, *operands`. `out` may overlap any input.
+"""
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from tensorops.operations.draft import drafting
+from tensorops.operations.lifecycle import Arguments, Operation
+from tensorops.problem.choices import Choice
+from tensorops.problem.errors import InvalidTypeError, InvalidValueError, concerning
+from tensorops.problem.formula import Apply, Factor, Product
+from tensorops.problem.notation import Subscripts, spell
+from tensorops.problem.operators import BinaryOperator, UnaryOperator
+
+
+class Nest(Choice):
+    LEFT = "left"
+    RIGHT = "right"
+
+
+class Contraction(Operation):
+    """D = alpha * (sum over the dropped modes of the product of the operands) + beta * C.
+
+    `conj` lists the positions of operands to conjugate. `optimize` orders three or more operands:
+    a path finder's name, a linear path, or an opt_einsum optimizer.
+    """
+
+    _scalar_names = ("alpha", "beta")
+
+    def __init__(
+        self, expr: Any, /, *operands: Any, conj: int | Iterable[int] = (), optimize: Any = "auto", **options: Any
+    ) -> None:
+        with drafting(expr, operands) as draft:
+            factors = [Factor(position) for position in range(len(draft.operands))]
+            draft.parameters["conj"] = conjugated = _positions(conj, len(factors))
+            for position in conjugated:
+                factors[position] = Factor(position, UnaryOperator.CONJ)
+            draft.optimize(optimize)
+            super().__init__(draft.state(Product(tuple(factors)).node, **options))
+
+    def execute(
+        self, *operands: Any, alpha: Any = 1, beta: Any = 0, c: Any = None, out: Any = None, stream: Any = None
+    ) -> Any:
+        """With `beta` and no `c`, C is `out`. With beta = 0, C is not read."""
+        return self._execute(self._arguments(*operands, alpha=alpha, beta=beta, c=c, out=out), out, stream)
+
+    def _arguments(self, *operands: Any, alpha: Any = 1, beta: Any = 0, c: Any = None, out: Any) -> Arguments:
+        statement = self._statement
+        if len(operands) != len(statement.operands):
+            with concerning(statement.expression):
+                raise InvalidValueError(
+                    f"the operation takes {len(statement.operands)} operand(s), not {len(operands)}"
+                )
+        return with_addend(statement.expression, operands, alpha, beta, c, out)
+
+
+class Permutation(Operation):
+    """D = alpha * op_a(A), with the modes in the result's order."""
+
+    _scalar_names = ("alpha",)
+
+    def __init__(self, expr: Any, /, *operands: Any, op_a: str = "identity", **options: Any) -> None:
+        with drafting(expr, operands, count=1) as draft:
+            super().__init__(draft.state(draft.term(0, "op_a", op_a), **options))
+
+    def execute(self, a: Any, alpha: Any = 1, *, out: Any = None, stream: Any = None) -> Any:
+        return self._execute(self._arguments(a, alpha, out=out), out, stream)
+
+    def _arguments(self, a: Any, alpha: Any = 1, *, out: Any) -> Arguments:
+        return (a,), (alpha,)
+
+
+class Reduction(Operation):
+    """D = alpha * (op over the dropped modes of op_a(A)) + beta * op_c(C)."""
+
+    _scalar_names = ("alpha", "beta")
+
+    def __init__(
+        self,
+        expr: Any,
+        /,
+        *operands: Any,
+        op: str = "add",
+        op_a: str = "identity",
+        op_c: str = "identity",
+        **options: Any,
+    ) -> None:
+        with drafting(expr, operands, count=1) as draft:
+            product = Product(
+                (Factor(0, draft.choose(UnaryOperator, "op_a", op_a)),), draft.choose(BinaryOperator, "op", op)
+            )
+            draft.addend_operator = draft.choose(UnaryOperator, "op_c", op_c)
+            super().__init__(draft.state(product.node, **options))
+
+    def execute(
+        self, a: Any, alpha: Any = 1, beta: Any = 0, c: Any = None, *, out: Any = None, stream: Any = None
+    ) -> Any:
+        """With `beta` and no `c`, C is `out`. With beta = 0, C is not read."""
+        return self._execute(self._arguments(a, alpha, beta, c, out=out), out, stream)
+
+    def _arguments(self, a: Any, alpha: Any = 1, beta: Any = 0, c: Any = None, *, out: Any) -> Arguments:
+        return with_addend(self._statement.expression, (a,), alpha, beta, c, out)
+
+
+class ElementwiseBinary(Operation):
+    """D = op_ac(alpha * op_a(A), gamma * op_c(C)). An operand may omit modes of the result."""
+
+    _scalar_names = ("alpha", "gamma")
+
+    def __init__(
+        self,
+        expr: Any,
+        /,
+        *operands: Any,
+        op_ac: str = "add",
+        op_a: str = "identity",
+        op_c: str = "identity",
+        **options: Any,
+    ) -> None:
+        with drafting(expr, operands, count=2) as draft:
+            terms = draft.term(0, "op_a", op_a), draft.term(1, "op_c", op_c)
+            super().__init__(draft.state(Apply(draft.choose(BinaryOperator, "op_ac", op_ac), terms), **options))
+
+    def execute(self, a: Any, c: Any, alpha: Any = 1, gamma: Any = 1, *, out: Any = None, stream: Any = None) -> Any:
+        return self._execute(self._arguments(a, c, alpha, gamma, out=out), out, stream)
+
+    def _arguments(self, a: Any, c: Any, alpha: Any = 1, gamma: Any = 1, *, out: Any) -> Arguments:
+        return (a, c), (alpha, gamma)
+
+
+class ElementwiseTrinary(Operation):
+    """D = op_abc(op_ab(a, b), c), or with `nest="right"` op_abc(a, op_ab(b, c)).
+
+    Here a = alpha * op_a(A), b = beta * op_b(B) and c = gamma * op_c(C). An operand may omit modes of the result.
+    """
+
+    _scalar_names = ("alpha", "beta", "gamma")
+
+    def __init__(
+        self,
+        expr: Any,
+        /,
+        *operands: Any,
+        op_ab: str = "add",
+        op_abc: str = "add",
+        op_a: str = "identity",
+        op_b: str = "identity",
+        op_c: str = "identity",
+        nest: str = "left",
+        **options: Any,
+    ) -> None:
+        with drafting(expr, operands, count=3) as draft:
+            a, b, c = draft.term(0, "op_a", op_a), draft.term(1, "op_b", op_b), draft.term(2, "op_c", op_c)
+            inner, outer = draft.choose(BinaryOperator, "op_ab", op_ab), draft.choose(BinaryOperator, "op_abc", op_abc)
+            left = draft.choose(Nest, "nest", nest) is Nest.LEFT
+            formula = Apply(outer, (Apply(inner, (a, b)), c) if left else (a, Apply(inner, (b, c))))
+            super().__init__(draft.state(formula, **options))
+
+    def execute(
+        self,
+        a: Any,
+        b: Any,
+        c: Any,
+        alpha: Any = 1,
+        beta: Any = 1,
+        gamma: Any = 1,
+        *,
+        out: Any = None,
+        stream: Any = None,
+    ) -> Any:
+        return self._execute(self._arguments(a, b, c, alpha, beta, gamma, out=out), out, stream)
+
+    def _arguments(
+        self, a: Any, b: Any, c: Any, alpha: Any = 1, beta: Any = 1, gamma: Any = 1, *, out: Any
+    ) -> Arguments:
+        return (a, b, c), (alpha, beta, gamma)
+
+
+def with_addend(
+    expression: str | Subscripts, operands: Sequence[Any], alpha: Any, beta: Any, c: Any, out: Any
+) -> Arguments:
+    """The arguments of a call that may add beta * C."""
+    if getattr(beta, "ndim", 0) == 0 and beta == 0:
+        return operands, (alpha,)
+    if c is None and out is None:
+        with concerning(spell(expression)):
+            raise InvalidValueError(f"beta={beta!r} scales C, so pass c= or out=")
+    return (*operands, out if c is None else c), (alpha, beta)
+
+
+def _positions(conj: Any, count: int) -> list[int]:
+    try:
+        listed = list(conj) if isinstance(conj, Iterable) else [conj]
+        if any(isinstance(position, bool) for position in listed):
+            raise TypeError
+        positions = list(map(operator.index, listed))
+    except TypeError:
+        raise InvalidTypeError(f"conj={conj!r} must list the positions of operands, as in conj=(0,)") from None
+    for position in positions:
+        if not -count <= position < count:
+            raise InvalidValueError(f"conj names operand {position}, but there are {count} operand(s)")
+    return sorted({position % count for position in positions})

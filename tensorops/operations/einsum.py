@@ -1,0 +1,151 @@
+"""`numpy.einsum`'s signature and meaning, on top of `Contraction`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Literal, cast
+
+import numpy as np
+
+from tensorops.operations.cache import operation_for
+from tensorops.operations.classes import Contraction
+from tensorops.operations.draft import drafting, read_dtype
+from tensorops.operations.lifecycle import Operation
+from tensorops.problem import dtypes
+from tensorops.problem.choices import Choice
+from tensorops.problem.dtypes import DType
+from tensorops.problem.errors import InvalidTypeError, InvalidValueError, TensorOpsError, concerning
+from tensorops.problem.formula import Factor, Product
+from tensorops.problem.layout import Layout, packed_strides
+from tensorops.problem.notation import Equation, Subscripts, resolve, spell, split_arguments
+from tensorops.problem.operators import UnaryOperator
+from tensorops.problem.task import Task
+from tensorops.runtime.arrays import Call
+
+
+class _Order(Choice):
+    K = "k"
+    C = "c"
+    F = "f"
+    A = "a"
+
+
+class _Casting(Choice):
+    SAFE = "safe"
+    NO = "no"
+    EQUIV = "equiv"
+    SAME_KIND = "same_kind"
+    UNSAFE = "unsafe"
+
+
+def einsum(*operands: Any, out: Any = None, stream: Any = None, **keywords: Any) -> Any:
+    """einsum(subscripts, *operands, out=None, dtype=None, order="K", casting="safe", optimize=False)
+
+    As `numpy.einsum`, on NumPy, CuPy or PyTorch arrays; it also takes `stream` and the options.
+    It always optimises, never returns a view of an input, and gives C or F order for `order="K"`.
+    """
+    expression, operands = split_arguments(operands)
+    try:
+        operation, call = _prepare(expression, operands, out, keywords)
+        return _returned(operation._run(call, stream), out)
+    except TensorOpsError as error:
+        error.concerning(spell(expression))
+        raise
+
+
+async def einsum_async(*operands: Any, out: Any = None, stream: Any = None, **keywords: Any) -> Any:
+    """`einsum`, returning once the result is complete. See `Contraction.execute_async`."""
+    expression, operands = split_arguments(operands)
+    with concerning(spell(expression)):
+        operation, call = _prepare(expression, operands, out, keywords)
+        return _returned(await operation._run_async(call, stream), out)
+
+
+def _prepare(
+    expression: str | Subscripts, operands: Sequence[Any], out: Any, keywords: dict[str, Any]
+) -> tuple[Operation, Call]:
+    call = Call(operands, out)
+    if keywords.get("dtype") is not None and any(fields[2].kind == "O" for fields in call.layouts):
+        dtype, casting = read_dtype(keywords["dtype"]), _Casting.parse(keywords.get("casting", "safe"), "casting")
+        call = Call(
+            [_from_objects(array, dtype, casting, n) for n, array in enumerate(call.arrays[: len(operands)])], out
+        )
+    operation = operation_for(_Einsum, expression, call, len(operands), keywords)
+    return operation, operation._accept(call, (1,))
+
+
+def _returned(result: Any, out: Any) -> Any:
+    return result[()] if out is None and type(result) is np.ndarray and not result.ndim else result
+
+
+def _from_objects(array: Any, dtype: DType, casting: _Casting, position: int) -> Any:
+    if not isinstance(array, np.ndarray) or array.dtype.kind != "O":
+        return array
+    _check_cast(f"operand {position}", array.dtype, dtype, casting)
+    try:
+        return array.astype(dtype)
+    except (TypeError, ValueError, OverflowError) as error:
+        kind = InvalidTypeError if isinstance(error, TypeError) else InvalidValueError
+        raise kind(f"operand {position} cannot be converted to {dtype}: {error}") from error
+
+
+class _Einsum(Contraction):
+    """Here `dtype` is the type of the arithmetic, and `casting` rules every conversion."""
+
+    def __init__(
+        self,
+        expr: Any,
+        /,
+        *operands: Layout,
+        out: Layout | None = None,
+        dtype: Any = None,
+        order: Any = "K",
+        casting: Any = None,
+        optimize: Any = False,
+        **options: Any,
+    ) -> None:
+        with drafting(expr, operands) as draft:
+            order = _Order.parse("K" if order is None else order, "order")
+            rule = _Casting.parse("safe" if casting is None else casting, "casting")
+            draft.optimize(optimize)
+            equation = resolve(draft.expression, draft.shapes)
+            results = [] if out is None else [read_dtype(out.dtype, "the dtype of out")]
+            working = dtypes.promote([*draft.dtypes, *results]) if dtype is None else read_dtype(dtype)
+            for position, operand in enumerate(operands):
+                _check_cast(f"operand {position}", operand.dtype, working, rule)
+            if out is not None:
+                equation = _broadcast_to(equation, out.shape)
+                # When it optimises, NumPy assigns to a 0-d `out` whatever its type, and its tests rely on that.
+                if out.shape or casting is not None or optimize is False:
+                    _check_cast("the result", working, out.dtype, rule)
+            formula = Product(tuple(map(Factor, range(len(operands))))).node
+            task = Task(
+                equation, draft.shapes, draft.dtypes, formula, UnaryOperator.IDENTITY, working, [*results, working][0]
+            )
+            Operation.__init__(self, draft.state_task(task, out, options, _is_column_major(order, operands)))
+
+
+def _check_cast(subject: str, source: DType, target: DType, casting: _Casting) -> None:
+    if not np.can_cast(source, target, cast(Literal["safe"], casting.value)):
+        raise InvalidTypeError(f"{subject} cannot be cast from {source} to {target} under casting={casting.value!r}")
+
+
+def _broadcast_to(equation: Equation, shape: tuple[int, ...]) -> Equation:
+    """NumPy lets `out` stretch the modes of extent 1."""
+    stretched = dict(zip(equation.output, shape, strict=False))
+    extents = [stretched.get(mode, 1) if extent == 1 else extent for mode, extent in enumerate(equation.extents)]
+    return replace(equation, extents=tuple(extents))
+
+
+def _is_column_major(order: _Order, operands: Sequence[Layout]) -> bool:
+    def all_packed(step: int) -> bool:
+        return all(
+            extent <= 1 or stride == packed
+            for shape, strides, dtype, *_ in operands
+            for extent, stride, packed in zip(
+                shape, strides, packed_strides(shape, dtype.itemsize, range(len(shape))[::step]), strict=True
+            )
+        )
+
+    if order in (_Order.C, _Order.F):
+        return order is _Order.F
+    return all_packed(-1) and (order is _Order.A or not all_packed(1))

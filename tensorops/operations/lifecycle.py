@@ -1,0 +1,241 @@
+"""The one lifecycle of all five operations: build, plan, execute, close."""
+
+import logging
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, ClassVar, Self
+
+from tensorops.operations import plan_file
+from tensorops.operations.bound import BoundCall
+from tensorops.operations.explanation import Explanation, explain
+from tensorops.operations.plan_book import Page, PlanBook
+from tensorops.operations.statement import Statement
+from tensorops.planning import store
+from tensorops.problem.errors import OutOfMemoryError, TensorOpsError, concerning
+from tensorops.problem.layout import HOST, Layout
+from tensorops.problem.sizes import format_size
+from tensorops.runtime.activity import Activity, wait_in_thread
+from tensorops.runtime.arrays import Call
+from tensorops.runtime.device import Binding, get_device, import_gpu_module
+
+logger = logging.getLogger(__name__)
+
+Arguments = tuple[Sequence[Any], tuple[Any, ...]]
+"""A call's inputs and scalars."""
+
+
+class Operation:
+    """Holds a description and its plans, and never the data. Any thread may use it."""
+
+    _scalar_names: ClassVar[tuple[str, ...]]
+    _arguments: Callable[..., Arguments]
+    """Reads the arguments of `execute`, all but `stream`."""
+
+    def __init__(self, statement: Statement) -> None:
+        self._statement, self._expression = statement, statement.expression
+        self._device = get_device(statement.device)
+        self._book = PlanBook(statement, self._device)
+        self._activity = Activity()
+        self._bound: weakref.WeakSet[BoundCall] = weakref.WeakSet()
+        self._notes: list[str] = []
+        self._ready_scalars = {"b": (), "i": (int,), "u": (int,)}.get(statement.task.scalar_dtype.kind, (int, float))
+
+    def __repr__(self) -> str:
+        task, state = self._statement.task, ", closed" if self._activity.closed else ""
+        name, shape = type(self).__name__, task.result_shape
+        return f"<{name} {self._expression!r} -> {task.result_dtype}{list(shape)} on {self._device.name}{state}>"
+
+    # Planning
+
+    def plan(self) -> None:
+        """Choose how to run, tuning if asked to. Optional: the first `execute` plans."""
+        with concerning(self._expression), self._activity:
+            self._planned()
+
+    async def plan_async(self) -> None:
+        """`plan`, on another thread."""
+        with concerning(self._expression):
+            await self._activity.in_thread(self.plan)
+
+    def _planned(self) -> Page:
+        if self._statement.out is None:
+            self._check_fits(self._statement.result)
+        return self._book.page_for(self._statement.signature, self._device.is_capturing(None, None))
+
+    def explain(self) -> Explanation:
+        """Describe the plan used last, planning first if there is none."""
+        with concerning(self._expression), self._activity:
+            page = self._book.last_used or self._planned()
+            return explain(repr(self)[1:-1], self._statement.task.equation, self._book.path, page.plan, self._notes)
+
+    def save_plan(self, path: plan_file.File) -> None:
+        """Write the decisions of the first plan as JSON, planning first if there is none."""
+        with concerning(self._expression), self._activity:
+            decisions = (self._book.first or self._planned()).plan.decisions
+            saved = plan_file.SavedPlan(store.environment(self._book.request), self._book.path, decisions)
+            plan_file.write(path, self._expression, self._identity(), saved)
+
+    def load_plan(self, path: plan_file.File) -> None:
+        """Plan as the file says. From another device or version, only its contraction path is kept."""
+        with concerning(self._expression), self._activity:
+            saved, here = plan_file.read(path, self._identity()), store.environment(self._book.request)
+            changes = [
+                f"{name} {saved.environment[name]}, not {value}"
+                for name, value in here.items()
+                if saved.environment.get(name, value) != value
+            ]
+            page = self._book.restart(saved.path, () if changes else saved.decisions)
+            self._notes = []
+            if changes or page.plan.decisions != saved.decisions:
+                cause = "; ".join(changes) or "other strides or options"
+                self._notes = [f"{path} was made for {cause}, so its path is kept and the rest is planned again"]
+                logger.warning("%s", self._notes[0])
+
+    def _identity(self) -> dict[str, Any]:
+        return plan_file.identify(type(self).__name__, self._statement.parameters, self._statement.task)
+
+    # Executing
+
+    def _execute(self, arguments: Arguments, out: Any, stream: Any) -> Any:
+        try:
+            return self._run(self._accept(Call(arguments[0], out), arguments[1]), stream)
+        except TensorOpsError as error:  # Not `concerning`, which would cost a tenth of a small call.
+            error.concerning(self._expression)
+            raise
+
+    async def execute_async(self, *args: Any, out: Any = None, stream: Any = None, **kwargs: Any) -> Any:
+        """`execute`, returning once the result is complete. The event loop runs meanwhile.
+
+        Without `stream` it runs on a pooled one, after the work already queued on the current stream.
+        If the await is cancelled, `out` is unspecified until `synchronize`.
+        """
+        with concerning(self._expression):
+            inputs, scalars = self._arguments(*args, out=out, **kwargs)
+            return await self._run_async(self._accept(Call(inputs, out), scalars), stream)
+
+    def bind(self, *args: Any, out: Any = None, stream: Any = None, **kwargs: Any) -> BoundCall:
+        """Check and plan a call of `execute` once. Calling the result only launches it, and returns its result."""
+        with concerning(self._expression), self._activity:
+            inputs, scalars = self._arguments(*args, out=out, **kwargs)
+            call = self._accept(Call(inputs, out), scalars)
+            if self._needs_transfers(call):
+                self._allocate_result(call)
+                binding = Binding(partial(self._run, call, stream))
+            else:
+                executable = self._page_for(call, stream).plan.executable
+                binding = self._device.bind(executable, call, stream, self._statement.options.blocking, self._activity)
+            bound = BoundCall(binding, call.arrays[-1])
+            self._bound.add(bound)
+            return bound
+
+    def _accept(self, call: Call, scalars: tuple[Any, ...]) -> Call:
+        for scalar in scalars:
+            if type(scalar) not in self._ready_scalars:
+                scalars = tuple(map(self._statement.task.convert_scalar, scalars, self._scalar_names))
+                break
+        call.scalars, call.result_layout = scalars, self._statement.result
+        return call
+
+    def _run(self, call: Call, stream: Any, blocking: bool = False) -> Any:
+        with self._activity:
+            shortcut = (call.layouts, self._statement.overlaps(call) if call.has_result else None)
+            page = self._book.shortcuts.get(shortcut)
+            if page is None or page.calls_until_tuning < 0:
+                if self._needs_transfers(call):
+                    transfer = import_gpu_module("tensorops.runtime.transfer")
+                    return transfer.run_with_transfers(
+                        self._device, call, stream, partial(self._run, blocking=blocking)
+                    )
+                page = self._page_for(call, stream, shortcut)
+            page.calls_until_tuning -= 1
+            self._book.last_used = page
+            blocking = blocking or self._statement.options.blocking
+            self._device.run(page.plan.executable, call, stream, blocking, self._activity)
+        return call.arrays[-1]
+
+    async def _run_async(self, call: Call, stream: Any) -> Any:
+        with self._activity:
+            self._needs_transfers(call)
+            self._allocate_result(call)  # Here, so that it belongs to the stream on which it will be used.
+            handed_over = self._device.hand_over(call, stream)
+
+        def run_to_completion() -> Any:
+            with handed_over as worker_stream:
+                return self._run(call, worker_stream, blocking=True)
+
+        return await self._activity.in_thread(run_to_completion)
+
+    def _layouts(self, call: Call) -> tuple[list[Layout], Layout | None]:
+        layouts = [Layout(*fields) for fields in call.layouts]
+        return (layouts[:-1], layouts[-1]) if call.has_result else (layouts, None)
+
+    def _needs_transfers(self, call: Call) -> bool:
+        """Check the call, and say whether any of its arrays must travel to or from the GPU."""
+        inputs, out = self._layouts(call)
+        self._statement.signature_of(inputs, out)
+        there = [layout.device == self._device.name for layout in (*inputs, out) if layout]
+        if out is None:
+            self._check_fits(call.result_layout)
+            if not any(there):
+                call.result_layout = call.result_layout._replace(device=HOST)
+                self._check_fits(call.result_layout)
+        return self._device.name != HOST and not all(there)
+
+    def _page_for(self, call: Call, stream: Any, shortcut: Any = None) -> Page:
+        signature = self._statement.signature_of(
+            *self._layouts(call), call.has_result and self._statement.overlaps(call)
+        )
+        return self._book.page_for(signature, self._device.is_capturing(call, stream), shortcut)
+
+    def _allocate_result(self, call: Call) -> None:
+        with self._device.active():
+            call.allocate_result()
+
+    def _check_fits(self, result: Layout) -> None:
+        if result.nbytes > (memory := get_device(result.device).total_memory):
+            raise OutOfMemoryError(
+                f"the result, {result.dtype} of shape {result.shape}, needs {format_size(result.nbytes)}, "
+                f"and {result.device} has {format_size(memory)}"
+            )
+
+    # Waiting and closing
+
+    def synchronize(self) -> None:
+        """Wait for this operation's work so far, on every stream and thread."""
+        with concerning(self._expression):
+            with self._activity:
+                bound_calls = list(self._bound)
+            for bound in bound_calls:
+                bound._binding.wait()
+            self._activity.wait()
+            self._device.release_finished()
+
+    async def synchronize_async(self) -> None:
+        await wait_in_thread(self.synchronize)
+
+    def close(self) -> None:
+        """Wait for the work in flight and free everything. Later use raises; closing again does nothing."""
+        try:
+            self._activity.close()
+            for bound in list(self._bound):
+                bound._close()
+            self._device.release_finished()
+        finally:
+            self._book.clear()
+
+    async def aclose(self) -> None:
+        await wait_in_thread(self.close)
+
+    def __enter__(self) -> Self:
+        with concerning(self._expression), self._activity:
+            return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()

@@ -1,0 +1,137 @@
+"""The plans of one operation: the first, which is tuned, and a few for other layouts."""
+
+import logging
+import math
+import threading
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+from tensorops.engines.candidate import Request
+from tensorops.network.paths import Path, find_path
+from tensorops.network.plan import Plan, make_plan
+from tensorops.network.schedule import Schedule, Signature
+from tensorops.operations.statement import Statement
+from tensorops.planning.planner import workspace_limit
+from tensorops.planning.store import Decision
+from tensorops.problem.errors import DeviceError, OutOfMemoryError
+from tensorops.problem.options import Autotune
+from tensorops.problem.sizes import format_size
+from tensorops.runtime.device import Device
+
+logger = logging.getLogger(__name__)
+
+_LAYOUTS_KEPT = 8
+_SHORTCUTS_KEPT = 64
+
+
+@dataclass(slots=True)
+class Page:
+    signature: Signature
+    plan: Plan
+    calls_until_tuning: float = math.inf
+
+
+class PlanBook:
+    def __init__(self, statement: Statement, device: Device) -> None:
+        self.request = Request(device, statement.options, workspace_limit(statement.options, device))
+        self.shortcuts: dict[Hashable, Page] = {}
+        """Pages by the raw layouts of calls that have been checked. Read without the lock."""
+        self.first: Page | None = None
+        self.last_used: Page | None = None
+        self._statement, self._expression = statement, statement.expression
+        self._path: Path | None = None
+        self._pages: dict[Signature, Page] = {}
+        self._lock = threading.RLock()
+
+    @property
+    def path(self) -> Path:
+        with self._lock:
+            statement = self._statement
+            if statement.optimize is None:
+                return (tuple(range(len(statement.operands))),)
+            if self._path is None:
+                self._path = find_path(statement.task.equation, statement.optimize)
+            return self._path
+
+    def page_for(self, signature: Signature, capturing: bool, shortcut: Hashable = None) -> Page:
+        with self._lock:
+            page = self._pages.get(signature)
+            if page is None:
+                if capturing:
+                    raise DeviceError("planning cannot be captured in a CUDA graph: call bind() before the capture")
+                page = self._add(signature)
+            elif page.calls_until_tuning < 0 and not capturing:
+                logger.info("%s has run long enough to be worth tuning", self._expression)
+                page.calls_until_tuning = math.inf  # First, so that other threads carry on meanwhile.
+                page.plan = self._plan(signature, timed=True)
+            if shortcut is not None:
+                if len(self.shortcuts) >= _SHORTCUTS_KEPT:
+                    self.shortcuts.clear()
+                self.shortcuts[shortcut] = page
+            self.last_used = page
+            return page
+
+    def restart(self, path: Path, decisions: Sequence[Decision]) -> Page:
+        """Drop every plan for one that follows `path` and, where they apply, `decisions`."""
+        with self._lock:
+            signature, optimize = self._statement.signature, self._statement.optimize
+            path = self.path if optimize is None else find_path(self._statement.task.equation, path)
+            plan = self._plan(signature, self._statement.options.autotune is Autotune.MEASURE, decisions, path)
+            self.clear()
+            self._path = path
+            self._pages[signature] = self.first = self.last_used = page = Page(signature, plan)
+            return page
+
+    def clear(self) -> None:
+        with self._lock:
+            self.shortcuts.clear()
+            self._pages.clear()
+            self.first = self.last_used = None
+
+    def _add(self, signature: Signature) -> Page:
+        autotune, first = self._statement.options.autotune, self.first
+        if first is None:
+            plan = self._plan(signature, timed=autotune is Autotune.MEASURE)
+        elif self._strides(signature) == self._strides(first.signature):
+            plan = self._plan(signature, timed=False, given=first.plan.decisions)
+        else:
+            logger.info("%s is planned again for other strides: %s", self._expression, self._strides(signature))
+            plan = self._plan(signature, timed=autotune is Autotune.MEASURE and signature == self._statement.signature)
+        if first is not None and _alignments(signature) != _alignments(first.signature):
+            logger.info("%s is planned again for another alignment", self._expression)
+        page = self._pages[signature] = Page(signature, plan)
+        if autotune is Autotune.INCREMENTAL:
+            page.calls_until_tuning = _calls_worth_tuning(plan, self._statement.options.tune_seconds)
+        self.first = first or page
+        if len(self._pages) > _LAYOUTS_KEPT:
+            del self._pages[list(self._pages)[1]]
+            self.shortcuts.clear()
+        return page
+
+    def _strides(self, signature: Signature) -> list[tuple[int, ...]]:
+        return [layout.strides for layout in (*signature.inputs[: len(self._statement.operands)], signature.result)]
+
+    def _plan(
+        self, signature: Signature, timed: bool, given: Sequence[Decision] = (), path: Path | None = None
+    ) -> Plan:
+        statement, device = self._statement, self.request.device
+        schedule = Schedule(statement.task, signature, path or self.path, statement.options.reduced_precision)
+        if schedule.buffer_bytes > device.total_memory:
+            raise OutOfMemoryError(
+                f"the intermediates need {format_size(schedule.buffer_bytes)}, "
+                f"and {device.name} has {format_size(device.total_memory)}"
+            )
+        with device.active():
+            return make_plan(schedule, self.request, timed, given)
+
+
+def _alignments(signature: Signature) -> int:
+    return min(layout.alignment for layout in (*signature.inputs, signature.result))
+
+
+def _calls_worth_tuning(plan: Plan, tune_seconds: float) -> float:
+    """How many calls cost as much time as tuning would."""
+    costs = {choice.problem: choice.tuning_seconds for choice in plan.choices if choice.tuning_seconds < math.inf}
+    if not costs:
+        return math.inf
+    return min(sum(costs.values()), tune_seconds) / sum(choice.seconds for choice in plan.choices)

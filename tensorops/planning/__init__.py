@@ -1,0 +1,1 @@
+"""Choosing among candidates: by estimate, by timing, or from a stored decision."""

@@ -1,0 +1,185 @@
+"""Einsum notation: from a string or interleaved lists to numbered modes with extents."""
+
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorops.problem.errors import InvalidTypeError, InvalidValueError
+
+Term = tuple[Hashable, ...]
+
+
+class Subscripts(NamedTuple):
+    """The labels of each operand, and of the result unless that is implicit. `...` stays an Ellipsis."""
+
+    inputs: tuple[Term, ...]
+    output: Term | None
+
+
+@dataclass(frozen=True)
+class _BroadcastAxis:
+    """An axis that `...` stands for, counted from the last."""
+
+    from_last: int
+
+    def __repr__(self) -> str:
+        return f"{-1 - self.from_last} of '...'"
+
+
+@dataclass(frozen=True)
+class Equation:
+    """Subscripts applied to shapes. Modes are numbered in order of appearance."""
+
+    inputs: tuple[tuple[int, ...], ...]
+    output: tuple[int, ...]
+    extents: tuple[int, ...]
+    labels: tuple[Hashable, ...]
+
+    def shape_of(self, modes: Iterable[int]) -> tuple[int, ...]:
+        return tuple(self.extents[mode] for mode in modes)
+
+    @property
+    def reduced(self) -> list[int]:
+        return sorted(set(range(len(self.extents))).difference(self.output))
+
+
+def split_arguments(arguments: tuple[Any, ...]) -> tuple[str | Subscripts, tuple[Any, ...]]:
+    """Separate `(expr, *operands)` or the interleaved form into a hashable expression and the operands."""
+    if not arguments:
+        raise InvalidValueError("give an expression and at least one operand")
+    if isinstance(arguments[0], str):
+        return arguments[0], arguments[1:]
+    if isinstance(arguments[0], bytes):
+        return arguments[0].decode(errors="replace"), arguments[1:]
+    if isinstance(arguments[0], Subscripts):
+        return arguments[0], arguments[1:]
+    if len(arguments) == 1:
+        raise InvalidValueError("give an expression before the operand, or its list of labels after it")
+    output = _sublist(arguments[-1]) if len(arguments) % 2 else None
+    return Subscripts(tuple(map(_sublist, arguments[1::2])), output), arguments[:-1:2]
+
+
+def _sublist(labels: Any) -> Term:
+    try:
+        if isinstance(labels, set | frozenset):
+            raise TypeError
+        term = tuple(labels.tolist() if isinstance(labels, np.ndarray) else labels)
+        hash(term)
+    except TypeError:
+        raise InvalidTypeError(
+            "the first argument is not a string, so each operand must be followed by a list of "
+            f"hashable labels; this {type(labels).__name__} is not one"
+        ) from None
+    return tuple(label.item() if isinstance(label, np.generic) else label for label in term)
+
+
+def spell(expression: str | Subscripts) -> str:
+    """An expression as text, for messages."""
+    if isinstance(expression, str):
+        return expression
+
+    def term(labels: Term) -> str:
+        return "[" + " ".join("..." if label is Ellipsis else str(label) for label in labels) + "]"
+
+    arrow = "" if expression.output is None else f"->{term(expression.output)}"
+    return ",".join(map(term, expression.inputs)) + arrow
+
+
+@lru_cache(maxsize=1024)
+def _parse(text: str) -> Subscripts:
+    inputs, *outputs = text.split("->")
+    if len(outputs) > 1:
+        raise InvalidValueError("there is more than one '->'")
+    return Subscripts(tuple(map(_parse_term, inputs.split(","))), _parse_term(outputs[0]) if outputs else None)
+
+
+def _parse_term(text: str) -> Term:
+    tokens = re.findall(r"\.\.\.|\S", text)
+    for token in tokens:
+        # opt_einsum's generated labels run through all of Unicode, letters or not.
+        if token != "..." and ((token.isascii() and not token.isalpha()) or token in "→…"):
+            hint = {
+                ".": "an ellipsis is exactly '...'",
+                "…": "an ellipsis is exactly '...'",
+                ",": "there is only one result",
+                **dict.fromkeys("->→", "the arrow is '->'"),
+            }.get(token, "labels are letters")
+            raise InvalidValueError(f"{token!r} cannot stand in {text.strip()!r}: {hint}")
+    return tuple(Ellipsis if token == "..." else token for token in tokens)
+
+
+def resolve(expression: str | Subscripts, shapes: Sequence[tuple[int, ...]], *, sums: bool = True) -> Equation:
+    """Match labels with axes. Without `sums`, an implicit result keeps repeated labels too."""
+    subscripts = _parse(expression) if isinstance(expression, str) else expression
+    if len(subscripts.inputs) != len(shapes):
+        raise InvalidValueError(
+            f"the expression names {len(subscripts.inputs)} operand(s), but {len(shapes)} were given"
+        )
+    terms = [_expand(term, shape, n) for n, (term, shape) in enumerate(zip(subscripts.inputs, shapes, strict=True))]
+    extents = _extents(terms, shapes)
+    output = _output(subscripts.output, terms, sums)
+    modes = {label: mode for mode, label in enumerate(extents)}
+    return Equation(
+        inputs=tuple(tuple(modes[label] for label in term) for term in terms),
+        output=tuple(modes[label] for label in output),
+        extents=tuple(extents.values()),
+        labels=tuple(extents),
+    )
+
+
+def _expand(term: Term, shape: tuple[int, ...], operand: int) -> Term:
+    named = sum(label is not Ellipsis for label in term)
+    if len(term) > named + 1:
+        raise InvalidValueError(f"operand {operand} has more than one '...'")
+    if len(shape) < named or (len(shape) > named and len(term) == named):
+        raise InvalidValueError(f"operand {operand} has shape {shape}, {len(shape)} axes, but {named} label(s)")
+    return _fill_ellipsis(term, len(shape) - named)
+
+
+def _fill_ellipsis(term: Term, rank: int) -> Term:
+    axes = [_BroadcastAxis(from_last) for from_last in reversed(range(rank))]
+    return tuple(filled for label in term for filled in (axes if label is Ellipsis else [label]))
+
+
+def _extents(terms: Sequence[Term], shapes: Sequence[tuple[int, ...]]) -> dict[Hashable, int]:
+    extents: dict[Hashable, int] = {}
+    source: dict[Hashable, int] = {}
+    for operand, (term, shape) in enumerate(zip(terms, shapes, strict=True)):
+        own: dict[Hashable, int] = {}
+        for label, extent in zip(term, shape, strict=True):
+            if own.setdefault(label, extent) != extent:
+                raise InvalidValueError(
+                    f"mode {label!r} repeats in operand {operand} with extents {own[label]} and {extent}"
+                )
+            if extents.get(label, 1) == 1:
+                extents[label], source[label] = extent, operand
+            elif extent not in (1, extents[label]):
+                raise InvalidValueError(
+                    f"mode {label!r} has extent {extents[label]} in operand {source[label]} "
+                    f"but {extent} in operand {operand}"
+                )
+    return extents
+
+
+def _output(explicit: Term | None, terms: Sequence[Term], sums: bool) -> Term:
+    counts = Counter(label for term in terms for label in term)
+    broadcast_rank = sum(isinstance(label, _BroadcastAxis) for label in counts)
+    if explicit is None:
+        named: list[Any] = [label for label in counts if not isinstance(label, _BroadcastAxis)]
+        try:
+            explicit = (Ellipsis, *sorted(label for label in named if counts[label] == 1 or not sums))
+        except TypeError:
+            raise InvalidTypeError("these labels cannot be sorted, so list the result's labels too") from None
+    for label, count in Counter(explicit).items():
+        if count > 1:
+            raise InvalidValueError(f"{'...' if label is Ellipsis else label!r} stands {count} times in the result")
+        if label is not Ellipsis and label not in counts:
+            raise InvalidValueError(f"mode {label!r} of the result is in no operand")
+    if broadcast_rank and Ellipsis not in explicit:
+        raise InvalidValueError(f"'...' stands for {broadcast_rank} axes in the operands, so the result needs it too")
+    return _fill_ellipsis(explicit, broadcast_rank)

@@ -1,0 +1,202 @@
+"""The canonical form that engines see: one iteration space, and how each tensor steps through it."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from tensorops.problem import formula as tree
+from tensorops.problem.dtypes import DType, arithmetic, real_part
+from tensorops.problem.formula import Apply, Constant, Factor, Load, Node, Product, Reduce, Scale
+from tensorops.problem.layout import FULL_ALIGNMENT, Layout, packed_strides, slowest_first, span
+from tensorops.problem.operators import UnaryOperator
+
+
+class Access(NamedTuple):
+    """How one tensor is stored: a stride in bytes for every mode of the problem, 0 for those it lacks."""
+
+    dtype: DType
+    strides: tuple[int, ...]
+    alignment: int = FULL_ALIGNMENT
+
+    @property
+    def modes(self) -> list[int]:
+        return [mode for mode, stride in enumerate(self.strides) if stride]
+
+    @property
+    def is_regular(self) -> bool:
+        """Whether every element lies at a multiple of its size."""
+        return math.gcd(self.alignment, *self.strides) % self.dtype.itemsize == 0
+
+    @property
+    def element_strides(self) -> tuple[int, ...]:
+        return tuple(stride // self.dtype.itemsize for stride in self.strides)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """output[kept modes] = formula, where a `Reduce` in the formula folds over the remaining modes.
+
+    Every extent is at least 2. Kept modes come first, from the output's slowest to its fastest, and modes
+    that every tensor steps through as one are fused. Operands are converted to `dtype` as they are read.
+    The output overlaps no input, except that the last input of several may be the output itself.
+    """
+
+    extents: tuple[int, ...]
+    kept: int
+    inputs: tuple[Access, ...]
+    output: Access
+    formula: Node
+    dtype: DType
+
+    @property
+    def tensors(self) -> tuple[Access, ...]:
+        return (*self.inputs, self.output)
+
+    @property
+    def kept_modes(self) -> range:
+        return range(self.kept)
+
+    @property
+    def reduced_modes(self) -> range:
+        return range(self.kept, len(self.extents))
+
+    def volume(self, modes: Iterable[int]) -> int:
+        return math.prod(self.extents[mode] for mode in modes)
+
+    def nbytes(self, access: Access) -> int:
+        return self.volume(access.modes) * access.dtype.itemsize
+
+    def span(self, access: Access) -> tuple[int, int]:
+        return span(self.extents, access.strides, access.dtype.itemsize)
+
+    def packed(self, access: Access, dtype: DType) -> Access:
+        """The same modes in the same order, without gaps."""
+        order = [mode for mode in slowest_first(access.strides) if access.strides[mode]]
+        return Access(dtype, packed_strides(self.extents, dtype.itemsize, order))
+
+    @cached_property
+    def product(self) -> Product | None:
+        return tree.as_product(self.formula)
+
+    @cached_property
+    def scalar_count(self) -> int:
+        return 1 + max(node.scalar for node in tree.walk(self.formula) if isinstance(node, Scale))
+
+    @cached_property
+    def scalar_dtype(self) -> DType:
+        return scalar_dtype(self.dtype, self.output.dtype)
+
+    def dtype_of(self, node: Node) -> DType:
+        return tree.node_dtype(node, arithmetic(self.dtype), self.scalar_dtype)
+
+    @cached_property
+    def traffic(self) -> int:
+        """The fewest bytes that any method moves."""
+        return sum(map(self.nbytes, self.tensors))
+
+    @cached_property
+    def flops(self) -> int:
+        """Real operations: 2 for each multiply-add, 8 for a complex one. Scaling is not counted."""
+        reduce = tree.find_reduce(self.formula)
+        operations = sum(isinstance(node, Apply | Reduce) for node in tree.walk(reduce or self.formula))
+        if self.product and len(self.product.factors) == 2:
+            operations = 2 if reduce else 1
+        return operations * math.prod(self.extents) * (4 if self.dtype.kind == "c" else 1)
+
+
+def scalar_dtype(working: DType, result: DType) -> DType:
+    """The type of alpha, beta and gamma: complex only if the result is."""
+    return arithmetic(working if result.kind == "c" else real_part(working))
+
+
+def pose(
+    extents: Mapping[int, int],
+    inputs: Sequence[tuple[Sequence[int], Layout]],
+    output: tuple[Sequence[int], Layout],
+    formula: Node,
+    dtype: DType,
+) -> Problem:
+    """Build the problem for tensors given as (modes, layout). The output must not be empty."""
+    modes = list(dict.fromkeys([*output[0], *(mode for term, _ in inputs for mode in term)]))
+
+    def access(term: Sequence[int], layout: Layout) -> Access:
+        strides = dict.fromkeys(modes, 0)
+        for mode, extent, stride in zip(term, layout.shape, layout.strides, strict=True):
+            strides[mode] += stride if extent > 1 else 0  # Repeats add up to a diagonal; extent 1 broadcasts.
+        return Access(layout.dtype, tuple(strides.values()), layout.alignment)
+
+    def apply_pending(node: Node) -> Node:
+        match node:
+            case Load(index):
+                for name in inputs[index][1].pending:
+                    node = Apply(UnaryOperator.parse(name, "operator"), (node,))
+            case Apply(UnaryOperator.CONJ, (Apply(UnaryOperator.CONJ, (argument,)),)):
+                return argument
+            case Apply(UnaryOperator.CONJ, (argument,)) if dtype.kind != "c":
+                return argument
+        return node
+
+    return canonical(
+        Problem(
+            extents=tuple(extents[mode] for mode in modes),
+            kept=len(output[0]),
+            inputs=tuple(access(*tensor) for tensor in inputs),
+            output=access(*output),
+            formula=tree.rewrite(formula, apply_pending),
+            dtype=dtype,
+        )
+    )
+
+
+def copy_problem(
+    extents: Sequence[int],
+    source: Access,
+    target: Access,
+    dtype: DType,
+    operator: UnaryOperator = UnaryOperator.IDENTITY,
+) -> Problem:
+    """The problem of copying one tensor to another, through `dtype`, over the modes of the target."""
+    modes = target.modes
+    source, target = (a._replace(strides=tuple(a.strides[mode] for mode in modes)) for a in (source, target))
+    formula = Product((Factor(0, operator),)).node
+    return canonical(Problem(tuple(extents[mode] for mode in modes), len(modes), (source,), target, formula, dtype))
+
+
+def canonical(problem: Problem) -> Problem:
+    """Drop unit extents, sort and fuse the modes, and remove a reduction over one element or none."""
+    extents, tensors = problem.extents, problem.tensors
+    nothing_to_reduce = 0 in extents
+    by_size = sorted(problem.inputs, key=problem.nbytes, reverse=True)
+    kept = sorted(problem.kept_modes, key=lambda mode: -abs(problem.output.strides[mode]))
+    reduced = sorted(problem.reduced_modes, key=lambda mode: [-abs(access.strides[mode]) for access in by_size])
+    kept_runs = fusable_runs(kept, extents, [access.strides for access in tensors])
+    reduced_runs = [] if nothing_to_reduce else fusable_runs(reduced, extents, [a.strides for a in tensors])
+    runs = kept_runs + reduced_runs
+
+    def without_reduce(node: Node) -> Node:
+        if not isinstance(node, Reduce) or reduced_runs:
+            return node
+        return Constant(node.operator.identity or 0) if nothing_to_reduce else node.arguments[0]
+
+    formula = tree.rewrite(problem.formula, without_reduce)
+    used = [*tree.loaded(formula), len(problem.inputs)]
+    *inputs, output = (
+        access._replace(strides=tuple(access.strides[run[-1]] if index in used else 0 for run in runs))
+        for index, access in enumerate(tensors)
+    )
+    return Problem(tuple(map(problem.volume, runs)), len(kept_runs), tuple(inputs), output, formula, problem.dtype)
+
+
+def fusable_runs(modes: Iterable[int], extents: Sequence[int], strides: Sequence[Sequence[int]]) -> list[list[int]]:
+    """Group modes, given slowest first, into runs that each of `strides` steps through as one mode."""
+    runs: list[list[int]] = []
+    for mode in modes:
+        if extents[mode] == 1:
+            continue
+        if runs and all(tensor[runs[-1][-1]] == tensor[mode] * extents[mode] for tensor in strides):
+            runs[-1].append(mode)
+        else:
+            runs.append([mode])
+    return runs

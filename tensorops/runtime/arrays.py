@@ -1,0 +1,229 @@
+"""Arrays of any library, as layouts and pointers. No library is imported to recognise its arrays."""
+
+import ctypes
+import importlib
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from tensorops.problem.dtypes import BYTE, DType
+from tensorops.problem.errors import InvalidTypeError, InvalidValueError, OutOfMemoryError
+from tensorops.problem.layout import ANYWHERE, FULL_ALIGNMENT, HOST, Layout
+from tensorops.problem.sizes import format_size
+from tensorops.problem.spec import RawTensor, TensorSpec, spec_layout
+from tensorops.runtime.executable import Scalars
+
+LayoutFields = tuple[Any, ...]
+"""A `Layout` as a plain tuple, which is equal to it and quicker to make."""
+
+# Array types are matched by the package that defines them; each module here exports `LIBRARY`.
+_ADAPTERS = {"cupy": "tensorops.runtime.cupy_arrays", "torch": "tensorops.interop.pytorch"}
+
+# The whole address space as one buffer. It starts at 1 because NumPy reads address 0 as "allocate".
+_MEMORY: Any = (ctypes.c_char * sys.maxsize).from_address(1)
+
+
+def host_view(pointer: int, shape: Sequence[int], strides: Sequence[int], dtype: DType) -> np.ndarray:
+    """A NumPy view of host memory that somebody else keeps alive."""
+    return np.ndarray(shape, dtype, _MEMORY, pointer - 1, strides)
+
+
+class Library(ABC):
+    """How to read and make the arrays of one library."""
+
+    name: str
+
+    @abstractmethod
+    def describe(self, array: Any) -> tuple[LayoutFields, int]:
+        """The array's layout, and the address of its first element."""
+
+    def is_writable(self, array: Any) -> bool:
+        return True
+
+    def mark_written(self, array: Any) -> None:  # noqa: B027
+        """Tell the library that the array has changed behind its back."""
+
+    def empty(self, layout: Layout) -> tuple[Any, int]:
+        """A new packed array and its address, from the current stream. Raises MemoryError."""
+        raise InvalidTypeError(f"{self.name} cannot be allocated, so pass out=")
+
+    def current_stream(self, device: int) -> int:
+        return gpu_library().current_stream(device)
+
+    def using_stream(self, stream: int, device: int) -> AbstractContextManager[object]:
+        return gpu_library().using_stream(stream, device)
+
+
+class _NumPy(Library):
+    def __init__(self, name: str, device: str) -> None:
+        self.name, self._device = name, device
+
+    def describe(self, array: np.ndarray) -> tuple[LayoutFields, int]:
+        return (array.shape, array.strides, array.dtype, self._device, FULL_ALIGNMENT, ()), array.ctypes.data
+
+    def is_writable(self, array: np.ndarray) -> bool:
+        return array.flags.writeable
+
+    def empty(self, layout: Layout) -> tuple[np.ndarray, int]:
+        array = np.ndarray(layout.shape, layout.dtype, strides=layout.strides if layout.nbytes else None)
+        return array, array.ctypes.data
+
+
+class _RawPointers(Library):
+    name = "raw pointers"
+
+    def describe(self, array: RawTensor) -> tuple[LayoutFields, int]:
+        return array.layout, array.pointer
+
+
+class _Specs(Library):
+    name = "TensorSpec"
+
+    def describe(self, array: TensorSpec) -> tuple[LayoutFields, int]:
+        raise InvalidTypeError("a TensorSpec holds no data: pass an array, or spec.at(pointer)")
+
+
+class _Literal(np.ndarray):
+    """A list or scalar. It belongs to no library or device, and goes where the other operands are."""
+
+
+NUMPY = _NumPy("NumPy", HOST)
+_LITERALS = _NumPy("lists and scalars", ANYWHERE)
+_RAW_POINTERS = _RawPointers()
+_BY_TYPE: dict[type, Library] = {
+    np.ndarray: NUMPY,
+    _Literal: _LITERALS,
+    RawTensor: _RAW_POINTERS,
+    TensorSpec: _Specs(),
+}
+
+
+def gpu_library() -> Library:
+    """The library whose allocator and streams serve raw pointers and operands sent from the host."""
+    return _adapter("cupy")
+
+
+def _adapter(package: str) -> Library:
+    library: Library = importlib.import_module(_ADAPTERS[package]).LIBRARY
+    return library
+
+
+def library_of(array: Any) -> Library | None:
+    kind = type(array)
+    if kind not in _BY_TYPE:
+        packages = {base.__module__.partition(".")[0] for base in kind.__mro__}
+        if isinstance(array, np.ndarray):
+            _BY_TYPE[kind] = NUMPY
+        elif hasattr(kind, "__dlpack__") and (known := packages & _ADAPTERS.keys()):
+            _BY_TYPE[kind] = _adapter(known.pop())
+    return _BY_TYPE.get(kind)
+
+
+def as_operand(value: Any, position: int) -> Any:
+    """Return an array as it is, and turn a list, a scalar or the like into one."""
+    if library_of(value) is not None:
+        return value
+    if hasattr(value, "__cuda_array_interface__"):
+        raise InvalidTypeError(
+            f"operand {position} is a {type(value).__name__} on the GPU; view it with cupy.asarray first"
+        )
+    try:
+        return np.asarray(value).view(_Literal)
+    except (TypeError, ValueError) as error:
+        kind = InvalidTypeError if isinstance(error, TypeError) else InvalidValueError
+        raise kind(f"operand {position} cannot be read as an array: {error}") from error
+
+
+def layout_of(operand: Any, position: int) -> Layout:
+    """The layout of an array, a spec or a literal."""
+    if isinstance(operand, Layout):
+        return operand
+    if isinstance(operand, TensorSpec):
+        return spec_layout(operand)
+    operand = as_operand(operand, position)
+    return Layout(*_BY_TYPE[type(operand)].describe(operand)[0])
+
+
+def allocate(library: Library, layout: Layout, purpose: str) -> tuple[Any, int]:
+    try:
+        return library.empty(layout)
+    except MemoryError as error:
+        raise OutOfMemoryError(
+            f"the {purpose} needs {format_size(layout.nbytes)}, which {layout.device} does not have free"
+        ) from error
+
+
+def allocate_workspace(library: Library, nbytes: int, device: str) -> tuple[Any, int]:
+    return allocate(library, Layout((nbytes,), (1,), BYTE, device), "workspace") if nbytes else (None, 0)
+
+
+class Call:
+    """The arguments of one call: the inputs and then, once it exists, the result."""
+
+    __slots__ = (
+        "arrays",
+        "has_result",
+        "layouts",
+        "library",
+        "other_libraries",
+        "pointers",
+        "result_layout",
+        "scalars",
+    )
+
+    result_layout: Layout
+    """How to allocate the result, if `out` was not given."""
+
+    def __init__(self, inputs: Sequence[Any], out: Any = None) -> None:
+        self.scalars: Scalars = ()
+        self.has_result = out is not None
+        self.arrays = arrays = [*inputs] if out is None else [*inputs, _checked_out(out)]
+        self.pointers: list[int] = []
+        layouts = []
+        libraries: list[Library] = []
+        for position, array in enumerate(arrays):
+            library = _BY_TYPE.get(type(array))
+            if library is None:
+                arrays[position] = as_operand(array, position)
+                library = _BY_TYPE[type(arrays[position])]
+            layout, pointer = library.describe(arrays[position])
+            layouts.append(layout)
+            self.pointers.append(pointer)
+            if library not in libraries and library is not _LITERALS:
+                libraries.append(library)
+        self.layouts: tuple[LayoutFields, ...] = tuple(layouts)
+        if out is None and (len(libraries) > 1 or _RAW_POINTERS in libraries):
+            raise InvalidTypeError(
+                f"the operands are {' and '.join(library.name for library in libraries)}, "
+                "so the kind of result is unclear: pass out="
+            )
+        self.library: Library = libraries.pop() if libraries else NUMPY
+        self.other_libraries = libraries
+
+    def allocate_result(self) -> None:
+        if not self.has_result:
+            result, pointer = allocate(self.library, self.result_layout, "result")
+            self.arrays.append(result)
+            self.pointers.append(pointer)
+            self.layouts += (self.result_layout,)
+            self.has_result = True
+
+    def library_on(self, gpu: str) -> Library:
+        """Whose pool and streams serve this call on a GPU: its arrays' own, so that two pools do not compete."""
+        if self.library in (NUMPY, _RAW_POINTERS) or all(fields[3] != gpu for fields in self.layouts):
+            return gpu_library()
+        return self.library
+
+
+def _checked_out(out: Any) -> Any:
+    library = library_of(out)
+    if library is None:
+        raise InvalidTypeError(f"out must be an array, not {type(out).__name__}")
+    if not library.is_writable(out):
+        raise InvalidValueError("out is read-only")
+    library.mark_written(out)
+    return out

@@ -1,0 +1,42 @@
+"""CuPy's arrays, allocator and current stream."""
+
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import cupy
+
+from tensorops.problem.layout import Layout, alignment_of
+from tensorops.runtime.arrays import LayoutFields, Library
+
+
+class _ForeignStream(NamedTuple):
+    handle: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+
+class _CuPy(Library):
+    name = "CuPy"
+
+    def describe(self, array: Any) -> tuple[LayoutFields, int]:
+        data = array.data
+        pointer = data.ptr
+        return (array.shape, array.strides, array.dtype, f"cuda:{data.device_id}", alignment_of(pointer), ()), pointer
+
+    def empty(self, layout: Layout) -> tuple[Any, int]:
+        memory = cupy.cuda.alloc(layout.nbytes)
+        return cupy.ndarray(layout.shape, layout.dtype, memory, layout.strides), memory.ptr
+
+    def current_stream(self, device: int) -> int:
+        handle: int = cupy.cuda.get_current_stream(device).ptr
+        return handle
+
+    def using_stream(self, stream: int, device: int) -> AbstractContextManager[object]:
+        context: AbstractContextManager[object] = (
+            cupy.cuda.Stream.from_external(_ForeignStream(stream)) if stream else cupy.cuda.Stream.null
+        )
+        return context
+
+
+LIBRARY = _CuPy()

@@ -1,0 +1,101 @@
+"""What the layers above ask of a device, be it the host or a GPU."""
+
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cache
+from types import ModuleType
+from typing import Any, NamedTuple, Protocol
+
+from tensorops.problem.dtypes import DType
+from tensorops.problem.errors import DeviceError
+from tensorops.problem.layout import HOST
+from tensorops.runtime.activity import Activity
+from tensorops.runtime.arrays import Call
+from tensorops.runtime.executable import Executable, Launch, Scalars
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Rough ceilings, for ranking candidates before any is timed."""
+
+    bytes_per_second: float
+    matrix_flops: Mapping[DType, float]
+    plain_flops: float
+    launch_seconds: float
+
+
+class TestBed(Protocol):
+    """Scratch tensors and a stopwatch, so that tuning touches none of the user's arrays or streams."""
+
+    def launcher(self, executable: Executable, scalars: Scalars) -> Launch:
+        """Raises OutOfMemoryError if the workspace does not fit."""
+
+    def seconds(self, launch: Launch, repeats: int) -> float:
+        """The mean time of `repeats` calls."""
+
+
+class Binding(NamedTuple):
+    launch: Launch
+    """Owns all the memory that it uses."""
+    wait: Callable[[], None] = lambda: None
+    """Waits for the launches so far, where they outlast their calls."""
+
+
+class Device(ABC):
+    name: str
+    model: str
+    total_memory: int
+    rates: Rates
+
+    @abstractmethod
+    def active(self) -> AbstractContextManager[object]:
+        """Make this the calling thread's device."""
+
+    @abstractmethod
+    def is_capturing(self, call: Call | None, stream: Any) -> bool:
+        """Whether the stream that a call would use is being captured in a CUDA graph."""
+
+    @abstractmethod
+    def run(self, executable: Executable, call: Call, stream: Any, blocking: bool, activity: Activity) -> None:
+        """Allocate the result if the call has none, take workspace, and launch."""
+
+    @abstractmethod
+    def hand_over(self, call: Call, stream: Any) -> AbstractContextManager[Any]:
+        """Ready a call for another thread, which enters the returned context to get the stream to use."""
+
+    @abstractmethod
+    def bind(self, executable: Executable, call: Call, stream: Any, blocking: bool, activity: Activity) -> Binding: ...
+
+    def release_finished(self) -> None:  # noqa: B027
+        """Let go of the arrays whose work has ended."""
+
+    @abstractmethod
+    def test_bed(self, tensors: Sequence[tuple[DType, tuple[int, int]]]) -> AbstractContextManager[TestBed]:
+        """Scratch for tensors given as (dtype, span). Raises OutOfMemoryError if they do not fit."""
+
+
+@cache
+def get_device(name: str) -> Device:
+    if name == HOST:
+        device: Device = importlib.import_module("tensorops.runtime.host").Host()
+    else:
+        device = import_gpu_module("tensorops.runtime.gpu").Gpu(int(name.removeprefix("cuda:")))
+    return device
+
+
+def import_gpu_module(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise missing_library(error.name or "a CUDA library", error) from error
+
+
+def missing_library(library: str, cause: Exception) -> DeviceError:
+    reason = str(cause).strip().partition("\n")[0]
+    return DeviceError(
+        f"the GPU needs {library}, which did not load ({reason}). "
+        "In a clone of tensorops, run: pip install '.[cu13]' (or '.[cu12]' for a CUDA 12 driver)"
+    )

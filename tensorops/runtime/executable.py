@@ -1,0 +1,47 @@
+"""What planning produces and a device runs."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Protocol
+
+import numpy as np
+
+from tensorops.problem.dtypes import DType
+from tensorops.problem.task import Scalar
+
+Launch = Callable[[], object]
+Scalars = tuple[Scalar, ...]
+
+
+class Executable(Protocol):
+    """A planned computation. It holds no data, and any thread may use it."""
+
+    @property
+    def workspace_bytes(self) -> int: ...
+
+    def launcher(self, pointers: Sequence[int], scalars: Scalars, workspace: int, stream: int) -> Launch:
+        """Fix the arguments of a call. `pointers` are those of the inputs and then of the output."""
+
+
+class HostAddress(int):
+    """The address of a host array, which lives as long as this number."""
+
+    owner: object
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> "HostAddress":
+        address = cls(array.ctypes.data)
+        address.owner = array
+        return address
+
+
+@lru_cache(maxsize=1024)
+def scalar_addresses(scalars: Scalars, dtype: DType) -> tuple[HostAddress, ...]:
+    return tuple(HostAddress.of(scalar_array((scalar,), dtype)) for scalar in scalars)
+
+
+def scalar_array(scalars: Scalars, dtype: DType) -> np.ndarray:
+    if dtype.kind in "iu":
+        return np.array([scalar % 2**64 for scalar in scalars], np.uint64).astype(dtype)  # type: ignore[operator]
+    with np.errstate(over="ignore"):
+        return np.array(scalars, dtype)

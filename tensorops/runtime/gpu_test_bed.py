@@ -1,0 +1,77 @@
+"""Scratch tensors and a stopwatch on a GPU."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Self
+
+import cupy
+from cupy.cuda import runtime
+
+from tensorops.problem.dtypes import DType
+from tensorops.problem.errors import OutOfMemoryError
+from tensorops.problem.layout import FULL_ALIGNMENT
+from tensorops.problem.sizes import round_up
+from tensorops.runtime.executable import Executable, Launch, Scalars
+from tensorops.runtime.host import sample_bytes
+from tensorops.runtime.streams import Event, OwnedStream
+
+_OUT_OF_MEMORY = 2
+
+
+class GpuTestBed:
+    """Takes its memory from the driver in stream order, so that none stays cached in CuPy's pool."""
+
+    def __init__(self, tensors: Sequence[tuple[DType, tuple[int, int]]]) -> None:
+        self._tensors = tensors
+        self._stream = OwnedStream()
+        self._release = ExitStack()
+        self._workspace = self._workspace_bytes = 0
+        self._start, self._stop = (cupy.cuda.Event(block=True) for _ in range(2))
+
+    def __enter__(self) -> Self:
+        self._release.callback(lambda: Event(self._stream.handle).wait())
+        try:
+            self._pointers = [self._filled(dtype, *span) for dtype, span in self._tensors]
+        except BaseException:
+            self._release.close()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._release.close()
+
+    def _allocate(self, nbytes: int) -> int:
+        try:
+            pointer: int = runtime.mallocAsync(nbytes, self._stream.handle)
+        except runtime.CUDARuntimeError as error:
+            if error.status != _OUT_OF_MEMORY:
+                raise
+            raise OutOfMemoryError("tuning's scratch does not fit") from error
+        self._release.callback(runtime.freeAsync, pointer, self._stream.handle)
+        return pointer
+
+    def _filled(self, dtype: DType, low: int, high: int) -> int:
+        lead = round_up(-low, FULL_ALIGNMENT)
+        nbytes, stream = lead + high, self._stream.handle
+        pointer, sample = self._allocate(nbytes), sample_bytes(dtype, nbytes)
+        filled = min(nbytes, sample.size)
+        runtime.memcpyAsync(pointer, sample.ctypes.data, filled, runtime.memcpyHostToDevice, stream)
+        while filled < nbytes:
+            more = min(filled, nbytes - filled)
+            runtime.memcpyAsync(pointer + filled, pointer, more, runtime.memcpyDeviceToDevice, stream)
+            filled += more
+        return pointer + lead
+
+    def launcher(self, executable: Executable, scalars: Scalars) -> Launch:
+        if executable.workspace_bytes > self._workspace_bytes:
+            nbytes = 1 << (executable.workspace_bytes - 1).bit_length()  # Few growths, as earlier launches keep theirs.
+            self._workspace, self._workspace_bytes = self._allocate(nbytes), nbytes
+        return executable.launcher(self._pointers, scalars, self._workspace, self._stream.handle)
+
+    def seconds(self, launch: Launch, repeats: int) -> float:
+        runtime.eventRecord(self._start.ptr, self._stream.handle)
+        for _ in range(repeats):
+            launch()
+        runtime.eventRecord(self._stop.ptr, self._stream.handle)
+        self._stop.synchronize()
+        return float(cupy.cuda.get_elapsed_time(self._start, self._stop)) / 1e3 / repeats

@@ -1,0 +1,109 @@
+"""The CPU as a device. Work runs on the calling thread, so it has ended when a call returns."""
+
+import os
+import platform
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import psutil
+from threadpoolctl import threadpool_info
+
+from tensorops.problem import dtypes
+from tensorops.problem.dtypes import DType
+from tensorops.problem.errors import InvalidValueError, OutOfMemoryError
+from tensorops.problem.layout import HOST
+from tensorops.runtime.activity import Activity
+from tensorops.runtime.arrays import NUMPY, Call, allocate_workspace
+from tensorops.runtime.device import Binding, Device, Rates
+from tensorops.runtime.executable import Executable, Launch, Scalars
+
+
+class Host(Device):
+    name = HOST
+
+    def __init__(self) -> None:
+        # The BLAS has already read the CPU affinity, OMP_NUM_THREADS and their like.
+        blas_threads = [pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"]
+        self.threads: int = min(blas_threads, default=os.cpu_count() or 1)
+        self.model = f"{platform.machine()} CPU, {self.threads} threads"
+        self.total_memory = psutil.virtual_memory().total
+        double = 40e9 * self.threads
+        self.rates = Rates(
+            bytes_per_second=8e9,
+            matrix_flops={dtype: double * 8 / dtypes.real_part(dtype).itemsize for dtype in dtypes.BLAS_TYPES},
+            plain_flops=2e9,
+            launch_seconds=2e-6,
+        )
+
+    def active(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def is_capturing(self, call: Call | None, stream: Any) -> bool:
+        return False
+
+    def run(self, executable: Executable, call: Call, stream: Any, blocking: bool, activity: Activity) -> None:
+        _prepare(executable, call, stream)()
+
+    def hand_over(self, call: Call, stream: Any) -> AbstractContextManager[Any]:
+        return nullcontext(stream)
+
+    def bind(self, executable: Executable, call: Call, stream: Any, blocking: bool, activity: Activity) -> Binding:
+        prepared = _prepare(executable, call, stream)
+
+        def launch() -> None:
+            with activity:
+                prepared()
+
+        return Binding(launch)
+
+    @contextmanager
+    def test_bed(self, tensors: Sequence[tuple[DType, tuple[int, int]]]) -> Iterator["_TestBed"]:
+        # Overcommitted memory does not fail at allocation, so ask first.
+        if sum(high - low for _, (low, high) in tensors) > psutil.virtual_memory().available // 2:
+            raise OutOfMemoryError("tuning's scratch does not fit")
+        buffers = [np.resize(sample_bytes(dtype, high - low), high - low) for dtype, (low, high) in tensors]
+        yield _TestBed([buffer.ctypes.data - low for buffer, (_, (low, _)) in zip(buffers, tensors, strict=True)])
+
+
+def sample_bytes(dtype: DType, nbytes: int) -> np.ndarray:
+    """Up to 1 MiB of values on which no operator meets a slow special case. Zeros would flatter a GPU."""
+    values = np.random.default_rng(0).uniform(0.25, 0.75, 1 + min(nbytes, 2**20) // dtype.itemsize)
+    return values.astype(dtype).view(np.uint8)
+
+
+@dataclass
+class _Owning:
+    """A launch that keeps its memory alive while it runs."""
+
+    launch: Launch
+    memory: object
+
+    def __call__(self) -> None:
+        self.launch()
+
+
+def _prepare(executable: Executable, call: Call, stream: Any) -> Launch:
+    if stream is not None:
+        raise InvalidValueError("a stream was given, but the operands are on the CPU; add device='cuda:0'")
+    call.allocate_result()
+    workspace, address = allocate_workspace(NUMPY, executable.workspace_bytes, HOST)
+    return _Owning(executable.launcher(call.pointers, call.scalars, address, 0), (call, workspace))
+
+
+@dataclass
+class _TestBed:
+    pointers: list[int]
+
+    def launcher(self, executable: Executable, scalars: Scalars) -> Launch:
+        workspace, address = allocate_workspace(NUMPY, executable.workspace_bytes, HOST)
+        return _Owning(executable.launcher(self.pointers, scalars, address, 0), workspace)
+
+    def seconds(self, launch: Launch, repeats: int) -> float:
+        start = time.perf_counter()
+        for _ in range(repeats):
+            launch()
+        return (time.perf_counter() - start) / repeats

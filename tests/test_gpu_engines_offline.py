@@ -1,0 +1,94 @@
+"""What can be checked of the GPU engines without a GPU: their sources compile, and their choices are sound."""
+
+import numpy as np
+import pytest
+
+import tensorops as to
+from tensorops.network.schedule import Schedule
+from tensorops.problem.options import Options
+from tests.support import cases
+from tests.support.oracle import ALL_TYPES
+
+pytest.importorskip("cuda.bindings.nvrtc")
+pytest.importorskip("nvmath.bindings.cutensor")
+
+from tensorops.engines.candidate import DeclinedError
+from tensorops.engines.cutensor.lowering import Kind, lower
+from tensorops.engines.kernels import general
+from tensorops.engines.kernels.compiler import compile_source
+
+
+def problem_of(operation):
+    statement = operation._statement
+    (step,) = Schedule(statement.task, statement.signature, operation._book.path, reduced_precision=False).steps
+    return step.problem
+
+
+def source_of(operation):
+    problem = problem_of(operation)
+    return general.generate(problem, general.Teams.choose(problem, 132, 2**30)).source
+
+
+def assert_compiles(operation, architecture=90):
+    assert compile_source(source_of(operation), architecture).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint64", "bfloat16", "complex64"])
+@pytest.mark.parametrize("name", to.UnaryOperator)
+def test_every_unary_operator_compiles_wherever_it_is_defined(name, dtype):
+    spec = to.TensorSpec((5, 7), dtype)
+    if ("c" not in name.kinds and dtype == "complex64") or (name, dtype) == ("neg", "bool"):
+        with pytest.raises(TypeError, match="not defined"):
+            to.Permutation("ij->ji", spec, op_a=name)
+    else:
+        assert_compiles(to.Permutation("ij->ji", spec, op_a=name))
+
+
+@pytest.mark.parametrize("dtype", ALL_TYPES, ids=str)
+def test_reductions_and_casts_compile(dtype):
+    for name in to.BinaryOperator:
+        assert_compiles(to.Reduction("ijk->j", to.TensorSpec((2**20, 3, 2**14), dtype), op=name))
+    rng = np.random.default_rng(0)
+    odd = cases.view(rng, (4, 500), dtype, "misaligned"), cases.view(rng, (500, 3), "int8", "reversed")
+    assert_compiles(to.Contraction("ij,jk", *odd), architecture=75)
+
+
+def test_labels_never_reach_the_source():
+    spec = to.TensorSpec((4, 5), "int32")
+    assert source_of(to.Permutation(spec, ["*/ evil", "λ"], ["λ", "*/ evil"])) == source_of(
+        to.Permutation("ij->ji", spec)
+    )
+
+
+def test_equivalent_problems_have_one_canonical_form():
+    plain = problem_of(to.Contraction("mk,kn->mn", np.ones((6, 20)), np.ones((20, 7))))
+    split = problem_of(to.Contraction("abxcd,cdn->xabn", np.ones((2, 3, 1, 4, 5)), np.ones((4, 5, 7))))
+    assert (plain, plain.extents, plain.kept) == (split, (6, 7, 20), 2)
+    assert problem_of(to.Reduction("ii->", np.ones((5, 5)))).inputs[0].strides == (6 * 8,)
+
+
+SQUARE, HALF = np.ones((8, 8)), np.ones((8, 8), "float16")
+
+
+@pytest.mark.parametrize(
+    ("make", "outcome"),
+    [
+        (lambda: to.Contraction("ij,jk", SQUARE, SQUARE), Kind.CONTRACTION),
+        (lambda: to.Contraction("ij->ji", SQUARE, dtype="float32"), Kind.PERMUTATION),
+        (lambda: to.Reduction("ii->", SQUARE, op="max", op_a="exp"), Kind.REDUCTION),
+        (lambda: to.ElementwiseBinary("ij,j", SQUARE, SQUARE[0]), Kind.BINARY),
+        (lambda: to.ElementwiseTrinary("ij,ji,j->ij", SQUARE, SQUARE, SQUARE[0], nest="right"), Kind.TRINARY),
+        (lambda: to.Contraction("ij,jk", SQUARE[::-1], SQUARE), "operand 0 has a negative stride"),
+        (lambda: to.Contraction("ij,jk", SQUARE, HALF), "operand 1 is float16 where the arithmetic is float64"),
+        (lambda: to.Reduction("ij->i", HALF), "partial results of a reduction in float16"),
+        (lambda: to.Permutation("ij", SQUARE, op_a="sigmoid"), "rounds small results to zero"),
+        (lambda: to.Permutation("ij", SQUARE + 0j, op_a="exp"), "no complex exp"),
+    ],
+    ids=range(10),
+)
+def test_what_cutensor_takes_and_declines(make, outcome):
+    if isinstance(outcome, Kind):
+        assert lower(problem_of(make()), Options()).kind is outcome
+    else:
+        with pytest.raises(DeclinedError, match=outcome):
+            lower(problem_of(make()), Options())
