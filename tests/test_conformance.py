@@ -10,7 +10,7 @@ from tensorops.engines import cpu
 from tests.support import cases
 from tests.support.candidates import each_candidate
 from tests.support.cases import pick
-from tests.support.oracle import BINARY, BLAS_TYPES, UNARY, assert_close, check_contraction, is_exact, widened
+from tests.support.oracle import BINARY, BLAS_TYPES, UNARY, assert_close, check_contraction, is_exact, promoted, widened
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +39,7 @@ def poisoned(rng, shape, dtype):
 
 
 def check_random_contraction(backend, rng, expr, operands):
-    dtype = np.result_type(*operands)
+    dtype = promoted(operands)
     shape = np.einsum(expr, *(np.broadcast_to(False, operand.shape) for operand in operands)).shape
     conj = [position for position in range(len(operands)) if rng.random() < 0.2]
     alpha, beta = cases.scalar(rng, dtype), cases.scalar(rng, dtype) * (rng.random() < 0.4)
@@ -119,7 +119,7 @@ def test_any_elementwise_operation(backend, seed):
             expr, shapes = f"{inputs.rpartition(',')[0]},{output}->{output}", [*shapes[:-1], whole]
     kind = "packed" if seed % 2 else None
     operands = [cases.view(rng, shape, dtype, kind) for shape, dtype in zip(shapes, dtypes, strict=True)]
-    dtype = np.result_type(*operands)
+    dtype = promoted(operands)
     unary = [total_operator(rng, dtype) for _ in operands]
     scalars = [cases.scalar(rng, dtype) for _ in operands]
     inner, outer = (pick(rng, ["add", "mul"] if dtype.kind == "c" else list(BINARY)) for _ in range(2))

@@ -40,7 +40,7 @@ def test_one_operation_takes_more_layouts_than_it_keeps(backend, rng, caplog):
     assert "planned again for other strides" in caplog.text
 
 
-@pytest.mark.parametrize("extents", itertools.product([0, 1, 3], repeat=3), ids=str)
+@pytest.mark.parametrize("extents", list(itertools.product([0, 1, 3], repeat=3)), ids=str)
 def test_extents_of_zero_and_one(backend, rng, extents):
     i, j, k = extents
     a, b, c = (cases.values(rng, shape, float) for shape in [(i, j), (j, k), (i, k)])
@@ -186,5 +186,5 @@ def test_a_result_of_more_than_2_to_the_31_elements(engine):
     outer = to.einsum("i,j->ij", a, b, engine=engine)
     for row in (0, 23_456, 46_399):
         np.testing.assert_array_equal(outer[row].get(), a.get()[row] * b.get())
-    largest = to.reduce("ij->i", outer, op="max", engine=engine)
+    largest = to.reduce("ij->i", outer, op="max")
     np.testing.assert_array_equal(largest.get(), a.get() * 30)

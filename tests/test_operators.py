@@ -85,6 +85,16 @@ def test_a_zero_scalar_drops_its_term(backend):
         np.testing.assert_array_equal(backend.get(result), [2, 4, 6])
 
 
+@pytest.mark.parametrize("length", [8, 100_000])
+def test_with_alpha_zero_the_operands_do_not_matter(backend, length):
+    a, c = backend.put(np.full((8, length), np.nan)), backend.put(np.ones((8, 8)))
+    for _ in each_candidate():
+        assert (backend.get(to.Contraction("ik,jk", a, a).execute(a, a, alpha=0, beta=2, c=c)) == 2).all()
+        assert (backend.get(to.Permutation("ik->ki", a).execute(a, 0)) == 0).all()
+        for name in BINARY:
+            assert (backend.get(to.Reduction("ik->i", a, op=name).execute(a, 0, 2, c[0])) == 2).all()
+
+
 @pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")
 @pytest.mark.parametrize("source", ALL_TYPES, ids=str)
 def test_every_cast_follows_numpy(backend, source):

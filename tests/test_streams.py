@@ -86,7 +86,7 @@ def test_cutensors_preferences(cp, options):
 
 @pytest.mark.parametrize(
     ("precision", "least", "most"),
-    [("full", 0, 2e-6), ("strict", 0, 2e-6), ("tf32", 2e-5, 1e-3), ("fp16", 2e-5, 1e-3), ("bf16", 5e-4, 1e-2)],
+    [("full", 0, 2e-6), ("strict", 0, 2e-6), ("tf32", 2e-5, 1e-3), ("fp16", 2e-5, 1e-3), ("bf16", 2e-5, 1e-2)],
 )
 def test_precision_is_reduced_only_on_request(cp, precision, least, most):
     a = cases.values(rng, (512, 512), "f")

@@ -125,7 +125,7 @@ class _Einsum(Contraction):
 
 
 def _check_cast(subject: str, source: DType, target: DType, casting: _Casting) -> None:
-    if not np.can_cast(source, target, cast(Literal["safe"], casting.value)):
+    if not dtypes.can_cast(source, target, casting.value):
         raise InvalidTypeError(f"{subject} cannot be cast from {source} to {target} under casting={casting.value!r}")
 
 

@@ -99,7 +99,7 @@ class Statement:
             own not in (1, n) for own, n in zip(addend.shape, shape, strict=True)
         ):
             raise InvalidValueError(f"c has shape {addend.shape}, but the result has shape {shape}")
-        if not (np.can_cast(dtype, task.dtype) and dtypes.keeps_kind(dtype, task.result_dtype)):
+        if not (dtypes.can_cast(dtype, task.dtype) and dtypes.keeps_kind(dtype, task.result_dtype)):
             raise InvalidTypeError(f"c is {dtype}, which does not fit the operation's {task.result_dtype}")
 
     def _placed(self, layout: Layout, name: str) -> Layout:

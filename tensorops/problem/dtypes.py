@@ -52,7 +52,18 @@ def native(dtype: DType) -> DType:
 
 
 def promote(dtypes: Iterable[DType]) -> DType:
-    return np.result_type(*{native(dtype) for dtype in dtypes})
+    """NumPy's promotion. What it does with bfloat16 depends on the version of ml_dtypes, so that is settled here."""
+    distinct = {native(dtype) for dtype in dtypes}
+    if BFLOAT16 not in distinct:
+        return np.result_type(*distinct)
+    others = distinct - {BFLOAT16}
+    return BFLOAT16 if all(dtype.itemsize == 1 for dtype in others) else np.result_type(FLOAT32, *others)
+
+
+def can_cast(source: DType, target: DType, casting: Any = "safe") -> bool:
+    if BFLOAT16 in (source, target) and source.kind != "O" and casting in ("safe", "same_kind"):
+        return promote([source, target]) == native(target) if casting == "safe" else keeps_kind(source, target)
+    return np.can_cast(source, target, casting)
 
 
 def arithmetic(dtype: DType) -> DType:

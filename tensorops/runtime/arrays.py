@@ -63,7 +63,8 @@ class _NumPy(Library):
         self.name, self._device = name, device
 
     def describe(self, array: np.ndarray) -> tuple[LayoutFields, int]:
-        return (array.shape, array.strides, array.dtype, self._device, FULL_ALIGNMENT, ()), array.ctypes.data
+        alignment = FULL_ALIGNMENT if array.flags.aligned else 1  # The CPU engine asks no more than that.
+        return (array.shape, array.strides, array.dtype, self._device, alignment, ()), array.ctypes.data
 
     def is_writable(self, array: np.ndarray) -> bool:
         return array.flags.writeable

@@ -34,6 +34,14 @@ UNARY = {
 BINARY = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
+def promoted(operands):
+    """NumPy's promotion, where bfloat16 holds the one-byte types and otherwise counts as float32."""
+    dtypes = [operand.dtype for operand in operands]
+    if BFLOAT16 in dtypes and all(dtype == BFLOAT16 or dtype.itemsize == 1 for dtype in dtypes):
+        return BFLOAT16
+    return np.result_type(*(np.float32 if dtype == BFLOAT16 else dtype for dtype in dtypes))
+
+
 def is_exact(dtype):
     return np.dtype(dtype).kind in "biu"
 
@@ -65,7 +73,7 @@ def assert_close(actual, expected, dtype, scale=None, ulps=8):
 
 
 def check_contraction(actual, expr, operands, dtype=None, alpha=1, beta=0, c=None, conj=(), ulps=8):
-    dtype = np.dtype(dtype or np.result_type(*operands))
+    dtype = np.dtype(dtype or promoted(operands))
     wide = [widened(operand, dtype) for operand in operands]
     wide = [UNARY["conj"](operand) if position in conj else operand for position, operand in enumerate(wide)]
     scalar = (lambda value: np.array(value).astype(dtype)) if is_exact(dtype) else (lambda value: value)

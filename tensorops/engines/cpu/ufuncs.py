@@ -48,7 +48,7 @@ def converted(script: Script, view: View, order: Sequence[int] | None = None) ->
     """An operand in the type of the arithmetic; given an `order` of modes, always as a copy laid out so."""
     working = script.problem.dtype
     dtype = dtypes.arithmetic(working)
-    if working != dtype and view.slot >= 0 and not np.can_cast(view.dtype, working):
+    if working != dtype and view.slot >= 0 and not dtypes.can_cast(view.dtype, working):
         view = _copied(script, view, view.modes, working)
     if order is None and view.dtype == dtype:
         return view

@@ -10,9 +10,12 @@ from tensorops.engines.packing import Packing
 from tensorops.problem import dtypes
 from tensorops.problem.options import Algorithm, Autotune, Engine, Options
 from tensorops.problem.problem import Problem
+from tensorops.runtime.executable import Executable
 
 # Later ranks were never the fastest on any contraction measured.
 _RANKS = {Algorithm.TTGT: 3, Algorithm.TGETT: 6, Algorithm.GETT: 8}
+
+_LONGEST_UNSPLIT_SUM = 4096
 
 # Typical time over the hardware floor.
 _SLOWDOWN = {Kind.CONTRACTION: 1.8, Kind.REDUCTION: 1.5}
@@ -40,10 +43,19 @@ def _direct(problem: Problem, request: Request) -> list[Candidate]:
     return [
         # cuTENSOR's own order of preference stands, as nothing else is known about its kernels.
         Candidate(
-            Engine.CUTENSOR, variant.name, seconds * (1 + order / 1000), partial(build, lowered, variant, request)
+            Engine.CUTENSOR, variant.name, seconds * (1 + order / 1000), partial(_build, problem, lowered, variant, request)
         )
         for order, variant in enumerate(_variants(lowered.kind, request.options))
     ]
+
+
+def _build(problem: Problem, lowered: Lowered, variant: Variant, request: Request) -> Executable:
+    plan = build(lowered, variant, request)
+    outputs, terms = problem.volume(problem.kept_modes), problem.volume(problem.reduced_modes)
+    unsplit = plan.workspace_bytes < 2 * problem.nbytes(problem.output)
+    if variant.rank and unsplit and terms > max(_LONGEST_UNSPLIT_SUM, outputs):
+        raise DeclinedError("it adds a long sum in turn, with more error than cuBLAS")
+    return plan
 
 
 def _variants(kind: Kind, options: Options) -> list[Variant]:

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from tensorops.problem.errors import DeviceError
 from tensorops.problem.operators import Operator
 from tensorops.problem.options import Algorithm, Workspace
 from tensorops.problem.problem import Access
+from tensorops.problem.task import Scalar
 from tensorops.runtime.executable import Executable, Launch, Scalars, scalar_addresses
 from tensorops.runtime.handles import release_with
 
@@ -61,9 +63,11 @@ class Variant:
 def build(lowered: Lowered, variant: Variant, request: Request) -> Executable:
     try:
         plan = _Plan(lowered, variant, request)
-        if lowered.for_real_alpha is None:
-            return plan
-        return _ComplexCopy(_Plan(lowered.for_real_alpha, variant, request), plan)
+        if lowered.for_real_alpha:
+            return _WithSpecialCase(plan, _Plan(lowered.for_real_alpha, variant, request), lambda alpha: not alpha.imag)
+        if lowered.for_zero_alpha:
+            return _WithSpecialCase(plan, _Plan(lowered.for_zero_alpha, variant, request), lambda alpha: not alpha)
+        return plan
     except cutensor.cuTENSORError as error:
         raise DeclinedError(str(error)) from error
 
@@ -87,13 +91,13 @@ class _Plan:
         self._scalar_dtype = _DTYPES[code]
         self._execute = _EXECUTE[lowered.kind]
         self._takes_workspace = lowered.kind in (Kind.CONTRACTION, Kind.REDUCTION)
-        self._order = _argument_order(lowered)
+        self._arrange = itemgetter(*_argument_order(lowered))
         self._executing = threading.Lock()  # Nor does it promise that one plan can run from two threads.
 
     def launcher(self, pointers: Sequence[int], scalars: Scalars, workspace: int, stream: int) -> Launch:
         addresses = (*pointers, *scalar_addresses((*scalars[::-1], 0), self._scalar_dtype))
-        arguments = [self._handle, self._plan, *map(addresses.__getitem__, self._order), pointers[-1]]
-        arguments += (workspace, self.workspace_bytes, stream) if self._takes_workspace else (stream,)
+        last = (workspace, self.workspace_bytes, stream) if self._takes_workspace else (stream,)
+        arguments = (self._handle, self._plan, *self._arrange(addresses), pointers[-1], *last)
 
         def launch() -> None:
             try:
@@ -105,17 +109,17 @@ class _Plan:
         return launch
 
 
-@dataclass
-class _ComplexCopy:
-    real: _Plan
-    general: _Plan
-    workspace_bytes: int = 0
+class _WithSpecialCase:
+    """A second, real, plan for the values of alpha that the first gets wrong."""
+
+    def __init__(self, general: _Plan, special: _Plan, applies: Callable[[Scalar], bool]) -> None:
+        self._general, self._special, self._applies = general, special, applies
+        self.workspace_bytes = max(general.workspace_bytes, special.workspace_bytes)
 
     def launcher(self, pointers: Sequence[int], scalars: Scalars, workspace: int, stream: int) -> Launch:
-        (alpha,) = scalars
-        if alpha.imag:
-            return self.general.launcher(pointers, scalars, workspace, stream)
-        return self.real.launcher(pointers, (alpha.real,), workspace, stream)
+        if self._applies(scalars[0]):
+            return self._special.launcher(pointers, tuple(scalar.real for scalar in scalars), workspace, stream)
+        return self._general.launcher(pointers, scalars, workspace, stream)
 
 
 def _argument_order(lowered: Lowered) -> list[int]:

@@ -55,8 +55,13 @@ template <class T, bool aligned> INLINE T load(const char* address) {
 }
 
 template <class T, bool aligned> INLINE void store(char* address, T x) {
-    if constexpr (aligned) *(T*)address = x;
-    else memcpy(address, &x, sizeof x);
+    if constexpr (aligned) {
+        *(T*)address = x;
+    } else {
+        // Unrolled, CUDA 13.0 stores a half's value where its low byte belongs.
+        #pragma unroll 1
+        for (int byte = 0; byte < sizeof x; byte++) address[byte] = ((const char*)&x)[byte];
+    }
 }
 
 // ---- Real operators. Integer arithmetic is unsigned, where overflow is defined.
