@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from tensorops.network.paths import Optimize
 from tensorops.network.schedule import Signature
 from tensorops.problem import dtypes

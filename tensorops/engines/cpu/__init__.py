@@ -13,7 +13,7 @@ from tensorops.engines.cpu import products, ufuncs
 from tensorops.engines.cpu.products import Matmul, Packs
 from tensorops.engines.cpu.script import PRIVATE, SHARED, Script
 from tensorops.engines.cpu.tiled import Method, Tiled
-from tensorops.engines.cpu.tiling import Block, Tiler, tile_count
+from tensorops.engines.cpu.tiling import Block, Tiler
 from tensorops.problem import dtypes
 from tensorops.problem.formula import Factor
 from tensorops.problem.options import Engine
@@ -40,10 +40,10 @@ def candidates(problem: Problem, request: Request) -> list[Candidate]:
     host, tiler = cast(Host, request.device), Tiler(problem)
     offered: dict[str, Candidate] = {}
     for name, block, method in _lowerings(problem, tiler, request):
-        for threads in {1, min(host.threads, tile_count(problem, block, problem.kept_modes))}:
+        for threads in {1, 1 if block == problem.extents else host.threads}:
             tiled = Tiled(problem, block, method, threads)
             if tiled.workspace_bytes <= request.workspace_limit or not offered:
-                label = f"{name}, tiles {'x'.join(map(str, block)) or 1}, {threads} thread(s)"
+                label = f"{name}, tiles {'x'.join(map(str, block)) or 1}, {tiled.threads} thread(s)"
                 seconds = _estimate(problem, tiler, block, tiled, host)
                 offered[label] = Candidate(Engine.CPU, label, seconds, partial(_built, tiled))
     return list(offered.values())

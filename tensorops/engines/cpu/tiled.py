@@ -2,16 +2,16 @@
 
 import itertools
 import math
-import os
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from enum import Enum, auto
+from functools import cached_property, partial
 
 import numpy as np
 
 from tensorops.engines.cpu import ufuncs
 from tensorops.engines.cpu.script import CONSTANTS, PRIVATE, SHARED, Instruction, Script, View
+from tensorops.engines.cpu.threads import share_out
 from tensorops.engines.cpu.tiling import Block, tile_count
 from tensorops.problem import formula as tree
 from tensorops.problem.formula import Constant, Node, Reduce, Scale
@@ -20,6 +20,9 @@ from tensorops.runtime.arrays import host_view
 from tensorops.runtime.executable import Launch, Scalars, scalar_addresses
 
 _MOST_WIDE_TOTALS = 1024
+
+Special = tuple[int | None, ...]
+"""For each scalar, its value if that is 0 or 1."""
 
 Method = Callable[[Script, View | None], View]
 """Writes the instructions that reduce one tile, into the given view if it can, and says where."""
@@ -34,84 +37,109 @@ class _Piece:
     offsets: tuple[int, ...]
 
 
-@cache
-def _helpers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="tensorops-tile")
+class _Stage(Enum):
+    """A tile's place in the reduction."""
 
-
-os.register_at_fork(after_in_child=_helpers.cache_clear)
+    WHOLE = auto()
+    FIRST = auto()
+    NEXT = auto()
+    LAST = auto()
+    MERGE = auto()
+    """No tile: the threads' totals are combined and stored."""
 
 
 class Tiled:
-    """Threads share out the tiles of the result. Each adds up its tile's reduction in a fixed order."""
+    """Threads share out the tiles of the result or, if it is all one tile, fixed ranges of the reduction.
+
+    Either way each sum is taken in one order, so every call gives the same bits.
+    """
 
     def __init__(self, problem: Problem, block: Block, method: Method | None, threads: int = 1) -> None:
         self._problem, self._block, self._method = problem, block, method
         self._tiled = frozenset(mode for mode, extent in enumerate(problem.extents) if block[mode] < extent)
         self._reduced_tiles = tile_count(problem, block, problem.reduced_modes)
         self._kept_tiles = tile_count(problem, block, problem.kept_modes)
-        self.threads = min(threads, self._kept_tiles)
+        self.threads = min(threads, self._kept_tiles if self._kept_tiles > 1 else self._reduced_tiles)
         self._scripts: dict[object, Script] = {}
-        self.largest = self._write(block, problem.formula, first=self._reduced_tiles == 1, last=True)
+        self.largest = self._write(block, problem.formula, _Stage.WHOLE if self._reduced_tiles == 1 else _Stage.LAST)
         self.workspace_bytes = self.largest.nbytes[SHARED] + self.threads * self.largest.nbytes[PRIVATE]
 
     def launcher(self, pointers: Sequence[int], scalars: Scalars, workspace: int, stream: int) -> Launch:
         special = tuple(int(scalar.real) if scalar in (0, 1) else None for scalar in scalars)
-        slots = [
-            *pointers,
-            *scalar_addresses(scalars + CONSTANTS, self._problem.scalar_dtype)[::-1],
-            workspace,
-            workspace,
-        ]
-        return partial(self._run if self._tiled else self._run_whole, slots, special)
+        addresses = scalar_addresses(scalars + CONSTANTS, self._problem.scalar_dtype)
+        slots = [*pointers, *addresses[::-1], workspace, workspace + self.largest.nbytes[SHARED]]
+        return partial(self._run, slots, special)
 
-    def _script(self, block: Block, special: tuple[int | None, ...], first: bool, last: bool) -> Script:
-        key = (block, special, first, last)
+    def _script(self, block: Block, special: Special, stage: _Stage) -> Script:
+        key = (block, special, stage)
         if key not in self._scripts:
-            script = self._write(block, _simplified(self._problem.formula, special), first, last)
+            script = self._write(block, _simplified(self._problem.formula, special), stage)
             assert all(script.nbytes[slot] <= self.largest.nbytes[slot] for slot in (PRIVATE, SHARED))
             self._scripts[key] = script
         return self._scripts[key]
 
-    def _write(self, block: Block, formula: Node, first: bool, last: bool) -> Script:
+    def _write(self, block: Block, formula: Node, stage: _Stage) -> Script:
         problem, script = self._problem, Script(self._problem, block, self._tiled)
         output = script.tensor(len(problem.inputs))
         known: dict[Node, View] = {}
         if reduce := tree.find_reduce(formula):
             dtype = problem.dtype_of(reduce)
             method = self._method or partial(_fold_with_ufuncs, reduce)
-            if self._reduced_tiles == 1:
+            if stage is _Stage.WHOLE:
                 alone = not isinstance(problem.formula, tree.Apply) and output.dtype == dtype
                 known[reduce] = method(script, output if alone and problem.output.is_regular else None)
             else:
                 # Large tiles come from BLAS, which adds its own blocks of the reduction in the same way.
                 few = math.prod(self._block[: problem.kept]) <= _MOST_WIDE_TOTALS
                 total = script.buffer(problem.kept_modes, ufuncs.accumulator_dtype(dtype) if few else dtype)
-                part = method(script, None)
-                script.copy(part, total) if first else script.apply(reduce.operator.numpy, [total, part], total)
                 known[reduce] = total
-        if last:
+                if stage is _Stage.FIRST:
+                    script.copy(method(script, None), total)
+                elif stage is _Stage.MERGE:
+                    for thread in range(1, self.threads):
+                        theirs = total._replace(offset=thread * self.largest.nbytes[PRIVATE])
+                        script.apply(reduce.operator.numpy, [total, theirs], total)
+                else:
+                    script.apply(reduce.operator.numpy, [total, method(script, None)], total)
+        if stage not in (_Stage.FIRST, _Stage.NEXT):
             script.copy(ufuncs.evaluate(script, formula, output, known), output)
         return script
 
     @np.errstate(all="ignore")
-    def _run_whole(self, slots: list[int], special: tuple[int | None, ...]) -> None:
-        _play(self._script(self._block, special, first=True, last=True).instructions[PRIVATE], slots)
+    def _run(self, slots: list[int], special: Special) -> None:
+        script = self._script(self._block, special, _Stage.WHOLE if self._reduced_tiles == 1 else _Stage.LAST)
+        if not self._tiled:
+            return _play(script.instructions[PRIVATE], slots)
+        _play(script.instructions[SHARED], slots)
+        if self._kept_tiles > 1 or self.threads == 1:
+            tiles = itertools.product(*self._pieces(self._problem.kept_modes))
+            return share_out(tiles, partial(self._kept_tile, slots, special), self.threads)
+        share_out(iter(range(self.threads)), partial(self._reduced_range, slots, special), self.threads)
+        _play(self._script(self._block, special, _Stage.MERGE).instructions[PRIVATE], slots)
 
-    @np.errstate(all="ignore")
-    def _run(self, slots: list[int], special: tuple[int | None, ...]) -> None:
-        _play(self._script(self._block, special, self._reduced_tiles == 1, last=True).instructions[SHARED], slots)
-        tiles = itertools.product(*self._pieces(self._problem.kept_modes))
-        helpers = [_helpers().submit(self._work, tiles, slots, special, n) for n in range(1, self.threads)]
-        try:
-            self._work(tiles, slots, special, 0)
-        finally:
-            for _ in tiles:  # After an interrupt, the helpers must stop before the arrays can go.
-                pass
-            started = [helper for helper in helpers if not helper.cancel()]
-            wait(started)
-        for helper in started:
-            helper.result()
+    def _kept_tile(self, slots: list[int], special: Special, kept: tuple[_Piece, ...], thread: int) -> None:
+        for number, reduced in enumerate(itertools.product(*self._reduced_pieces), start=1):
+            first, last = number == 1, number == self._reduced_tiles
+            stage = _Stage.WHOLE if first and last else _Stage.FIRST if first else _Stage.LAST if last else _Stage.NEXT
+            self._tile(slots, special, kept + reduced, stage, thread)
+
+    def _reduced_range(self, slots: list[int], special: Special, share: int, _thread: int) -> None:
+        start, stop = (self._reduced_tiles * n // self.threads for n in (share, share + 1))
+        for number, reduced in enumerate(itertools.islice(itertools.product(*self._reduced_pieces), start, stop)):
+            self._tile(slots, special, reduced, _Stage.NEXT if number else _Stage.FIRST, share)
+
+    def _tile(self, slots: list[int], special: Special, pieces: Sequence[_Piece], stage: _Stage, area: int) -> None:
+        block, moved = list(self._block), list(slots)
+        moved[PRIVATE] += area * self.largest.nbytes[PRIVATE]
+        for piece in pieces:
+            block[piece.mode] = piece.extent
+            for slot, offset in enumerate(piece.offsets):
+                moved[slot] += offset
+        _play(self._script(tuple(block), special, stage).instructions[PRIVATE], moved)
+
+    @cached_property
+    def _reduced_pieces(self) -> list[list[_Piece]]:
+        return self._pieces(self._problem.reduced_modes)
 
     def _pieces(self, modes: range) -> list[list[_Piece]]:
         problem, block = self._problem, self._block
@@ -123,22 +151,6 @@ class Tiled:
             for mode in modes
             if block[mode] < (extent := problem.extents[mode])
         ]
-
-    @np.errstate(all="ignore")
-    def _work(
-        self, tiles: Iterator[tuple[_Piece, ...]], slots: list[int], special: tuple[int | None, ...], thread: int
-    ) -> None:
-        private = slots[SHARED] + self.largest.nbytes[SHARED] + thread * self.largest.nbytes[PRIVATE]
-        reduced_pieces = self._pieces(self._problem.reduced_modes)
-        for kept in tiles:
-            for number, reduced in enumerate(itertools.product(*reduced_pieces), start=1):
-                block, moved = list(self._block), [*slots[:PRIVATE], private]
-                for piece in kept + reduced:
-                    block[piece.mode] = piece.extent
-                    for slot, offset in enumerate(piece.offsets):
-                        moved[slot] += offset
-                script = self._script(tuple(block), special, number == 1, number == self._reduced_tiles)
-                _play(script.instructions[PRIVATE], moved)
 
 
 def _play(instructions: list[Instruction], slots: list[int]) -> None:
@@ -152,7 +164,7 @@ def _fold_with_ufuncs(reduce: Reduce, script: Script, into: View | None) -> View
     return ufuncs.evaluate(script, reduce, into)
 
 
-def _simplified(formula: Node, special: Sequence[int | None]) -> Node:
+def _simplified(formula: Node, special: Special) -> Node:
     """The formula without the scalars that are 0 or 1."""
 
     def rule(node: Node) -> Node:

@@ -11,6 +11,7 @@ Block = tuple[int, ...]
 
 # Starting a run of memory costs about as much as reading this many bytes of it.
 _RUN_START_BYTES = 400
+_STAYS_CACHED_BYTES = 2**17
 
 
 def tile_count(problem: Problem, block: Block, modes: Sequence[int]) -> int:
@@ -29,7 +30,7 @@ class Tiler:
         return sum(access.dtype.itemsize * math.prod(block[mode] for mode in modes) for access, modes in self._tensors)
 
     def traffic(self, block: Block) -> float:
-        """The bytes that all the tiles move, with a charge for each run. A tensor that no tile moves is read once."""
+        """The bytes that all the tiles move, with a charge for each run. A small, uncut tensor is read once."""
         extents, total = self._problem.extents, 0.0
         for access, modes in self._tensors:
             run = access.dtype.itemsize
@@ -38,7 +39,7 @@ class Tiler:
                     break
                 run *= block[mode]
             visits = 1
-            if any(block[mode] < extents[mode] for mode in modes):
+            if self._problem.nbytes(access) > _STAYS_CACHED_BYTES or any(block[m] < extents[m] for m in modes):
                 visits = tile_count(self._problem, block, [mode for mode in range(len(block)) if mode not in modes])
             total += visits * self._problem.nbytes(access) * (1 + _RUN_START_BYTES / run)
         return total

@@ -43,7 +43,10 @@ def _direct(problem: Problem, request: Request) -> list[Candidate]:
     return [
         # cuTENSOR's own order of preference stands, as nothing else is known about its kernels.
         Candidate(
-            Engine.CUTENSOR, variant.name, seconds * (1 + order / 1000), partial(_build, problem, lowered, variant, request)
+            Engine.CUTENSOR,
+            variant.name,
+            seconds * (1 + order / 1000),
+            partial(_build, problem, lowered, variant, request),
         )
         for order, variant in enumerate(_variants(lowered.kind, request.options))
     ]

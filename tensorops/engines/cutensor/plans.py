@@ -18,6 +18,7 @@ from tensorops.problem.errors import DeviceError
 from tensorops.problem.operators import Operator
 from tensorops.problem.options import Algorithm, Workspace
 from tensorops.problem.problem import Access
+from tensorops.problem.sizes import format_size
 from tensorops.problem.task import Scalar
 from tensorops.runtime.executable import Executable, Launch, Scalars, scalar_addresses
 from tensorops.runtime.handles import release_with
@@ -69,7 +70,7 @@ def build(lowered: Lowered, variant: Variant, request: Request) -> Executable:
             return _WithSpecialCase(plan, _Plan(lowered.for_zero_alpha, variant, request), lambda alpha: not alpha)
         return plan
     except cutensor.cuTENSORError as error:
-        raise DeclinedError(str(error)) from error
+        raise DeclinedError(f"{error}, with up to {format_size(request.workspace_limit)} of workspace") from error
 
 
 class _Plan:

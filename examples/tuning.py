@@ -1,0 +1,40 @@
+"""Tune an integral transform once, save the plan, and load it in later runs.
+
+It loads plans/integral_transform.json. Pass --save to tune for this machine and replace that file,
+and --gpu to run on CuPy arrays.
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import tensorops as to
+
+if "--gpu" in sys.argv:
+    import cupy as xp
+else:
+    xp = np
+
+PLAN = Path(__file__).resolve().parent.parent / "plans" / "integral_transform.json"
+EXPR, N = "pqrs,pi,qj,rk,sl->ijkl", 32
+
+# Planning needs no data.
+device = "cpu" if xp is np else "cuda:0"
+specs = [to.TensorSpec((N,) * 4, "float64", device=device), *[to.TensorSpec((N, N), "float64", device=device)] * 4]
+
+if "--save" in sys.argv:
+    with to.Contraction(EXPR, *specs, autotune="measure", tune_seconds=2) as tuned:
+        tuned.save_plan(PLAN)
+
+rng = np.random.default_rng(0)
+integrals, orbitals = xp.asarray(rng.random((N,) * 4)), xp.asarray(np.linalg.qr(rng.random((N, N)))[0].copy())
+
+with to.Contraction(EXPR, *specs) as transform:
+    transform.load_plan(PLAN)  # A plan from another machine gives its path, and logs that the rest is planned again.
+    transformed = transform.execute(integrals, *[orbitals] * 4)
+    print(transform.explain())
+
+# An orthogonal transform keeps the norm.
+assert xp.isclose(xp.linalg.norm(transformed.ravel()), xp.linalg.norm(integrals.ravel()))
+print("The results agree.")

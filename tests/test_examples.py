@@ -1,0 +1,56 @@
+"""The examples, the README's code and the benchmark command all run."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from bench.__main__ import main as bench
+from bench.suites import load
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
+def test_example(backend, example):
+    flags = [] if backend.device == "cpu" else ["--gpu"]
+    assert subprocess.check_output([sys.executable, example, *flags], text=True).endswith("The results agree.\n")
+
+
+def test_the_tuning_example_saves_its_plan(tmp_path):
+    (tmp_path / "examples").mkdir()
+    printed = subprocess.check_output(
+        [sys.executable, shutil.copy(ROOT / "examples/tuning.py", tmp_path / "examples"), "--save"]
+    )
+    assert b"an earlier decision" in printed
+    assert (tmp_path / "plans/integral_transform.json").exists()
+
+
+def test_the_readmes_code():
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    names = {}
+    exec(code, names)
+    assert names["d"] == pytest.approx(2 * names["a"] @ names["b"])
+
+
+def test_the_benchmark_command_checks_and_reports(tmp_path, capsys):
+    arguments = "tccg,reduce,memory --device cpu --shrink 40kB --autotune none --only ccsd-2,rows --cycles 50 --json"
+    assert bench([*arguments.split(), str(tmp_path / "figures.json")]) == 0
+    tables = json.loads((tmp_path / "figures.json").read_text())["tables"]
+    assert [[case["name"] for case in table["cases"]] for table in tables] == [["ccsd-2"], ["rows"]]
+    assert "speed over best peer" in capsys.readouterr().out
+
+
+def test_the_benchmark_command_stops_at_its_time_limit(capsys):
+    assert bench(["tccg", "--device", "cpu", "--time-limit", "0"]) == 0
+    assert "after 0 of 48 cases" in capsys.readouterr().out
+
+
+def test_shrinking_keeps_short_extents():
+    (case,) = load("irregular", ["batched-3x3"])
+    assert case.shrunk(9000).shapes[0][1:] == (3, 3)
+    assert 980 <= case.shrunk(9000).sizes["b"] <= 1000
