@@ -15,7 +15,9 @@ import tensorops as to
 from bench import suites
 from bench.suites import Case
 
-PEER_NAMES = {"cuda": ["cutensor", "torch", "cupy", "nvmath"], "cpu": ["numpy"]}
+PEER_NAMES = {"cuda": ["cutensor", "torch", "cupy", "nvmath", "cutensor-tuned"], "cpu": ["numpy"]}
+TUNED = "cutensor-tuned"
+"""cuTENSOR's variants timed by our planner. It is reported, but is not among the peers for "best"."""
 ROUNDS = 3
 # Normwise, against float64. TF32 would give 3e-4.
 TOLERANCES = {"float16": 1e-3, "float32": 2e-5, "complex64": 2e-5, "float64": 1e-12, "complex128": 1e-12}
@@ -42,6 +44,9 @@ def run(arguments: Namespace) -> dict:
                 floor = max(case.elements * itemsize / bandwidth, case.multiply_adds / rate)
                 rows.append(_run_case(machine, case, dtype, arguments) | {"floor": floor})
                 _print_row(rows[-1], arguments.autotune)
+            for ours in arguments.autotune if rows else ():
+                planning = statistics.median(row["plans"][ours]["seconds"] for row in rows)
+                print(f"=> {ours}: median planning time {planning:.2f} s")
             summary = {ours: _summarise(rows, ours, arguments.autotune) for ours in arguments.autotune}
             _print_summary(summary)
             tables.append({"suite": suite, "dtype": dtype, "listed": len(listed), "summary": summary, "cases": rows})
@@ -84,8 +89,12 @@ def _peers(row: dict, ours: list[str]) -> dict[str, float]:
     return {name: seconds for name, seconds in row["seconds"].items() if name not in ours}
 
 
+def _best_peer(row: dict, ours: list[str]) -> float:
+    return min(_peers(row, [*ours, TUNED]).values(), default=math.nan)
+
+
 def _print_row(row: dict, ours: list[str]) -> None:
-    best, own = min(_peers(row, ours).values(), default=math.nan), row["seconds"][ours[0]]
+    best, own = _best_peer(row, ours), row["seconds"][ours[0]]
     times = "  ".join(f"{name} {seconds * 1e3:8.3f}" for name, seconds in row["seconds"].items())
     notes = [f"{name} WRONG ({row['errors'][name]:.1e})" for name in row["wrong"]]
     notes += [f"{name} failed ({reason[:60]})" for name, reason in row["failed"].items()]
@@ -99,7 +108,7 @@ def _summarise(rows: list[dict], contender: str, ours: list[str]) -> dict:
     ratios: dict[str, dict[str, float]] = {}
     for row in rows:
         own, peers = row["seconds"][contender], _peers(row, ours)
-        for name, seconds in (peers | ({"best peer": min(peers.values())} if peers else {})).items():
+        for name, seconds in (peers | ({"best peer": _best_peer(row, ours)} if peers.keys() - {TUNED} else {})).items():
             ratios.setdefault(f"speed over {name}", {})[row["name"]] = seconds / own
         ratios.setdefault("time over floor", {})[row["name"]] = own / row["floor"]
     summary = {}

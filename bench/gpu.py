@@ -11,6 +11,7 @@ import nvmath
 import torch
 from nvmath.bindings import cutensor
 
+import tensorops as to
 from bench.suites import Case
 
 torch.backends.cuda.matmul.allow_tf32 = False
@@ -129,7 +130,12 @@ class PlannedNvmath:
         return self._contraction.execute()
 
 
+def tuned_cutensor(case: Case, arrays: list[cupy.ndarray]) -> Callable:
+    return our_call(to.Contraction(case.expr, *arrays, engine="cutensor", autotune="measure"), arrays, case)
+
+
 PEERS = {
+    "cutensor-tuned": tuned_cutensor,
     "cutensor": DirectCutensor,
     "torch": torch_einsum,
     "cupy": cupy_einsum,

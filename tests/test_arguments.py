@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -55,6 +56,8 @@ def test_ways_to_write_a_workspace(given, parsed):
         ({"dtype": "int32"}, TypeError, "float64, and storing it as int32"),
         ({"dtype": "quad"}, TypeError, "dtype is 'quad'"),
         ({"alpha": 1j}, TypeError, "alpha=1j is complex, but the result is float64"),
+        ({"alpha": 10**400}, ValueError, "alpha is too large"),
+        ({"workspace": 10**400}, ValueError, "nor a limit"),
         ({"alpha": "2"}, TypeError, "alpha must be a number"),
         ({"beta": 1}, ValueError, "pass c= or out="),
         ({"beta": 1, "c": A}, ValueError, r"c has shape \(2, 3\), but the result has shape \(2, 4\)"),
@@ -183,3 +186,16 @@ def test_defaults_hold_for_the_process_when_merely_called():
             to.einsum("ij,jk", A, B)
     finally:
         to.defaults(engine=None)
+
+
+def test_defaults_meant_for_a_block_are_never_seen_by_other_threads():
+    about_to_be_entered = to.defaults(engine="cutensor")
+    with ThreadPoolExecutor() as pool:
+        np.testing.assert_array_equal(pool.submit(to.einsum, "ij,jk", A, B).result(), A @ B)
+    with about_to_be_entered:
+        pass
+
+
+def test_wrong_arguments_to_bind_name_the_class():
+    with pytest.raises(to.TensorOpsError, match="Permutation got an unexpected keyword argument 'gamma'"):
+        to.Permutation("ij", A).bind(A, gamma=1)

@@ -10,12 +10,21 @@ from tensorops.engines import cpu
 from tests.support import cases
 from tests.support.candidates import each_candidate
 from tests.support.cases import pick
-from tests.support.oracle import BINARY, BLAS_TYPES, UNARY, assert_close, check_contraction, is_exact, promoted, widened
+from tests.support.oracle import BINARY, INEXACT, UNARY, assert_close, check_contraction, is_exact, promoted, widened
 
 
 @pytest.fixture(autouse=True)
-def tiny_tiles(monkeypatch):
-    """Makes small problems meet the tiling, the packing and the threads that large ones do."""
+def small_problems_count_as_large(backend, seed, monkeypatch):
+    """They then meet all the tiling, packing and threads, and any kernel that the searches can find."""
+    if backend.device != "cpu":
+        from tensorops.engines import gemm, kernels
+
+        monkeypatch.setattr(gemm, "SMALLEST_POINTS", 0)
+        monkeypatch.setattr(kernels, "SMALLEST_TILED_POINTS", 0)
+        monkeypatch.setattr(kernels, "NEAR_THE_FLOOR", 0)
+        monkeypatch.setattr(kernels, "HOPELESS", np.inf)
+        monkeypatch.setattr(kernels.direct_search, "SMALL_PROBLEM_POINTS", 0)
+        monkeypatch.setattr(kernels, "varied", lambda found, _: found[seed % max(len(found), 1) :][:1])
     monkeypatch.setattr(cpu, "FOOTPRINTS", (2**28, 2**13, 2**11))
     monkeypatch.setattr(cpu, "SMALL_PROBLEM_POINTS", 0)
 
@@ -72,18 +81,20 @@ def test_any_contraction(backend, seed):
     check_random_contraction(backend, rng, expr, operands)
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(140))
 def test_matrix_like_contraction(backend, seed):
     rng = np.random.default_rng([2, seed])
     labels = iter("abcdefgh")
     batch, rows, columns, inner = ([next(labels) for _ in range(rng.integers(low, 3))] for low in (0, 0, 1, 1))
     count = len(batch + rows + columns + inner)
     extents = {label: int(rng.integers(2, 2 + 200_000 ** (1 / max(count, 3)))) for label in "abcdefgh"}
+    if seed % 2:  # Extents that allow wide accesses.
+        extents = {label: max(2, extent // 4 * 4) for label, extent in extents.items()}
     a, b, d = (
         "".join(rng.permutation(modes))
         for modes in (batch + rows + inner, batch + columns + inner, batch + rows + columns)
     )
-    dtype, kind = pick(rng, [*BLAS_TYPES, *BLAS_TYPES, np.dtype("float16")]), pick(rng, ["packed", "packed", None])
+    dtype, kind = pick(rng, INEXACT), pick(rng, ["packed", "packed", None])
     operands = [cases.view(rng, [extents[label] for label in term], dtype, kind) for term in (a, b)]
     check_random_contraction(backend, rng, f"{a},{b}->{d}", operands)
 

@@ -188,3 +188,19 @@ def test_a_result_of_more_than_2_to_the_31_elements(engine):
         np.testing.assert_array_equal(outer[row].get(), a.get()[row] * b.get())
     largest = to.reduce("ij->i", outer, op="max")
     np.testing.assert_array_equal(largest.get(), a.get() * 30)
+
+
+def test_c_is_converted_rightly_when_threads_share_a_reduction(backend):
+    operands = backend.put(np.zeros((500_000, 4), "float16")), backend.put(np.full(4, 7, "float16"))
+    for _ in each_candidate():
+        out = backend.put(np.ones(4, "float16"))
+        to.Contraction("ij,j->j", *operands).execute(*operands, beta=1, out=out)
+        assert backend.get(out).tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint64", "float32", "float64", "complex64"])
+@pytest.mark.parametrize("width", [4, 8])
+def test_negation_between_strided_views(backend, dtype, width):
+    a, out = np.arange(40 * width).astype(dtype).reshape(40, width)[:, :2], np.zeros((40, 3), dtype)[:, :2]
+    result = to.permute("ij", backend.put(a), op_a="neg", out=backend.put(out))
+    np.testing.assert_array_equal(backend.get(result), 0 - a)

@@ -14,8 +14,21 @@ pytest.importorskip("nvmath.bindings.cutensor")
 
 from tensorops.engines.candidate import DeclinedError
 from tensorops.engines.cutensor.lowering import Kind, lower
-from tensorops.engines.kernels import general
+from tensorops.engines.kernels import direct, direct_search
 from tensorops.engines.kernels.compiler import compile_source
+from tensorops.runtime.device import Chip
+
+HOPPER = Chip.describe(
+    {
+        "ClockRate": 1_980_000,
+        "MultiProcessorCount": 132,
+        "SingleToDoublePrecisionPerfRatio": 2,
+        "MemoryClockRate": 3_201_000,
+        "GlobalMemoryBusWidth": 6016,
+        "MaxSharedMemoryPerMultiprocessor": 233_472,
+    },
+    architecture=90,
+)
 
 
 def problem_of(operation):
@@ -26,7 +39,7 @@ def problem_of(operation):
 
 def source_of(operation):
     problem = problem_of(operation)
-    return general.generate(problem, general.Teams.choose(problem, 132, 2**30)).source
+    return direct.generate(problem, direct_search.search(problem, HOPPER, 2**30)[0][1]).source
 
 
 def assert_compiles(operation, architecture=90):

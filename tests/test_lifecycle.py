@@ -3,6 +3,8 @@
 import gc
 import multiprocessing
 import re
+import subprocess
+import sys
 import threading
 import tracemalloc
 import weakref
@@ -198,10 +200,6 @@ def test_workspace_limits_hold(backend, limit, beta):
     a, b, c = (cases.values(rng, shape, float) for shape in [(12, 20, 14, 30), (30, 9, 20), (14, 9, 12)])
     placed, out = (backend.put(a), backend.put(b)), backend.put(c.copy())
     with to.Contraction("akbl,ljk->bja", *placed, workspace=limit, autotune="measure", tune_seconds=0.2) as operation:
-        if limit == 0 and beta and backend.device == "cpu":  # NumPy cannot add a product to an array in place.
-            with pytest.raises(MemoryError, match="over the limit of 0 bytes"):
-                operation.execute(*placed, beta=beta, out=out)
-            return
         operation.execute(*placed, beta=beta, out=out)
         assert operation.explain().workspace_bytes <= {"100kB": 100_000, "min": 2**20}.get(limit, limit)
     check_contraction(backend.get(out), "akbl,ljk->bja", [a, b], beta=beta, c=c)
@@ -214,3 +212,20 @@ def test_the_copy_for_an_overlapping_out_counts_as_workspace(backend):
         assert operation.explain().workspace_bytes == a.nbytes
     with pytest.raises(MemoryError, match=r"out overlaps an input, which takes 32\.0 KiB"):
         to.permute("ij->ji", a, out=a, workspace=1000)
+
+
+def test_a_long_sum_stays_accurate_with_no_workspace():
+    a = rng.random((200_000, 3), np.float32)
+    check_contraction(to.einsum("ij,ij->j", a, a, workspace=0), "ij,ij->j", [a, a], ulps=4)
+
+
+def test_threads_still_work_after_the_main_thread_has_ended():
+    code = """
+import threading, numpy as np, tensorops as to
+def late():
+    threading.main_thread().join()
+    print(to.einsum("ij->ji", np.ones((2000, 2000))).sum())
+to.einsum("i", [1])
+threading.Thread(target=late).start()
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "4000000.0\n"

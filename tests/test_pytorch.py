@@ -59,3 +59,14 @@ def test_dtypes_and_tensors_that_cannot_be_used():
     for tensor in (torch.ones(2, device="meta"), torch.ones(2).to_sparse(), torch.ones(2).to(torch.float8_e5m2)):
         with pytest.raises(to.TensorOpsError):
             to.einsum("i", tensor)
+
+
+def test_a_bound_call_keeps_its_memory_and_tells_autograd_of_each_write(device):
+    a, out = torch.ones(5_000_000, device=device), torch.zeros((), device=device)
+    step = to.Reduction("i->", a).bind(a, out=out)
+    a.data = torch.zeros(1, device=device)
+    torch.zeros(5_000_000, device=device)
+    loss = out * torch.ones((), requires_grad=True, device=device)
+    assert step().item() == 5_000_000
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tensorops.problem.options import Engine, Options, Workspace
-from tensorops.runtime.device import Device
+from tensorops.runtime.device import Chip, Device
 from tensorops.runtime.executable import Executable
 
 
@@ -17,6 +17,13 @@ class Request:
     device: Device
     options: Options
     workspace_limit: int
+    wanted: str | None = None
+    """If only the candidate of this name is wanted, an engine may spare itself the search."""
+
+    @property
+    def chip(self) -> Chip:
+        """Only a GPU has one."""
+        return self.device.chip  # type: ignore[attr-defined]
 
     @property
     def frugal(self) -> bool:

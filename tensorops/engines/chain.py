@@ -19,8 +19,8 @@ Place = int | Buffer
 class Link(NamedTuple):
     executable: Executable
     places: tuple[Place, ...]
-    scaled: bool = False
-    """Whether this link gets the call's scalars. The others get alpha = 1."""
+    scalars: Scalars | None = (1,)
+    """None for the one link that gets the call's own."""
 
 
 class Chain:
@@ -35,7 +35,7 @@ class Chain:
         launches = [
             link.executable.launcher(
                 [workspace + place.offset if isinstance(place, Buffer) else pointers[place] for place in link.places],
-                scalars if link.scaled else (1,),
+                scalars if link.scalars is None else link.scalars,
                 workspace + self._buffer_bytes,
                 stream,
             )

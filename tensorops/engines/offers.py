@@ -1,7 +1,6 @@
 """Collecting candidates from the engines."""
 
 import importlib
-from collections.abc import Iterable
 from functools import cache
 from types import ModuleType
 
@@ -28,21 +27,32 @@ def engines_for(request: Request) -> list[Engine]:
 class Offers:
     """The candidates for one problem, best estimate first, and why any engine declined."""
 
-    def __init__(self, problem: Problem, request: Request) -> None:
+    def __init__(self, problem: Problem, request: Request, hurried: bool = False, only: Engine | None = None) -> None:
+        """If `hurried`, an engine that always compiles is asked only when the others have nothing."""
         self.problem, self.request = problem, request
         self.candidates: list[Candidate] = []
         self.declined: dict[Engine, str] = {}
         self._over_limit = False
-        for engine in engines_for(request):
-            try:
-                self.candidates += engine_module(engine).candidates(problem, request)
-            except DeclinedError as reason:
-                self.declined[engine] = str(reason)
-        self.candidates.sort(key=lambda candidate: candidate.seconds)
+        self.unasked = [only] if only else engines_for(request)
+        while self.unasked:
+            if hurried and self.unasked[0] is Engine.KERNELS and any(not c.compiles for c in self.candidates):
+                break
+            self._ask_next()
+        self.candidates.sort(key=lambda candidate: (hurried and candidate.compiles, candidate.seconds))
+
+    def _ask_next(self) -> list[Candidate]:
+        engine = self.unasked.pop(0)
+        try:
+            offered: list[Candidate] = engine_module(engine).candidates(self.problem, self.request)
+        except DeclinedError as reason:
+            self.declined[engine], offered = str(reason), []
+        self.candidates += offered
+        return sorted(offered, key=lambda candidate: candidate.seconds)
 
     def try_build(self, candidate: Candidate) -> Executable | None:
         try:
-            executable = candidate.build()
+            with self.request.device.active():
+                executable = candidate.build()
         except DeclinedError as reason:
             self.declined.setdefault(candidate.engine, f"{candidate.name}: {reason}")
             return None
@@ -56,11 +66,15 @@ class Offers:
             return None
         return executable
 
-    def build_first(self, candidates: Iterable[Candidate]) -> tuple[Candidate, Executable]:
-        for candidate in candidates:
-            if (executable := self.try_build(candidate)) is not None:
-                return candidate, executable
-        raise self._refusal()
+    def build_first(self) -> tuple[Candidate, Executable]:
+        candidates = self.candidates
+        while True:
+            for candidate in candidates:
+                if (executable := self.try_build(candidate)) is not None:
+                    return candidate, executable
+            if not self.unasked:
+                raise self._refusal()
+            candidates = self._ask_next()
 
     def _refusal(self) -> TensorOpsError:
         reasons = "; ".join(f"{engine} declined: {reason}" for engine, reason in self.declined.items())

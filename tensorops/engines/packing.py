@@ -1,86 +1,99 @@
 """Bringing a contraction within an engine's reach, by copying the tensors that it cannot address."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from tensorops.engines.candidate import Candidate, DeclinedError, Request
 from tensorops.engines.chain import Buffer, Chain, Link, Place
 from tensorops.engines.offers import Offers
-from tensorops.problem.formula import Factor, Product
+from tensorops.problem.formula import Factor
 from tensorops.problem.layout import FULL_ALIGNMENT
 from tensorops.problem.operators import UnaryOperator
 from tensorops.problem.options import Options
 from tensorops.problem.problem import Access, Problem, canonical, copy_problem
 from tensorops.problem.sizes import format_size, round_up
 
+# A copy's time is estimated without planning it, as most candidates that need one are never built.
+_COPY_SLOWDOWN = 1.15
 
-class _Copy(NamedTuple):
-    offers: Offers
-    source: Place
-    target: Place
 
-    def link(self) -> Link:
-        _, executable = self.offers.build_first(self.offers.candidates)
-        return Link(executable, (self.source, self.target))
+def copy_seconds(problem: Problem, request: Request) -> float:
+    rates = request.device.rates
+    return rates.launch_seconds / 2 + _COPY_SLOWDOWN * problem.traffic / rates.bytes_per_second
+
+
+def build_helper(problem: Problem, request: Request, places: tuple[Place, ...], scaled: bool = False) -> Link:
+    """A copy or the like, on whichever engine suits it."""
+    offers = Offers(problem, Request(request.device, Options(), workspace_limit=0), hurried=True)
+    return Link(offers.build_first()[1], places, None if scaled else (1,))
+
+
+def check_affordable(nbytes: int, request: Request) -> None:
+    if nbytes > request.workspace_limit or (request.frugal and nbytes):
+        raise DeclinedError(f"it needs {format_size(nbytes)} of copies, more than the workspace allows")
+
+
+class _Tensor(NamedTuple):
+    access: Access
+    place: Place
 
 
 class Packing:
-    """`inner` is the problem on packed copies, with any addend already in the place of its output."""
+    """`inner` is the problem on `targets`: the layouts wanted for both factors and for the result.
 
-    def __init__(self, problem: Problem, product: Product, request: Request, suits: Callable[[Access], bool]) -> None:
-        self._problem = problem
-        self._copy_request = Request(request.device, Options(), workspace_limit=0)
-        self.buffer_bytes = 0
-        self._before: list[_Copy] = []
-        self._after: list[_Copy] = []
-        tensors: list[tuple[Access, Place]] = []
-        result = len(problem.inputs)
-        for position in (*range(len(product.factors)), result):
-            access = problem.tensors[position]
-            tensors.append((access, position) if suits(access) else self._buffer_for(access))
-            if position != result and not suits(access):
-                self._before.append(self._copy((access, position), tensors[-1]))
-        if not suits(problem.output):
-            self._after.append(self._copy(tensors[-1], (problem.output, result)))
+    Its addend, if any, is laid out like its result.
+    """
+
+    def __init__(self, problem: Problem, targets: Sequence[Access], request: Request) -> None:
+        assert problem.product is not None
+        self._problem, self._request, self.buffer_bytes = problem, request, 0
+        self._before: list[tuple[Problem, tuple[Place, ...]]] = []
+        self._after: list[tuple[Problem, tuple[Place, ...]]] = []
+        product, self._dtype = problem.product, targets[-1].dtype
+        given = [_Tensor(problem.tensors[position], position) for position in (0, 1, len(problem.inputs))]
+        tensors = [old if old.access == new else self._buffer(new) for old, new in zip(given, targets, strict=True)]
+        self._before += [self._copy(old, new) for old, new in zip(given[:2], tensors, strict=False) if old != new]
+        if tensors[-1] != given[-1]:
+            self._after.append(self._copy(tensors[-1], given[-1]))
         if addend := product.addend:
-            access = problem.inputs[addend.operand]
-            if access[:2] == tensors[-1][0][:2] and addend.operator is UnaryOperator.IDENTITY:
-                tensors.insert(-1, (access, addend.operand))
-            else:
-                self._before.append(self._copy((access, addend.operand), tensors[-1], addend.operator))
-                tensors.append(tensors[-1])
+            c = _Tensor(problem.inputs[addend.operand], addend.operand)
+            if c.access[:2] != tensors[-1].access[:2] or addend.operator is not UnaryOperator.IDENTITY:
+                self._before.append(self._copy(c, tensors[-1], addend.operator))
+                c = tensors[-1]
+            tensors.insert(-1, c)
             product = product._replace(addend=Factor(addend.operand))
         (*inputs, output), self._places = zip(*tensors, strict=True)
-        self.inner = canonical(replace(problem, inputs=tuple(inputs), output=output, formula=product.node))
-        spare = request.workspace_limit - self.buffer_bytes
-        if spare < 0 or (request.frugal and self.buffer_bytes):
-            raise DeclinedError(f"it needs {format_size(self.buffer_bytes)} of copies, more than the workspace allows")
-        self.inner_request = replace(request, workspace_limit=spare)
+        self.inner = canonical(
+            Problem(problem.extents, problem.kept, tuple(inputs), output, product.node, output.dtype)
+        )
+        check_affordable(self.buffer_bytes, request)
+        self.inner_request = replace(request, workspace_limit=request.workspace_limit - self.buffer_bytes)
 
-    def _buffer_for(self, access: Access) -> tuple[Access, Place]:
-        packed, buffer = self._problem.packed(access, self._problem.dtype), Buffer(self.buffer_bytes)
-        self.buffer_bytes += round_up(self._problem.nbytes(packed), FULL_ALIGNMENT)
-        return packed, buffer
+    def _buffer(self, access: Access) -> _Tensor:
+        buffer = Buffer(self.buffer_bytes)
+        self.buffer_bytes += round_up(self._problem.span(access)[1], FULL_ALIGNMENT)
+        return _Tensor(access, buffer)
 
     def _copy(
-        self,
-        source: tuple[Access, Place],
-        target: tuple[Access, Place],
-        operator: UnaryOperator = UnaryOperator.IDENTITY,
-    ) -> _Copy:
-        copy = copy_problem(self._problem.extents, source[0], target[0], self._problem.dtype, operator)
-        return _Copy(Offers(copy, self._copy_request), source[1], target[1])
+        self, source: _Tensor, target: _Tensor, operator: UnaryOperator = UnaryOperator.IDENTITY
+    ) -> tuple[Problem, tuple[Place, ...]]:
+        problem = self._problem
+        copy = copy_problem(problem.extents, source.access, target.access, self._dtype, operator)
+        return copy, (source.place, target.place)
 
-    def around(self, inner: Candidate) -> Candidate:
+    def around(self, inner: Candidate, prefix: str = "packed") -> Candidate:
         """Turn a candidate for `inner` into one for the whole problem."""
+        copies = [copy for copy, _ in (*self._before, *self._after)]
+        if not copies:
+            return inner
 
         def build() -> Chain:
-            main = Link(inner.build(), self._places, scaled=True)
-            links = [*map(_Copy.link, self._before), main, *map(_Copy.link, self._after)]
-            return Chain(links, self.buffer_bytes)
+            main = Link(inner.build(), self._places, scalars=None)
+            before, after = (
+                [build_helper(c, self._request, places) for c, places in side] for side in (self._before, self._after)
+            )
+            return Chain([*before, main, *after], self.buffer_bytes)
 
-        copies = [copy.offers.candidates[0] for copy in (*self._before, *self._after)]
-        seconds = inner.seconds + sum(copy.seconds for copy in copies)
-        compiles = any(candidate.compiles for candidate in (inner, *copies))
-        return Candidate(inner.engine, f"packed {inner.name}", seconds, build, compiles)
+        seconds = inner.seconds + sum(copy_seconds(copy, self._request) for copy in copies)
+        return Candidate(inner.engine, f"{prefix} {inner.name}", seconds, build, inner.compiles)

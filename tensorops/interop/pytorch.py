@@ -29,6 +29,7 @@ def _torch_dtype(dtype: DType) -> torch.dtype:
 
 class _PyTorch(Library):
     name = "PyTorch"
+    mark_written = staticmethod(torch.autograd.graph.increment_version)  # Else autograd trusts a saved tensor.
 
     def describe(self, array: torch.Tensor) -> tuple[LayoutFields, int]:
         if array.requires_grad and torch.is_grad_enabled():
@@ -44,8 +45,8 @@ class _PyTorch(Library):
         alignment = FULL_ALIGNMENT if device == HOST else alignment_of(pointer)
         return (tuple(array.shape), strides, dtype, device, alignment, pending), pointer
 
-    def mark_written(self, array: torch.Tensor) -> None:
-        torch.autograd.graph.increment_version(array)  # Lets autograd notice that a saved tensor changed.
+    def storage(self, array: torch.Tensor) -> object:
+        return array.untyped_storage()  # Assigning to `.data` takes it away from the tensor.
 
     def empty(self, layout: Layout) -> tuple[torch.Tensor, int]:
         strides = [stride // layout.dtype.itemsize for stride in layout.strides]

@@ -72,7 +72,10 @@ def find_path(equation: Equation, optimize: Optimize) -> Path:
     symbol = opt_einsum.get_symbol
     inputs = [frozenset(map(symbol, term)) for term in equation.inputs]
     extents = {symbol(mode): extent for mode, extent in enumerate(equation.extents)}
-    found = finder(inputs, frozenset(map(symbol, equation.output)), extents, None)
+    try:
+        found = finder(inputs, frozenset(map(symbol, equation.output)), extents, None)
+    except (ValueError, RuntimeError) as error:
+        raise InvalidPathError(f"the path finder failed: {error}") from error
     return _pairwise(checked_path(found, count), count)
 
 

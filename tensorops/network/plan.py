@@ -49,5 +49,8 @@ def make_plan(schedule: Schedule, request: Request, timed: bool, given: Sequence
     choices = tuple(chosen[step.problem] for step in schedule.steps)
     if len(choices) == 1 and not schedule.buffer_bytes:
         return Plan(schedule, choices, choices[0].executable)
-    links = [Link(c.executable, step.places, step.scaled) for step, c in zip(schedule.steps, choices, strict=True)]
+    links = [
+        Link(c.executable, step.places, None if step.scaled else (1,))
+        for step, c in zip(schedule.steps, choices, strict=True)
+    ]
     return Plan(schedule, choices, Chain(links, schedule.buffer_bytes))

@@ -1,5 +1,6 @@
 """A call whose checks and planning are already done."""
 
+from collections.abc import Callable
 from typing import Any
 
 from tensorops.problem.errors import ClosedError
@@ -13,13 +14,15 @@ class BoundCall:
     CUDA graph, which must not outlive this object.
     """
 
-    __slots__ = ("__weakref__", "_binding", "_result")
+    __slots__ = ("__weakref__", "_binding", "_mark_written", "_result")
 
-    def __init__(self, binding: Binding, result: Any) -> None:
-        self._binding, self._result = binding, result
+    def __init__(self, binding: Binding, result: Any, mark_written: Callable[[Any], None] | None) -> None:
+        self._binding, self._result, self._mark_written = binding, result, mark_written
 
     def __call__(self) -> Any:
         self._binding.launch()
+        if self._mark_written:
+            self._mark_written(self._result)
         return self._result
 
     def _close(self) -> None:

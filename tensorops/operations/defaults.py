@@ -1,6 +1,8 @@
 """Options for code that cannot pass them."""
 
+import itertools
 import threading
+import weakref
 from contextvars import ContextVar, Token
 from typing import Any
 
@@ -8,45 +10,50 @@ from tensorops.problem.options import parse_options
 
 Settings = tuple[tuple[str, Any], ...]
 
-_MOST_LAYERS = 64
-_lock = threading.Lock()
-_layers: list[dict[str, Any]] = []
+_lock = threading.RLock()
 _for_process: Settings = ()
 _for_block: ContextVar[Settings] = ContextVar("tensorops_defaults", default=())
+_undecided: dict[object, tuple[int, dict[str, Any]]] = {}
+"""Calls that may yet open a block, with their threads. Until that is known, no other thread may see them."""
 
 
 def current_defaults() -> Settings:
     """Pairs of option and value, of which later ones win."""
-    return _for_process + _for_block.get()
+    if not _undecided:
+        return _for_process + _for_block.get()
+    own = [options for thread, options in list(_undecided.values()) if thread == threading.get_ident()]
+    return _for_process + tuple(pair for options in own for pair in options.copy().items()) + _for_block.get()
 
 
-def _merged(layers: list[dict[str, Any]]) -> dict[str, Any]:
-    return {name: value for layer in layers for name, value in layer.items()}
-
-
-def _replace_layers(layers: list[dict[str, Any]]) -> None:
+def _publish(key: object) -> None:
     global _for_process  # noqa: PLW0603
-    _layers[:] = [_merged(layers[:-_MOST_LAYERS]), *layers[-_MOST_LAYERS:]]
-    _for_process = tuple(_merged(_layers).items())
+    with _lock:
+        if key in _undecided:
+            options = _undecided[key][1]
+            _for_process = tuple((dict(_for_process) | options).items())
+            for earlier in itertools.takewhile(lambda other: other is not key, list(_undecided)):
+                for name in options:  # An earlier call that somebody still holds must not outrank this one.
+                    _undecided[earlier][1].pop(name, None)
+            del _undecided[key]
 
 
 class defaults:  # noqa: N801 - it is called like a function.
     """Set options for the operations built from now on. Arguments given to an operation still win.
 
-    On its own, `defaults(precision="tf32")` holds for the process. As `with defaults(...):` it holds
-    inside the block, for this thread or task only.
+    As `with defaults(precision="tf32"):` it holds inside the block, for this thread or task only. On its own
+    it holds for this thread at once, and for the whole process as soon as the returned object is dropped.
     """
 
     def __init__(self, **options: Any) -> None:
-        self._options = parse_options(options)
+        self._options, self._key = parse_options(options), object()
         self._tokens: list[Token[Settings]] = []
         with _lock:
-            _replace_layers([*_layers, self._options])
+            _undecided[self._key] = (threading.get_ident(), dict(self._options))
+        weakref.finalize(self, _publish, self._key)
 
     def __enter__(self) -> None:
-        # Only now is it known that the call was meant for a block. Other threads' layers must stay.
         with _lock:
-            _replace_layers([layer for layer in _layers if layer is not self._options])
+            _undecided.pop(self._key, None)
         self._tokens.append(_for_block.set(_for_block.get() + tuple(self._options.items())))
 
     def __exit__(self, *_: object) -> None:

@@ -1,8 +1,9 @@
 """The one lifecycle of all five operations: build, plan, execute, close."""
 
 import logging
+import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar, Self
 
@@ -12,7 +13,7 @@ from tensorops.operations.explanation import Explanation, explain
 from tensorops.operations.plan_book import Page, PlanBook
 from tensorops.operations.statement import Statement
 from tensorops.planning import store
-from tensorops.problem.errors import OutOfMemoryError, TensorOpsError, concerning
+from tensorops.problem.errors import InvalidTypeError, OutOfMemoryError, TensorOpsError, concerning
 from tensorops.problem.layout import HOST, Layout
 from tensorops.problem.sizes import format_size
 from tensorops.runtime.activity import Activity, wait_in_thread
@@ -20,6 +21,8 @@ from tensorops.runtime.arrays import Call
 from tensorops.runtime.device import Binding, get_device, import_gpu_module
 
 logger = logging.getLogger(__name__)
+
+_LARGEST_SCALAR = sys.float_info.max
 
 Arguments = tuple[Sequence[Any], tuple[Any, ...]]
 """A call's inputs and scalars."""
@@ -85,7 +88,9 @@ class Operation:
                 for name, value in here.items()
                 if saved.environment.get(name, value) != value
             ]
-            page = self._book.restart(saved.path, () if changes else saved.decisions)
+            page = self._book.restart(
+                saved.path, () if changes else saved.decisions, self._device.is_capturing(None, None)
+            )
             self._notes = []
             if changes or page.plan.decisions != saved.decisions:
                 cause = "; ".join(changes) or "other strides or options"
@@ -111,27 +116,32 @@ class Operation:
         If the await is cancelled, `out` is unspecified until `synchronize`.
         """
         with concerning(self._expression):
-            inputs, scalars = self._arguments(*args, out=out, **kwargs)
-            return await self._run_async(self._accept(Call(inputs, out), scalars), stream)
+            return await self._run_async(self._read(args, kwargs, out), stream)
 
     def bind(self, *args: Any, out: Any = None, stream: Any = None, **kwargs: Any) -> BoundCall:
         """Check and plan a call of `execute` once. Calling the result only launches it, and returns its result."""
         with concerning(self._expression), self._activity:
-            inputs, scalars = self._arguments(*args, out=out, **kwargs)
-            call = self._accept(Call(inputs, out), scalars)
+            call = self._read(args, kwargs, out)
             if self._needs_transfers(call):
                 self._allocate_result(call)
                 binding = Binding(partial(self._run, call, stream))
             else:
                 executable = self._page_for(call, stream).plan.executable
                 binding = self._device.bind(executable, call, stream, self._statement.options.blocking, self._activity)
-            bound = BoundCall(binding, call.arrays[-1])
+            bound = BoundCall(binding, call.arrays[-1], call.library.mark_written if out is not None else None)
             self._bound.add(bound)
             return bound
 
+    def _read(self, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) -> Call:
+        try:
+            inputs, scalars = self._arguments(*args, out=out, **kwargs)
+        except TypeError as error:
+            raise InvalidTypeError(str(error).replace("._arguments()", "")) from None
+        return self._accept(Call(inputs, out), scalars)
+
     def _accept(self, call: Call, scalars: tuple[Any, ...]) -> Call:
         for scalar in scalars:
-            if type(scalar) not in self._ready_scalars:
+            if type(scalar) not in self._ready_scalars or abs(scalar) > _LARGEST_SCALAR:
                 scalars = tuple(map(self._statement.task.convert_scalar, scalars, self._scalar_names))
                 break
         call.scalars, call.result_layout = scalars, self._statement.result
@@ -160,7 +170,7 @@ class Operation:
             self._allocate_result(call)  # Here, so that it belongs to the stream on which it will be used.
             handed_over = self._device.hand_over(call, stream)
 
-        def run_to_completion() -> Any:
+        def run_to_completion(_keep_alive: object = (stream, call.storages())) -> Any:
             with handed_over as worker_stream:
                 return self._run(call, worker_stream, blocking=True)
 
@@ -202,7 +212,7 @@ class Operation:
     # Waiting and closing
 
     def synchronize(self) -> None:
-        """Wait for this operation's work so far, on every stream and thread."""
+        """Wait for the work of every call that has returned or been awaited, on any stream."""
         with concerning(self._expression):
             with self._activity:
                 bound_calls = list(self._bound)

@@ -2,9 +2,13 @@
 
 import logging
 import math
+import os
 import threading
 from collections.abc import Hashable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 
 from tensorops.engines.candidate import Request
 from tensorops.network.paths import Path, find_path
@@ -13,7 +17,7 @@ from tensorops.network.schedule import Schedule, Signature
 from tensorops.operations.statement import Statement
 from tensorops.planning.planner import workspace_limit
 from tensorops.planning.store import Decision
-from tensorops.problem.errors import DeviceError, OutOfMemoryError
+from tensorops.problem.errors import DeviceError, OutOfMemoryError, TensorOpsError
 from tensorops.problem.options import Autotune
 from tensorops.problem.sizes import format_size
 from tensorops.runtime.device import Device
@@ -22,6 +26,15 @@ logger = logging.getLogger(__name__)
 
 _LAYOUTS_KEPT = 8
 _SHORTCUTS_KEPT = 64
+
+
+@cache
+def _tuner() -> ThreadPoolExecutor:
+    """One thread, so that tunings do not spoil each other's timings."""
+    return ThreadPoolExecutor(1, thread_name_prefix="tensorops-tuner")
+
+
+os.register_at_fork(after_in_child=_tuner.cache_clear)
 
 
 @dataclass(slots=True)
@@ -38,6 +51,7 @@ class PlanBook:
         """Pages by the raw layouts of calls that have been checked. Read without the lock."""
         self.first: Page | None = None
         self.last_used: Page | None = None
+        self.promotion: Future[None] | None = None
         self._statement, self._expression = statement, statement.expression
         self._path: Path | None = None
         self._pages: dict[Signature, Page] = {}
@@ -57,13 +71,13 @@ class PlanBook:
         with self._lock:
             page = self._pages.get(signature)
             if page is None:
-                if capturing:
-                    raise DeviceError("planning cannot be captured in a CUDA graph: call bind() before the capture")
+                _refuse_capture(capturing)
                 page = self._add(signature)
             elif page.calls_until_tuning < 0 and not capturing:
                 logger.info("%s has run long enough to be worth tuning", self._expression)
-                page.calls_until_tuning = math.inf  # First, so that other threads carry on meanwhile.
-                page.plan = self._plan(signature, timed=True)
+                page.calls_until_tuning = math.inf
+                with suppress(RuntimeError):  # Pools take no work once the main thread has ended.
+                    self.promotion = _tuner().submit(self._promote, page, self.path)
             if shortcut is not None:
                 if len(self.shortcuts) >= _SHORTCUTS_KEPT:
                     self.shortcuts.clear()
@@ -71,8 +85,18 @@ class PlanBook:
             self.last_used = page
             return page
 
-    def restart(self, path: Path, decisions: Sequence[Decision]) -> Page:
+    def _promote(self, page: Page, path: Path) -> None:
+        """Runs on the tuner's thread, while calls carry on with the first plan."""
+        if self._pages.get(page.signature) is page and threading.main_thread().is_alive():
+            try:
+                self.request.device.prepare_thread()
+                page.plan = self._plan(page.signature, timed=True, path=path)
+            except TensorOpsError as error:
+                logger.warning("%s could not be tuned: %s", self._expression, error)
+
+    def restart(self, path: Path, decisions: Sequence[Decision], capturing: bool) -> Page:
         """Drop every plan for one that follows `path` and, where they apply, `decisions`."""
+        _refuse_capture(capturing)
         with self._lock:
             signature, optimize = self._statement.signature, self._statement.optimize
             path = self.path if optimize is None else find_path(self._statement.task.equation, path)
@@ -123,6 +147,11 @@ class PlanBook:
             )
         with device.active():
             return make_plan(schedule, self.request, timed, given)
+
+
+def _refuse_capture(capturing: bool) -> None:
+    if capturing:
+        raise DeviceError("planning cannot be captured in a CUDA graph: call bind() before the capture")
 
 
 def _alignments(signature: Signature) -> int:

@@ -86,4 +86,7 @@ def _refusal(fields: Any, problem: Mapping[str, Any]) -> str | None:
 def _located(file: File) -> FilePath:
     if not isinstance(file, str | os.PathLike):
         raise InvalidTypeError(f"a plan file is named by a path, not by {type(file).__name__}")
-    return FilePath(file).expanduser().resolve()
+    try:
+        return FilePath(file).expanduser().resolve()
+    except (ValueError, RuntimeError) as error:
+        raise InvalidValueError(f"{file!r} is not a usable path: {error}") from error

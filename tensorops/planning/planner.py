@@ -2,11 +2,13 @@
 
 import logging
 import math
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 
 from tensorops.engines.candidate import Candidate, Request
-from tensorops.engines.offers import Offers
+from tensorops.engines.offers import Offers, engines_for
 from tensorops.planning import store, timing
 from tensorops.planning.store import Decision
 from tensorops.problem.errors import OutOfMemoryError
@@ -45,39 +47,53 @@ def workspace_limit(options: Options, device: Device) -> int:
 
 def choose(problem: Problem, request: Request, tune_seconds: float | None, given: Decision | None = None) -> Choice:
     """Follow the `given` decision if it still applies; else time for `tune_seconds`, if any; else estimate."""
-    offers, options = Offers(problem, request), request.options
+    options = request.options
     trusts_timings = not options.deterministic
-    known = [(given, "an earlier decision")]
-    if trusts_timings and options.autotune in (Autotune.MEASURE, Autotune.INCREMENTAL) and given is None:
-        known.append((store.recall(problem, request), "the plan store"))
-    for decision, basis in known:
-        for candidate in offers.candidates:
-            if decision == _decision(candidate) and (executable := offers.try_build(candidate)):
-                return _choice(offers, candidate, executable, basis)
+    basis = "an earlier decision"
+    if given is None and trusts_timings and options.autotune in (Autotune.MEASURE, Autotune.INCREMENTAL):
+        given, basis = store.recall(problem, request), "the plan store"
+    if given and (choice := _recalled(problem, request, given, basis)):
+        return choice
 
-    tuning_seconds = timing.race_seconds(offers.candidates, options.tune_seconds) if trusts_timings else math.inf
-    if tune_seconds and tuning_seconds < math.inf:
-        if choice := _timed(offers, tune_seconds):
-            store.remember(problem, request, choice.decision)
-            return choice
-        tuning_seconds = math.inf
-    candidates = offers.candidates
-    if options.autotune is Autotune.INCREMENTAL and trusts_timings:
-        candidates = sorted(candidates, key=lambda candidate: candidate.compiles)
-    candidate, executable = offers.build_first(candidates)
-    return _choice(offers, candidate, executable, "the cost model", tuning_seconds=tuning_seconds)
+    hurried = options.autotune is Autotune.INCREMENTAL and trusts_timings and not tune_seconds
+    offers = Offers(problem, request, hurried)
+    tuning_seconds = timing.race_seconds(offers.candidates, options.tune_seconds, more=bool(offers.unasked))
+    if tune_seconds and trusts_timings and tuning_seconds < math.inf and (choice := _timed(offers, tune_seconds)):
+        store.remember(problem, request, choice.decision)
+        return choice
+    worth_trying = trusts_timings and not tune_seconds
+    return _choice(offers, *offers.build_first(), "the cost model", None, tuning_seconds if worth_trying else math.inf)
+
+
+def _recalled(problem: Problem, request: Request, decision: Decision, basis: str) -> Choice | None:
+    for engine in engines_for(request):
+        if engine == decision.engine:
+            offers = Offers(problem, replace(request, wanted=decision.candidate), only=engine)
+            for candidate in offers.candidates:
+                if candidate.name == decision.candidate and (executable := offers.try_build(candidate)):
+                    return _choice(offers, candidate, executable, basis)
+    return None
 
 
 def _timed(offers: Offers, budget_seconds: float) -> Choice | None:
-    problem = offers.problem
+    problem, device = offers.problem, offers.request.device
+    entrants, scalars = timing.short_list(offers.candidates), (1,) * problem.scalar_count
+    compilers = ThreadPoolExecutor(initializer=device.prepare_thread, max_workers=os.cpu_count())
     try:
-        with offers.request.device.test_bed(
-            [(access.dtype, problem.span(access)) for access in problem.tensors]
-        ) as bed:
-            runners = timing.race(offers.candidates, offers.try_build, bed, (1,) * problem.scalar_count, budget_seconds)
+        compiling = {
+            candidate: compilers.submit(offers.try_build, candidate) for candidate in entrants if candidate.compiles
+        }
+
+        def build(candidate: Candidate) -> Executable | None:
+            return compiling[candidate].result() if candidate in compiling else offers.try_build(candidate)
+
+        with device.test_bed([(access.dtype, problem.span(access)) for access in problem.tensors]) as bed:
+            runners = timing.race(entrants, build, bed, scalars, budget_seconds)
     except OutOfMemoryError as error:
         logger.info("%s, so the cost model decides", error)
         return None
+    finally:
+        compilers.shutdown(cancel_futures=True)
     if not runners:
         return None
     timings = {_decision(runner.candidate): runner.seconds for runner in runners}

@@ -16,10 +16,12 @@ _FINALISTS = 4
 _FINAL_ROUNDS = 4
 _HEATS_SHARE = 0.75
 _HOPELESS_ESTIMATE = 6
+_OUT_OF_REACH, _OUT_OF_REACH_IF_LONG = 3.0, 1.4
+"""Estimate over the best time so far. Long runs cost more to time, and are easier to estimate."""
 _OUT_OF_CONTENTION = 1.25
 _MARGIN = 0.985
 """A challenger must take less than this share of the favourite's time, or noise would decide."""
-_BUILD_SECONDS, _COMPILE_SECONDS = 2e-3, 0.15
+_BUILD_SECONDS, _COMPILE_SECONDS = 2e-3, 1.0
 
 
 @dataclass
@@ -54,7 +56,8 @@ def race(
             best = min(runner.seconds for runner in runners)
             if clock() - start + best > _HEATS_SHARE * budget_seconds:
                 break
-            if candidate.seconds > _HOPELESS_ESTIMATE * max(best, runners[0].candidate.seconds):
+            reach = _OUT_OF_REACH if best < 2 * _SAMPLE_SECONDS else _OUT_OF_REACH_IF_LONG
+            if candidate.seconds > reach * max(best, runners[0].candidate.seconds):
                 break
         if (executable := build(candidate)) is None:
             continue
@@ -84,11 +87,14 @@ def race(
     return sorted(runners, key=standing)
 
 
-def race_seconds(candidates: Sequence[Candidate], budget_seconds: float) -> float:
-    """About how long `race` would take."""
-    hopeful = [candidate for candidate in candidates if candidate.seconds <= _HOPELESS_ESTIMATE * candidates[0].seconds]
-    total = sum(
-        (_COMPILE_SECONDS if candidate.compiles else _BUILD_SECONDS) + 3 * max(candidate.seconds, _SAMPLE_SECONDS)
-        for candidate in hopeful
-    )
-    return min(total, budget_seconds) if len(hopeful) > 1 else math.inf
+def short_list(candidates: Sequence[Candidate]) -> list[Candidate]:
+    """Those whose estimates leave them a chance."""
+    return [candidate for candidate in candidates if candidate.seconds <= _HOPELESS_ESTIMATE * candidates[0].seconds]
+
+
+def race_seconds(candidates: Sequence[Candidate], budget_seconds: float, more: bool = False) -> float:
+    """About how long `race` would take, if there are `more` candidates yet to be offered too."""
+    hopeful = short_list(candidates)
+    compiling = _COMPILE_SECONDS if more or any(candidate.compiles for candidate in hopeful) else 0
+    total = compiling + sum(_BUILD_SECONDS + 3 * max(candidate.seconds, _SAMPLE_SECONDS) for candidate in hopeful)
+    return min(total, budget_seconds) if more or len(hopeful) > 1 else math.inf

@@ -21,7 +21,7 @@ class Operator(Choice):
     """A C++ expression in x (and y), over the overloads of the kernels' prelude."""
     kinds: str
 
-    def __new__(cls, name: str, numpy: Callable[..., object], cuda: str, kinds: str) -> Self:
+    def __new__(cls, name: str, numpy: Any, cuda: str, kinds: str) -> Self:
         member = str.__new__(cls, name)
         member._value_, member.numpy, member.cuda, member.kinds = name, numpy, cuda, kinds
         return member
@@ -35,12 +35,21 @@ def _conj(x: Array, out: Array) -> None:
     np.conjugate(x, out=out) if x.dtype.kind == "c" else np.copyto(out, x)
 
 
+def _neg(x: Array, out: Array) -> None:
+    # For real types, NumPy 2.4's `negative` misreads some strided inputs when `out` is strided too.
+    if x.dtype.kind == "c":
+        np.negative(x, out=out)
+    else:
+        np.multiply(x, np.array(-1).astype(x.dtype), out=out)
+
+
 def _relu(x: Array, out: Array) -> None:
     np.maximum(x, x.dtype.type(0), out=out)
 
 
 def _sigmoid(x: Array, out: Array) -> None:
-    np.exp(np.negative(x, out=out), out=out)
+    _neg(x, out)
+    np.exp(out, out=out)
     np.reciprocal(np.add(out, 1, out=out), out=out)
 
 
@@ -73,7 +82,7 @@ class UnaryOperator(Operator):
     EXP = "exp", np.exp, "exp(x)", _INEXACT
     LOG = "log", np.log, "log(x)", _INEXACT
     ABS = "abs", np.absolute, "magnitude(x)", _ANY
-    NEG = "neg", np.negative, "negate(x)", _NUMBERS
+    NEG = "neg", _neg, "negate(x)", _NUMBERS
     SIN = "sin", np.sin, "sin(x)", _INEXACT
     COS = "cos", np.cos, "cos(x)", _INEXACT
     TAN = "tan", np.tan, "tan(x)", _INEXACT

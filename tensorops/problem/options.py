@@ -1,9 +1,7 @@
 """The options that every operation takes."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -46,6 +44,7 @@ class Engine(Choice):
     """Each value names a package in `tensorops.engines`. Ties go to the earlier one."""
 
     CUTENSOR = "cutensor"
+    GEMM = "gemm"
     KERNELS = "kernels"
     CPU = "cpu"
 
@@ -98,7 +97,11 @@ def _flag(value: object, name: str) -> bool:
 
 
 def _is_amount(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) < math.inf
+    return (
+        isinstance(value, int | float | np.integer | np.floating)
+        and not isinstance(value, bool)
+        and bool(0 <= value < 2**63)
+    )
 
 
 def _seconds(value: Any, name: str) -> float:

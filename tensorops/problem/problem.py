@@ -164,6 +164,19 @@ def copy_problem(
     return canonical(Problem(tuple(extents[mode] for mode in modes), len(modes), (source,), target, formula, dtype))
 
 
+def finishing_problem(problem: Problem, partial: Access, count: int = 1) -> Problem:
+    """What is left of a product once its sum is known, as `count` partial results one after another."""
+    assert problem.product is not None
+    addend, kept = problem.product.addend, problem.kept
+    partials = partial._replace(strides=(*partial.strides[:kept], problem.nbytes(partial)))
+    rest = problem.tensors[len(problem.product.factors) :]
+    *others, output = (access._replace(strides=(*access.strides[:kept], 0)) for access in rest)
+    formula = Product((Factor(0),), addend=addend and addend._replace(operand=1)).node
+    return canonical(
+        Problem((*problem.extents[:kept], count), kept, (partials, *others), output, formula, partial.dtype)
+    )
+
+
 def canonical(problem: Problem) -> Problem:
     """Drop unit extents, sort and fuse the modes, and remove a reduction over one element or none."""
     extents, tensors = problem.extents, problem.tensors

@@ -1,6 +1,7 @@
 """An operation as its user stated it, before any layout is known."""
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -82,6 +83,8 @@ class Task:
             raise InvalidTypeError(f"{name} must be a number, not {type(value).__name__}")
         number: Any = value
         kind = self.scalar_dtype.kind
+        if isinstance(number, int) and abs(number) > sys.float_info.max:
+            raise InvalidValueError(f"{name} is too large for any dtype")
         if kind == "c":
             return number if isinstance(number, np.generic) else complex(number)  # type: ignore[return-value]
         if isinstance(number, complex | np.complexfloating):

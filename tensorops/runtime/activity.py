@@ -68,7 +68,7 @@ class Activity:
         self.markers[stream] = marker
         if len(self.markers) > _STREAMS_REMEMBERED:
             for key, old in list(self.markers.items()):
-                if key and old.is_done():  # The default stream's marker, at key 0, is reused.
+                if old.is_done():
                     self.markers.pop(key, None)
 
     async def in_thread(self, function: Callable[[], Result]) -> Result:

@@ -4,7 +4,7 @@ import ctypes
 import importlib
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -36,6 +36,10 @@ class Library(ABC):
     """How to read and make the arrays of one library."""
 
     name: str
+    is_special = False
+    """Whether its arrays cannot say what kind the result should be."""
+    mark_written: Callable[[Any], None] | None = None
+    """Tells the library that an array has changed behind its back."""
 
     @abstractmethod
     def describe(self, array: Any) -> tuple[LayoutFields, int]:
@@ -44,8 +48,9 @@ class Library(ABC):
     def is_writable(self, array: Any) -> bool:
         return True
 
-    def mark_written(self, array: Any) -> None:  # noqa: B027
-        """Tell the library that the array has changed behind its back."""
+    def storage(self, array: Any) -> object:
+        """What keeps the array's present memory alive."""
+        return array
 
     def empty(self, layout: Layout) -> tuple[Any, int]:
         """A new packed array and its address, from the current stream. Raises MemoryError."""
@@ -60,7 +65,7 @@ class Library(ABC):
 
 class _NumPy(Library):
     def __init__(self, name: str, device: str) -> None:
-        self.name, self._device = name, device
+        self.name, self._device, self.is_special = name, device, device == ANYWHERE
 
     def describe(self, array: np.ndarray) -> tuple[LayoutFields, int]:
         alignment = FULL_ALIGNMENT if array.flags.aligned else 1  # The CPU engine asks no more than that.
@@ -76,6 +81,7 @@ class _NumPy(Library):
 
 class _RawPointers(Library):
     name = "raw pointers"
+    is_special = True
 
     def describe(self, array: RawTensor) -> tuple[LayoutFields, int]:
         return array.layout, array.pointer
@@ -176,34 +182,40 @@ class Call:
         "scalars",
     )
 
+    scalars: Scalars
     result_layout: Layout
     """How to allocate the result, if `out` was not given."""
 
     def __init__(self, inputs: Sequence[Any], out: Any = None) -> None:
-        self.scalars: Scalars = ()
         self.has_result = out is not None
         self.arrays = arrays = [*inputs] if out is None else [*inputs, _checked_out(out)]
         self.pointers: list[int] = []
         layouts = []
-        libraries: list[Library] = []
-        for position, array in enumerate(arrays):
-            library = _BY_TYPE.get(type(array))
-            if library is None:
-                arrays[position] = as_operand(array, position)
-                library = _BY_TYPE[type(arrays[position])]
-            layout, pointer = library.describe(arrays[position])
+        first = _BY_TYPE.get(type(arrays[0])) if arrays else None
+        for array in arrays:  # The usual case, all of one known library, is kept short.
+            if first is None or _BY_TYPE.get(type(array)) is not first or first.is_special:
+                self._describe_mixture()
+                return
+            layout, pointer = first.describe(array)
             layouts.append(layout)
             self.pointers.append(pointer)
-            if library not in libraries and library is not _LITERALS:
-                libraries.append(library)
         self.layouts: tuple[LayoutFields, ...] = tuple(layouts)
-        if out is None and (len(libraries) > 1 or _RAW_POINTERS in libraries):
+        self.library: Library = first or NUMPY
+        self.other_libraries: Sequence[Library] = ()
+
+    def _describe_mixture(self) -> None:
+        self.arrays = [as_operand(array, position) for position, array in enumerate(self.arrays)]
+        owners = [_BY_TYPE[type(array)] for array in self.arrays]
+        described = [owner.describe(array) for owner, array in zip(owners, self.arrays, strict=True)]
+        self.layouts, self.pointers = tuple(layout for layout, _ in described), [pointer for _, pointer in described]
+        libraries = [owner for owner in dict.fromkeys(reversed(owners)) if owner is not _LITERALS]
+        if not self.has_result and (len(libraries) > 1 or _RAW_POINTERS in libraries):
             raise InvalidTypeError(
-                f"the operands are {' and '.join(library.name for library in libraries)}, "
+                f"the operands are {' and '.join(library.name for library in reversed(libraries))}, "
                 "so the kind of result is unclear: pass out="
             )
-        self.library: Library = libraries.pop() if libraries else NUMPY
-        self.other_libraries = libraries
+        # That of `out` comes first, because the result will be read on its current stream.
+        self.library, *self.other_libraries = libraries or [NUMPY]
 
     def allocate_result(self) -> None:
         if not self.has_result:
@@ -212,6 +224,10 @@ class Call:
             self.pointers.append(pointer)
             self.layouts += (self.result_layout,)
             self.has_result = True
+
+    def storages(self) -> list[object]:
+        """For holding the memory beyond the call."""
+        return [_BY_TYPE[type(array)].storage(array) if array is not None else None for array in self.arrays]
 
     def library_on(self, gpu: str) -> Library:
         """Whose pool and streams serve this call on a GPU: its arrays' own, so that two pools do not compete."""
@@ -226,5 +242,6 @@ def _checked_out(out: Any) -> Any:
         raise InvalidTypeError(f"out must be an array, not {type(out).__name__}")
     if not library.is_writable(out):
         raise InvalidValueError("out is read-only")
-    library.mark_written(out)
+    if library.mark_written:
+        library.mark_written(out)
     return out

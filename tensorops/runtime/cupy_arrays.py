@@ -1,5 +1,6 @@
 """CuPy's arrays, allocator and current stream."""
 
+import math
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -25,8 +26,9 @@ class _CuPy(Library):
         return (array.shape, array.strides, array.dtype, f"cuda:{data.device_id}", alignment_of(pointer), ()), pointer
 
     def empty(self, layout: Layout) -> tuple[Any, int]:
-        memory = cupy.cuda.alloc(layout.nbytes)
-        return cupy.ndarray(layout.shape, layout.dtype, memory, layout.strides), memory.ptr
+        shape, strides, dtype, _, _, _ = layout
+        memory = cupy.cuda.alloc(math.prod(shape) * dtype.itemsize)
+        return cupy.ndarray(shape, dtype, memory, strides), memory.ptr
 
     def current_stream(self, device: int) -> int:
         handle: int = cupy.cuda.get_current_stream(device).ptr

@@ -7,8 +7,9 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
 from types import ModuleType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
+from tensorops.problem import dtypes
 from tensorops.problem.dtypes import DType
 from tensorops.problem.errors import DeviceError
 from tensorops.problem.layout import HOST
@@ -25,6 +26,41 @@ class Rates:
     matrix_flops: Mapping[DType, float]
     plain_flops: float
     launch_seconds: float
+
+
+@dataclass(frozen=True, eq=False)
+class Chip:
+    """What generated kernels need to know about a GPU."""
+
+    architecture: int
+    multiprocessors: int
+    clock: float
+    shared_bytes: int
+    """On each multiprocessor."""
+    double_slowdown: int
+    rates: Rates
+
+    @classmethod
+    def describe(cls, attributes: Mapping[str, int], architecture: int) -> Self:
+        """Sustained rates follow from the clocks, and from what a multiprocessor can issue in a cycle."""
+        clock, multiprocessors = 0.88e3 * attributes["ClockRate"], attributes["MultiProcessorCount"]
+        slowdown = attributes["SingleToDoublePrecisionPerfRatio"]
+        single = 0.88 * clock * multiprocessors * (256 if architecture >= 86 else 128)
+        double = 1.15 * single if architecture in (80, 90) else single / slowdown
+        half = single * (14 if architecture in (80, 90, 100) else 4 if architecture >= 70 else 1)
+        rates = Rates(
+            bytes_per_second=0.88 * 2e3 * attributes["MemoryClockRate"] * attributes["GlobalMemoryBusWidth"] / 8,
+            matrix_flops={
+                **dict.fromkeys(dtypes.HALVES, half),
+                **dict.fromkeys((dtypes.FLOAT32, dtypes.COMPLEX64), single),
+                **dict.fromkeys((dtypes.FLOAT64, dtypes.COMPLEX128), double),
+            },
+            plain_flops=single,
+            launch_seconds=8e-6,
+        )
+        return cls(
+            architecture, multiprocessors, clock, attributes["MaxSharedMemoryPerMultiprocessor"], slowdown, rates
+        )
 
 
 class TestBed(Protocol):
@@ -68,6 +104,9 @@ class Device(ABC):
 
     @abstractmethod
     def bind(self, executable: Executable, call: Call, stream: Any, blocking: bool, activity: Activity) -> Binding: ...
+
+    def prepare_thread(self) -> None:  # noqa: B027
+        """Called first on each thread of ours that will use the device."""
 
     def release_finished(self) -> None:  # noqa: B027
         """Let go of the arrays whose work has ended."""

@@ -6,18 +6,19 @@ import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import cupy
 from cupy.cuda import driver, runtime
 
-from tensorops.problem import dtypes
 from tensorops.problem.dtypes import DType
 from tensorops.problem.errors import DeviceError, InvalidValueError
 from tensorops.runtime import streams
 from tensorops.runtime.activity import Activity
 from tensorops.runtime.arrays import Call, allocate_workspace, gpu_library
-from tensorops.runtime.device import Binding, Device, Rates, TestBed
+from tensorops.runtime.device import Binding, Chip, Device, TestBed
 from tensorops.runtime.executable import Executable
 from tensorops.runtime.gpu_test_bed import GpuTestBed
 from tensorops.runtime.streams import DEFAULT, PER_THREAD, Event, Keeper, OwnedStream, stream_handle
@@ -40,16 +41,15 @@ class Gpu(Device):
             with cupy.cuda.Device(index) as device:
                 self.total_memory = runtime.memGetInfo()[1]
                 self._context = driver.ctxGetCurrent()
-                attributes = device.attributes
-                self.architecture = int(device.compute_capability)
+                self.chip = Chip.describe(device.attributes, int(device.compute_capability))
             self.model = runtime.getDeviceProperties(index)["name"].decode()
         except runtime.CUDARuntimeError as error:
             forked = error.status == _INITIALIZATION_ERROR
             raise DeviceError(f"{self.name} is not usable ({error})" + (f". {_FORKED}" if forked else "")) from error
-        self.multiprocessors: int = attributes["MultiProcessorCount"]
-        self.rates = _rates(attributes, self.architecture)
+        self.rates = self.chip.rates
         self.keeper = Keeper(capacity=self.total_memory // 8)
         self._forked = False
+        self._end_of_default_stream = _EndOfDefaultStream(self)
         self._thread = threading.local()
         os.register_at_fork(after_in_child=lambda: setattr(self, "_forked", True))
 
@@ -94,8 +94,10 @@ class Gpu(Device):
             if target == current and not call.other_libraries:
                 self._launch(executable, call, target)
                 if target == DEFAULT and not blocking:
-                    # One stream does everything, so its order alone protects the arrays.
-                    return self._mark_default_stream(activity)
+                    # One stream does everything, so its order alone protects the arrays. An event would
+                    # cost a third as much as the launch, so none is recorded until somebody waits.
+                    activity.markers[DEFAULT] = self._end_of_default_stream
+                    return
             else:
                 self._follow_producers(call, target)
                 with call.library.using_stream(target, self.index):
@@ -113,24 +115,14 @@ class Gpu(Device):
     def _workspace(self, executable: Executable, call: Call) -> tuple[Any, int]:
         return allocate_workspace(call.library_on(self.name), executable.workspace_bytes, self.name)
 
-    def _mark_default_stream(self, activity: Activity) -> None:
-        marker = activity.markers.get(DEFAULT)
-        if isinstance(marker, Event):
-            marker.record(DEFAULT)
-        else:
-            activity.mark(DEFAULT, Event(DEFAULT))
-
     def _track(self, call: Call, given: int, stream: int, blocking: bool, activity: Activity) -> None:
         if streams.is_capturing(stream):
             return
-        event = Event(stream)
         if blocking:
-            return event.wait()
-        if stream == DEFAULT:
-            self._mark_default_stream(activity)
-        else:
-            activity.mark((stream, threading.get_ident()) if stream == PER_THREAD else stream, event)
-        self.keeper.keep(_owners(call)[:given], stream, event)
+            return Event(stream).wait()
+        event = self.keeper.keep(_owners(call)[:given], stream)
+        # By thread too, so that a slower one cannot replace a later event with its own.
+        activity.mark((stream, threading.get_ident()), event)
 
     def _producers(self, call: Call) -> set[int]:
         return {library.current_stream(self.index) for library in (call.library_on(self.name), *call.other_libraries)}
@@ -157,7 +149,7 @@ class Gpu(Device):
     def _take_over(self, call: Call, stream: int | None, ready: list[Event]) -> Iterator[int]:
         with self.active():
             if not hasattr(self._thread, "stream"):
-                streams.allow_calls_during_capture()
+                self.prepare_thread()
                 self._thread.stream = OwnedStream()
             target: int = self._thread.stream.handle if stream is None else stream
             for event in ready:
@@ -185,28 +177,29 @@ class Gpu(Device):
                 with self.active():
                     launch()
 
-        def wait() -> None:
-            if event := self._event_now(target):
-                event.wait()
+        wait = partial(self.wait_for, target)
 
         def launch_and_wait() -> None:
             launch_here()
             wait()
 
         def let_go() -> None:
-            if event := self._event_now(target):
-                activity.mark(("bound", target), event)
-                self.keeper.keep(owners, target, event)
+            if not self._forked:
+                with self.active():
+                    if not streams.is_capturing(target):
+                        activity.mark((target, threading.get_ident()), self.keeper.keep(owners, target))
 
         weakref.finalize(launch_here, let_go).atexit = False
         return Binding(launch_and_wait if blocking else launch_here, wait)
 
-    def _event_now(self, stream: int) -> Event | None:
-        """An event behind the work queued on `stream`, if there can be one."""
-        if self._forked:
-            return None
-        with self.active():
-            return None if streams.is_capturing(stream) else Event(stream)
+    def wait_for(self, stream: int) -> None:
+        if not self._forked:
+            with self.active():
+                if not streams.is_capturing(stream):
+                    Event(stream).wait()
+
+    def prepare_thread(self) -> None:
+        streams.allow_calls_during_capture()
 
     def release_finished(self) -> None:
         if not self._forked:
@@ -216,27 +209,20 @@ class Gpu(Device):
         return GpuTestBed(tensors)
 
 
+@dataclass
+class _EndOfDefaultStream:
+    gpu: Gpu
+
+    def is_done(self) -> bool:
+        return False
+
+    def wait(self) -> None:
+        self.gpu.wait_for(DEFAULT)
+
+
 def _owners(call: Call) -> list[tuple[object, int]]:
     """Each array with its size."""
     return [
         (array, math.prod(shape) * dtype.itemsize)
-        for array, (shape, _, dtype, *_) in zip(call.arrays, call.layouts, strict=True)
+        for array, (shape, _, dtype, *_) in zip(call.storages(), call.layouts, strict=True)
     ]
-
-
-def _rates(attributes: dict[str, int], architecture: int) -> Rates:
-    """Sustained rates, from the clocks and from what each multiprocessor can issue in a cycle."""
-    cycles = 1e3 * attributes["ClockRate"] * attributes["MultiProcessorCount"]
-    single = 0.8 * cycles * (256 if architecture >= 86 else 128)
-    double = single if architecture in (80, 90) else single / attributes["SingleToDoublePrecisionPerfRatio"]
-    half = single * (14 if architecture in (80, 90, 100) else 4 if architecture >= 70 else 1)
-    return Rates(
-        bytes_per_second=0.88 * 2e3 * attributes["MemoryClockRate"] * attributes["GlobalMemoryBusWidth"] / 8,
-        matrix_flops={
-            **dict.fromkeys(dtypes.HALVES, half),
-            **dict.fromkeys((dtypes.FLOAT32, dtypes.COMPLEX64), single),
-            **dict.fromkeys((dtypes.FLOAT64, dtypes.COMPLEX128), double),
-        },
-        plain_flops=single,
-        launch_seconds=5e-6,
-    )

@@ -23,7 +23,7 @@ class GpuTestBed:
 
     def __init__(self, tensors: Sequence[tuple[DType, tuple[int, int]]]) -> None:
         self._tensors = tensors
-        self._stream = OwnedStream()
+        self._stream = OwnedStream(urgent=True)  # So that other work disturbs the timings less.
         self._release = ExitStack()
         self._workspace = self._workspace_bytes = 0
         self._start, self._stop = (cupy.cuda.Event(block=True) for _ in range(2))

@@ -91,7 +91,7 @@ def _prepare(executable: Executable, call: Call, stream: Any) -> Launch:
         raise InvalidValueError("a stream was given, but the operands are on the CPU; add device='cuda:0'")
     call.allocate_result()
     workspace, address = allocate_workspace(NUMPY, executable.workspace_bytes, HOST)
-    return _Owning(executable.launcher(call.pointers, call.scalars, address, 0), (call, workspace))
+    return _Owning(executable.launcher(call.pointers, call.scalars, address, 0), (call.storages(), workspace))
 
 
 @dataclass

@@ -50,22 +50,18 @@ def allow_calls_during_capture() -> None:
 class OwnedStream:
     """A stream that does not synchronise with the default one."""
 
-    def __init__(self) -> None:
-        self.handle = release_with(
-            self, runtime.streamDestroy, runtime.streamCreateWithFlags(runtime.streamNonBlocking)
-        )
+    def __init__(self, urgent: bool = False) -> None:
+        stream = runtime.streamCreateWithPriority(runtime.streamNonBlocking, -int(urgent))
+        self.handle = release_with(self, runtime.streamDestroy, stream)
 
 
 class Event:
-    """The point that a stream had reached when it was last recorded. Waiting sleeps, and does not spin."""
+    """The point that a stream had reached when this was made. Waiting sleeps, and does not spin."""
 
     def __init__(self, stream: int) -> None:
         flags = runtime.eventBlockingSync | runtime.eventDisableTiming
         self._handle = release_with(self, runtime.eventDestroy, runtime.eventCreateWithFlags(flags))
         self._process = os.getpid()
-        self.record(stream)
-
-    def record(self, stream: int) -> None:
         runtime.eventRecord(self._handle, stream)
 
     def hold_back(self, stream: int) -> None:
@@ -101,9 +97,10 @@ class Keeper:
         self._not_empty = threading.Event()
         threading.Thread(target=self._reap, name="tensorops-keeper", daemon=True).start()
 
-    def keep(self, owners: Iterable[tuple[object, int]], stream: int, event: Event) -> None:
-        """Hold each (owner, bytes) until `event`, which was recorded on `stream`."""
+    def keep(self, owners: Iterable[tuple[object, int]], stream: int) -> Event:
+        """Hold each (owner, bytes) until the work now queued on `stream` has ended, which the event marks."""
         with self._lock:
+            event = Event(stream)
             for owner, nbytes in owners:
                 key = (id(owner), stream if stream != PER_THREAD else -threading.get_ident())
                 self._drop(key)
@@ -113,6 +110,7 @@ class Keeper:
         while oldest := self._oldest_beyond_capacity(newest=event):
             oldest.wait()
             self.release_finished()
+        return event
 
     def release_finished(self) -> None:
         with self._lock:

@@ -36,6 +36,10 @@ def run_with_transfers(gpu: Gpu, call: Call, stream: Any, run: Callable[[Call, A
         remote.arrays, remote.pointers, remote.layouts = list(arrays), list(pointers), fields
         run(remote, target)
         if result.device == gpu.name:
+            # An upload from pinned memory may not have begun yet.
+            gpu.keeper.keep(
+                ((storage, 0) for storage, there in zip(call.storages(), on_gpu, strict=True) if not there), target
+            )
             return remote.arrays[-1]
         call.allocate_result()
         _download(remote.pointers[-1], moved, call.pointers[-1], result, target)

@@ -15,7 +15,7 @@ def each_candidate():
             return
 
         class Rotated(Offers):
-            def __init__(self, problem, request, turn=turn):
+            def __init__(self, problem, request, hurried=False, only=None, turn=turn):
                 super().__init__(problem, request)
                 counts.append(len(self.candidates))
                 first = turn % max(len(self.candidates), 1)

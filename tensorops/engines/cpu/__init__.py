@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
 
@@ -18,6 +19,7 @@ from tensorops.problem import dtypes
 from tensorops.problem.formula import Factor
 from tensorops.problem.options import Engine
 from tensorops.problem.problem import Problem
+from tensorops.runtime.executable import Executable, Launch, Scalars
 from tensorops.runtime.host import Host
 
 # Bytes of the tensors that one tile touches: for a core's own cache, for the shared one, and for BLAS.
@@ -25,6 +27,7 @@ FOOTPRINTS = (2**28, 2**23, 2**21, 2**19)
 SMALL_PROBLEM_POINTS = 2**12
 """Up to this size, comparing lowerings would cost more than any of them."""
 
+_LEAST_SCRATCH = 2**14
 _LOOP_FOOTPRINT = 2**21
 _LOOP_POINTS = 2**17
 _THREAD_START_SECONDS = 150e-6
@@ -37,7 +40,8 @@ def versions() -> dict[str, str]:
 
 
 def candidates(problem: Problem, request: Request) -> list[Candidate]:
-    host, tiler = cast(Host, request.device), Tiler(problem)
+    host, tiler, limit = cast(Host, request.device), Tiler(problem), request.workspace_limit
+    request = replace(request, workspace_limit=max(limit, _LEAST_SCRATCH))
     offered: dict[str, Candidate] = {}
     for name, block, method in _lowerings(problem, tiler, request):
         for threads in {1, 1 if block == problem.extents else host.threads}:
@@ -45,12 +49,25 @@ def candidates(problem: Problem, request: Request) -> list[Candidate]:
             if tiled.workspace_bytes <= request.workspace_limit or not offered:
                 label = f"{name}, tiles {'x'.join(map(str, block)) or 1}, {tiled.threads} thread(s)"
                 seconds = _estimate(problem, tiler, block, tiled, host)
-                offered[label] = Candidate(Engine.CPU, label, seconds, partial(_built, tiled))
+                offered[label] = Candidate(Engine.CPU, label, seconds, partial(_built, tiled, limit))
     return list(offered.values())
 
 
-def _built(tiled: Tiled) -> Tiled:
-    return tiled
+def _built(tiled: Tiled, limit: int) -> Executable:
+    return _WithOwnScratch(tiled) if limit < tiled.workspace_bytes <= _LEAST_SCRATCH else tiled
+
+
+@dataclass
+class _WithOwnScratch:
+    """Accurate sums need a few partial results even if no workspace is allowed, as a kernel needs registers."""
+
+    tiled: Tiled
+    workspace_bytes: int = 0
+
+    def launcher(self, pointers: Sequence[int], scalars: Scalars, workspace: int, stream: int) -> Launch:
+        scratch = np.empty(self.tiled.workspace_bytes, np.uint8)
+        launch = self.tiled.launcher(pointers, scalars, scratch.ctypes.data, stream)
+        return lambda _keep_alive=scratch: launch()  # type: ignore[misc]
 
 
 def _lowerings(problem: Problem, tiler: Tiler, request: Request) -> Iterator[tuple[str, Block, Method | None]]:
@@ -73,8 +90,6 @@ def _lowerings(problem: Problem, tiler: Tiler, request: Request) -> Iterator[tup
             ) == 1:
                 yield name, block, method
                 break
-    if request.workspace_limit < 2**10:  # Too little for partial sums, which only an uncut reduction avoids.
-        yield from ((name, problem.extents, method) for name, method in methods.items())
 
 
 def _loop_footprint(request: Request) -> int:
@@ -89,7 +104,7 @@ def _matmuls(
     # Packing is left out where no tile is small enough for it, but BLAS on the tensors themselves never is.
     blocks = {problem.extents: False}
     footprints = list(FOOTPRINTS[-1:] if request.frugal else FOOTPRINTS)
-    if 2**12 <= request.workspace_limit < footprints[-1]:
+    if request.workspace_limit < footprints[-1]:
         footprints.append(request.workspace_limit // 2)
     for block in tiler.shrinking(problem.extents, range(len(problem.extents))):
         while footprints and tiler.footprint(block) <= footprints[0]:

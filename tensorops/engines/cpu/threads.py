@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from functools import cache
 from typing import TypeVar
 
@@ -27,8 +28,11 @@ def share_out(items: Iterator[Item], work: Callable[[Item, int], None], threads:
         for item in items:
             work(item, thread)
 
-    helpers = [_helpers().submit(take_turns, thread) for thread in range(1, threads)]
+    helpers = []
     try:
+        with suppress(RuntimeError):  # Pools take no work once the main thread has ended.
+            for thread in range(1, threads):
+                helpers.append(_helpers().submit(take_turns, thread))
         take_turns(0)
     finally:
         for _ in items:  # After an interrupt, the helpers must stop before the arrays can go.

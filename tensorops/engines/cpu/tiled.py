@@ -115,7 +115,8 @@ class Tiled:
             tiles = itertools.product(*self._pieces(self._problem.kept_modes))
             return share_out(tiles, partial(self._kept_tile, slots, special), self.threads)
         share_out(iter(range(self.threads)), partial(self._reduced_range, slots, special), self.threads)
-        _play(self._script(self._block, special, _Stage.MERGE).instructions[PRIVATE], slots)
+        merge = self._script(self._block, special, _Stage.MERGE).instructions
+        _play(merge[SHARED] + merge[PRIVATE], slots)
 
     def _kept_tile(self, slots: list[int], special: Special, kept: tuple[_Piece, ...], thread: int) -> None:
         for number, reduced in enumerate(itertools.product(*self._reduced_pieces), start=1):

@@ -1,5 +1,7 @@
 """The cuTENSOR engine."""
 
+import math
+from dataclasses import replace
 from functools import partial
 
 from tensorops.engines.candidate import Candidate, DeclinedError, Request
@@ -17,9 +19,11 @@ _RANKS = {Algorithm.TTGT: 3, Algorithm.TGETT: 6, Algorithm.GETT: 8}
 
 _LONGEST_UNSPLIT_SUM = 4096
 
-# Typical time over the hardware floor.
-_SLOWDOWN = {Kind.CONTRACTION: 1.8, Kind.REDUCTION: 1.5}
+# Typical time over that of moving the bytes, and over that of the arithmetic.
+_MEMORY_SLOWDOWN = {Kind.CONTRACTION: 2.4, Kind.REDUCTION: 1.3}
 _ELEMENTWISE_SLOWDOWN = 1.1
+_ARITHMETIC_SLOWDOWN = 1.08
+_RANKED_SLOWDOWN = 1.45
 
 
 def versions() -> dict[str, str]:
@@ -33,23 +37,25 @@ def candidates(problem: Problem, request: Request) -> list[Candidate]:
         product = problem.product
         if not (product and len(product.factors) == 2 and problem.reduced_modes):
             raise
-    packing = Packing(problem, product, request, suits=partial(addressable, problem))
+    tensors = (*problem.inputs[:2], problem.output)
+    targets = [access if addressable(problem, access) else problem.packed(access, problem.dtype) for access in tensors]
+    packing = Packing(problem, targets, request)
     return [packing.around(candidate) for candidate in _direct(packing.inner, packing.inner_request)]
 
 
 def _direct(problem: Problem, request: Request) -> list[Candidate]:
-    lowered = lower(problem, request.options)
+    lowered, options = lower(problem, request.options), request.options
     seconds = _estimate(problem, lowered, request)
-    return [
+    if problem.dtype in dtypes.HALVES and lowered.kind is Kind.CONTRACTION and options.required_engine is None:
+        # Given workspace, it keeps partial sums there in half precision.
+        request, seconds = replace(request, workspace_limit=0), seconds * _RANKED_SLOWDOWN
+    offered = []
+    for order, variant in enumerate(_variants(lowered.kind, options)):
         # cuTENSOR's own order of preference stands, as nothing else is known about its kernels.
-        Candidate(
-            Engine.CUTENSOR,
-            variant.name,
-            seconds * (1 + order / 1000),
-            partial(_build, problem, lowered, variant, request),
-        )
-        for order, variant in enumerate(_variants(lowered.kind, request.options))
-    ]
+        slowdown = (1 + order / 1000) * (_RANKED_SLOWDOWN if variant.rank else 1)
+        build_it = partial(_build, problem, lowered, variant, request)
+        offered.append(Candidate(Engine.CUTENSOR, variant.name, seconds * slowdown, build_it))
+    return offered
 
 
 def _build(problem: Problem, lowered: Lowered, variant: Variant, request: Request) -> Executable:
@@ -79,5 +85,7 @@ def _variants(kind: Kind, options: Options) -> list[Variant]:
 def _estimate(problem: Problem, lowered: Lowered, request: Request) -> float:
     rates = request.device.rates
     flops = rates.matrix_flops[problem.dtype if lowered.kind is Kind.CONTRACTION else dtypes.arithmetic(problem.dtype)]
-    floor = max(problem.traffic / rates.bytes_per_second, problem.flops / flops)
-    return rates.launch_seconds + floor * _SLOWDOWN.get(lowered.kind, _ELEMENTWISE_SLOWDOWN)
+    if request.options.reduced_precision and dtypes.real_part(problem.dtype) == dtypes.FLOAT32:
+        flops = rates.matrix_flops[dtypes.FLOAT16] / 2
+    moving = problem.traffic / rates.bytes_per_second * _MEMORY_SLOWDOWN.get(lowered.kind, _ELEMENTWISE_SLOWDOWN)
+    return rates.launch_seconds + math.hypot(moving, problem.flops / flops * _ARITHMETIC_SLOWDOWN)

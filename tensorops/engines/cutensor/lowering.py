@@ -5,15 +5,15 @@ from enum import Enum
 from typing import NamedTuple
 
 from tensorops.engines.candidate import DeclinedError
+from tensorops.engines.cuda_types import TYPE_CODES
 from tensorops.problem import dtypes
-from tensorops.problem.dtypes import BFLOAT16, COMPLEX64, COMPLEX128, FLOAT16, FLOAT32, FLOAT64, DType
+from tensorops.problem.dtypes import COMPLEX64, COMPLEX128, FLOAT16, FLOAT32, FLOAT64, DType
 from tensorops.problem.formula import Apply, Factor, Node, Product, Scale, as_factor
 from tensorops.problem.layout import is_nested
 from tensorops.problem.operators import BinaryOperator, Operator, UnaryOperator
 from tensorops.problem.options import Engine, Options, Precision
 from tensorops.problem.problem import Access, Problem, canonical
 
-_DTYPES = (FLOAT16, BFLOAT16, *dtypes.BLAS_TYPES)
 _PERMUTATION_CASTS = ({FLOAT16, FLOAT32}, {FLOAT32, FLOAT64}, {COMPLEX64, COMPLEX128})
 _LINEAR = (UnaryOperator.IDENTITY, UnaryOperator.CONJ)
 _ON_COMPLEX = (*_LINEAR, BinaryOperator.ADD, BinaryOperator.MUL)
@@ -77,7 +77,7 @@ def _obstacle(problem: Problem, access: Access, dtype: DType) -> str | None:
 
 
 def lower(problem: Problem, options: Options) -> Lowered:
-    if problem.dtype not in _DTYPES:
+    if problem.dtype not in TYPE_CODES:
         raise DeclinedError(f"it has no {problem.dtype} arithmetic")
     product = problem.product
     if product and len(product.factors) <= 2 and (len(product.factors) == 2 or problem.reduced_modes):

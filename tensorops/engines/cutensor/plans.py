@@ -11,9 +11,9 @@ import numpy as np
 from nvmath.bindings import cutensor
 
 from tensorops.engines.candidate import DeclinedError, Request
+from tensorops.engines.cuda_types import TYPE_CODES
 from tensorops.engines.cutensor.library import handle_for
 from tensorops.engines.cutensor.lowering import Kind, Lowered
-from tensorops.problem import dtypes
 from tensorops.problem.errors import DeviceError
 from tensorops.problem.operators import Operator
 from tensorops.problem.options import Algorithm, Workspace
@@ -23,16 +23,7 @@ from tensorops.problem.task import Scalar
 from tensorops.runtime.executable import Executable, Launch, Scalars, scalar_addresses
 from tensorops.runtime.handles import release_with
 
-# cudaDataType_t
-_TYPE_CODES = {
-    dtypes.FLOAT32: 0,
-    dtypes.FLOAT64: 1,
-    dtypes.FLOAT16: 2,
-    dtypes.COMPLEX64: 4,
-    dtypes.COMPLEX128: 5,
-    dtypes.BFLOAT16: 14,
-}
-_DTYPES = {code: dtype for dtype, code in _TYPE_CODES.items()}
+_DTYPES = {code: dtype for dtype, code in TYPE_CODES.items()}
 _EXECUTE = {
     Kind.CONTRACTION: cutensor.contract,
     Kind.REDUCTION: cutensor.reduce,
@@ -140,7 +131,7 @@ def _describe_operation(handle: int, lowered: Lowered, cleanup: ExitStack) -> in
         modes = sorted(access.modes, key=lambda mode: access.strides[mode])
         extents = [lowered.extents[mode] for mode in modes]
         strides = [access.element_strides[mode] for mode in modes]
-        code = _TYPE_CODES[access.dtype]
+        code = TYPE_CODES[access.dtype]
         descriptor = cutensor.create_tensor_descriptor(handle, len(modes), extents, strides, code, access.alignment)
         cleanup.callback(cutensor.destroy_tensor_descriptor, descriptor)
         return descriptor, [mode + 1 for mode in modes]

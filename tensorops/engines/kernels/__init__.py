@@ -1,21 +1,30 @@
-"""The engine that generates a CUDA kernel for each problem."""
+"""The engine that generates a CUDA kernel for each problem, from one of two families: direct and tiled."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, cast
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
 from tensorops.engines.candidate import Candidate, Request
-from tensorops.engines.kernels import compiler, general
+from tensorops.engines.chain import Buffer, Chain, Link
+from tensorops.engines.kernels import compiler, direct, direct_search, tiled_search
 from tensorops.engines.kernels.source import Program, c_type
-from tensorops.problem.options import Engine
-from tensorops.problem.problem import Problem
+from tensorops.problem import dtypes
+from tensorops.problem.options import Engine, Precision
+from tensorops.problem.pairing import pairing_of
+from tensorops.problem.problem import Problem, finishing_problem
 from tensorops.runtime.executable import Executable
 
-if TYPE_CHECKING:
-    from tensorops.runtime.gpu import Gpu
+Found = TypeVar("Found")
 
-# The general kernel reuses nothing and vectorises nothing.
-_SHARE_OF_BANDWIDTH = 1 / 3
-_SHARE_OF_FLOPS = 1 / 16
+SHORT_LIST = 6
+"""Candidates from each family."""
+SMALLEST_TILED_POINTS = 2**20
+_FIRST_TILED_ARCHITECTURE = 80
+HOPELESS = 2.0
+NEAR_THE_FLOOR = 1.02
+"""If a direct kernel comes this close, the slower search for a tiled one is skipped."""
 
 
 def versions() -> dict[str, str]:
@@ -23,22 +32,70 @@ def versions() -> dict[str, str]:
 
 
 def candidates(problem: Problem, request: Request) -> list[Candidate]:
-    gpu = cast("Gpu", request.device)
     for dtype in (problem.dtype, *(access.dtype for access in problem.tensors)):
         c_type(dtype)
-    teams = general.Teams.choose(problem, gpu.multiprocessors, 0 if request.frugal else request.workspace_limit)
-    seconds = (
-        2 * gpu.rates.launch_seconds
-        + problem.traffic / (gpu.rates.bytes_per_second * _SHARE_OF_BANDWIDTH)
-        + problem.flops / (gpu.rates.plain_flops * _SHARE_OF_FLOPS)
-    )
-    return [_candidate("general", seconds, problem, gpu, lambda: general.generate(problem, teams))]
+    offered = [] if request.wanted and not request.wanted.startswith("direct") else list(_direct(problem, request))
+    floor = problem.traffic / request.device.rates.bytes_per_second + request.device.rates.launch_seconds
+    if not offered or offered[0].seconds > NEAR_THE_FLOOR * floor:
+        offered += _tiled(problem, request)
+    best = min((candidate.seconds for candidate in offered), default=0)
+    return [candidate for candidate in offered if candidate.seconds <= HOPELESS * best]
 
 
-def _candidate(name: str, seconds: float, problem: Problem, gpu: "Gpu", generate: Callable[[], Program]) -> Candidate:
-    def build() -> Executable:
-        from tensorops.engines.kernels.loaded import LoadedProgram
+def _workspace_limit(request: Request) -> int:
+    return 0 if request.frugal else request.workspace_limit
 
-        return LoadedProgram(problem, generate(), gpu)
 
-    return Candidate(Engine.KERNELS, name, seconds, build, compiles=True)
+def _direct(problem: Problem, request: Request) -> Iterator[Candidate]:
+    found = direct_search.search(problem, request.chip, _workspace_limit(request), request.wanted)
+    for seconds, arrangement in varied(found, lambda pair: pair[1].box):
+        build = partial(_load, problem, request, partial(direct.generate, problem, arrangement))
+        yield Candidate(Engine.KERNELS, arrangement.name, seconds, build, compiles=True)
+
+
+def _tiled(problem: Problem, request: Request) -> Iterator[Candidate]:
+    pairing, chip = pairing_of(problem), request.chip
+    if (
+        pairing is None
+        or not (pairing.rows or pairing.columns)
+        or chip.architecture < _FIRST_TILED_ARCHITECTURE
+        or not dtypes.is_inexact(problem.dtype)
+        or not dtypes.is_inexact(problem.output.dtype)
+        or math.prod(problem.extents) < SMALLEST_TILED_POINTS
+        or any(access.dtype != problem.dtype for access in problem.inputs[:2])
+        or not all(access.is_regular for access in problem.tensors)
+    ):
+        return
+    method = "NATIVE"
+    if dtypes.real_part(problem.dtype) == dtypes.FLOAT32 and not request.options.reduced_precision:
+        method = "PLAIN" if request.options.precision is Precision.STRICT else "SPLIT"
+    found = tiled_search.search(problem, pairing, method, chip, _workspace_limit(request), request.wanted)
+    for estimate in varied(found, lambda estimate: (estimate.kernel.tiling.block, estimate.kernel.tiling.pairing)):
+        build = partial(_build_tiled, problem, request, estimate)
+        yield Candidate(Engine.KERNELS, estimate.kernel.tiling.name, estimate.seconds, build, compiles=True)
+
+
+def varied(found: Iterable[Found], kind: Callable[[Found], Hashable]) -> list[Found]:
+    """The best few, with no more than two of a kind, because estimates err together for similar kernels."""
+    chosen: list[Found] = []
+    for one in found:
+        if len(chosen) < SHORT_LIST and sum(kind(other) == kind(one) for other in chosen) < 2:
+            chosen.append(one)
+    return chosen
+
+
+def _load(problem: Problem, request: Request, generate: Callable[[], Program]) -> Executable:
+    from tensorops.engines.kernels.loaded import LoadedProgram  # Only loading needs CuPy.
+
+    return LoadedProgram(problem, generate(), request.device)
+
+
+def _build_tiled(problem: Problem, request: Request, estimate: tiled_search.Estimate) -> Executable:
+    kernel = estimate.kernel
+    main = _load(kernel.problem, request, partial(kernel.program, request.chip.multiprocessors, estimate.resident))
+    if kernel.tiling.splits == 1:
+        return main
+    total = finishing_problem(problem, kernel.problem.output, kernel.tiling.splits)
+    finish = next(_direct(total, replace(request, workspace_limit=0, wanted=None))).build()
+    links = [Link(main, (0, 1, Buffer(0))), Link(finish, (Buffer(0), *range(2, len(problem.tensors))), scalars=None)]
+    return Chain(links, total.nbytes(total.inputs[0]))

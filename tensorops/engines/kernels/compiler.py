@@ -1,12 +1,20 @@
 """CUDA C++ to machine code, through NVRTC. This needs no GPU."""
 
-from functools import cache, lru_cache
+import hashlib
+import logging
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from cuda.bindings import nvrtc
 
 from tensorops.problem.errors import DeviceError
 from tensorops.runtime.device import missing_library
+from tensorops.runtime.files import cache_folder, write_atomically
+
+logger = logging.getLogger(__name__)
+
+_CHECKSUM_BYTES = 32
 
 
 @cache
@@ -18,9 +26,23 @@ def version() -> str:
     return f"{major}.{minor}"
 
 
-@lru_cache(maxsize=256)
+def binary_for(source: str, architecture: int) -> bytes:
+    """From the cache folder if it is there and whole. A checksum stands before each binary."""
+    key = hashlib.sha256(f"{version()} {architecture} {source}".encode()).hexdigest()[:32]
+    entry = cache_folder() / "kernels" / f"{key}.bin"
+    with suppress(OSError):
+        content = entry.read_bytes()
+        if content[:_CHECKSUM_BYTES] == hashlib.sha256(content[_CHECKSUM_BYTES:]).digest():
+            return content[_CHECKSUM_BYTES:]
+    binary = compile_source(source, architecture)
+    try:
+        write_atomically(entry, hashlib.sha256(binary).digest() + binary)
+    except OSError as error:
+        logger.warning("a compiled kernel could not be stored in %s: %s", entry.parent, error)
+    return binary
+
+
 def compile_source(source: str, architecture: int) -> bytes:
-    version()
     (program,) = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"tensorops.cu", 0, [], []))
     try:
         options = [f"--gpu-architecture=sm_{architecture}".encode(), b"--std=c++17"]

@@ -3,11 +3,12 @@
 import ctypes
 import struct
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
+from typing import Any
 
 from cupy.cuda import driver
 
-from tensorops.engines.kernels.compiler import compile_source
+from tensorops.engines.kernels.compiler import binary_for
 from tensorops.engines.kernels.source import Program
 from tensorops.problem.dtypes import DType
 from tensorops.problem.errors import DeviceError
@@ -28,7 +29,7 @@ class _Module:
 @lru_cache(maxsize=256)
 def _module(source: str, gpu: Gpu) -> _Module:
     """Unloading waits for the whole device, so modules outlive their plans for a while."""
-    return _Module(compile_source(source, gpu.architecture))
+    return _Module(binary_for(source, gpu.chip.architecture))
 
 
 @lru_cache(maxsize=1024)
@@ -37,7 +38,7 @@ def _scalar_bytes(scalars: Scalars, dtype: DType) -> bytes:
 
 
 class LoadedProgram:
-    def __init__(self, problem: Problem, program: Program, gpu: Gpu) -> None:
+    def __init__(self, problem: Problem, program: Program, gpu: Any) -> None:
         self.workspace_bytes = program.workspace_bytes
         self._module = _module(program.source, gpu)
         self._launches = []
@@ -50,17 +51,23 @@ class LoadedProgram:
         scalar_bytes = round_up(problem.scalar_count * problem.scalar_dtype.itemsize, 16)
         self._fields = struct.Struct(f"=Q{scalar_bytes}s{len(problem.tensors) + 1}Q8x")
         self._parameters = ctypes.c_char * self._fields.size
+        self._last: tuple[object, Launch] | None = None
 
     def launcher(self, pointers: Sequence[int], scalars: Scalars, workspace: int, stream: int) -> Launch:
-        parameters = self._parameters()
-        first = ctypes.addressof(parameters) + 8
-        self._fields.pack_into(parameters, 0, first, _scalar_bytes(scalars, self._scalar_dtype), *pointers, workspace)
+        # Memory pools hand out the same blocks again, so in a loop the arguments seldom change.
+        key, last = (*pointers, scalars, workspace, stream), self._last
+        if last is None or last[0] != key:
+            parameters = self._parameters()
+            address, packed = ctypes.addressof(parameters), _scalar_bytes(scalars, self._scalar_dtype)
+            self._fields.pack_into(parameters, 0, address + 8, packed, *pointers, workspace)
+            calls = [(*configuration, stream, address, 0) for configuration in self._launches]
+            self._last = last = (key, partial(_launch, calls, (parameters, self._module)))
+        return last[1]
 
-        def launch() -> None:
-            try:
-                for configuration in self._launches:
-                    driver.launchKernel(*configuration, stream, ctypes.addressof(parameters), 0)
-            except driver.CUDADriverError as error:
-                raise DeviceError(f"a generated kernel failed to launch: {error}") from error
 
-        return launch
+def _launch(calls: Sequence[tuple[int, ...]], _keep_alive: object) -> None:
+    try:
+        for call in calls:
+            driver.launchKernel(*call)
+    except driver.CUDADriverError as error:
+        raise DeviceError(f"a generated kernel failed to launch: {error}") from error

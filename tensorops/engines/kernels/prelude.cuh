@@ -49,6 +49,36 @@ template <class To, class From> INLINE To convert(From x) {
     }
 }
 
+// N elements that move in one instruction.
+template <class T, int N> struct alignas(N * sizeof(T)) Pack { T item[N]; };
+
+template <int bytes> struct Word { using type = unsigned char; };
+template <> struct Word<2> { using type = unsigned short; };
+template <> struct Word<4> { using type = unsigned; };
+template <> struct Word<8> { using type = uint2; };
+template <> struct Word<16> { using type = uint4; };
+
+template <class T, int N> INLINE Pack<T, N> load_pack(const char* address) {
+    const auto word = *(const typename Word<N * sizeof(T)>::type*)address;
+    Pack<T, N> pack;
+    memcpy(&pack, &word, sizeof pack);
+    return pack;
+}
+
+template <class T, int N> INLINE void store_pack(char* address, Pack<T, N> pack) {
+    typename Word<sizeof pack>::type word;
+    memcpy(&word, &pack, sizeof pack);
+    *(decltype(word)*)address = word;
+}
+
+template <class T> INLINE T from_lane_above(T x, int distance) {
+    unsigned words[(sizeof x + 3) / 4] = {};
+    memcpy(words, &x, sizeof x);
+    for (unsigned& word : words) word = __shfl_down_sync(~0u, word, distance);
+    memcpy(&x, words, sizeof x);
+    return x;
+}
+
 template <class T, bool aligned> INLINE T load(const char* address) {
     if constexpr (aligned) return *(const T*)address;
     else { T x; memcpy(&x, address, sizeof x); return x; }
@@ -106,5 +136,18 @@ COMPLEX minimum(Complex<R> x, Complex<R> y) { return has_nan(x) || (!has_nan(y) 
 
 // A zero scalar gives zero and a unit scalar changes nothing, whatever infinities x holds.
 template <class T> INLINE T scale(T scalar, T x) {
-    return equals(scalar, 1) ? x : equals(scalar, 0) ? T(0) : multiply(scalar, x);
+    return is_complex<T> && equals(scalar, 1) ? x : equals(scalar, 0) ? T(0) : multiply(scalar, x);
 }
+
+// ---- A float as a sum of TF32 numbers
+
+INLINE float nearest_tf32(float x) { return __uint_as_float((__float_as_uint(x) + 0x1000) & ~0x1fffu); }
+
+INLINE float tf32_high(float x, bool keeps_specials) {
+    if (!isfinite(x)) return keeps_specials ? x + x : 0;
+    return fabsf(x) < 3e38f ? nearest_tf32(x) : __uint_as_float(__float_as_uint(x) & ~0x1fffu);
+}
+
+INLINE float tf32_scaled_low(float x) { return isfinite(x) ? (x - tf32_high(x, false)) * 0x1p10f : 0; }
+INLINE Complex<float> tf32_high(Complex<float> z, bool keeps) { return {tf32_high(z.re, keeps), tf32_high(z.im, keeps)}; }
+INLINE Complex<float> tf32_scaled_low(Complex<float> z) { return {tf32_scaled_low(z.re), tf32_scaled_low(z.im)}; }

@@ -1,5 +1,6 @@
 """The pieces of CUDA C++ that every kernel family shares. Only numbers and our own names reach the source."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, reduce
@@ -9,11 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorops.engines.candidate import DeclinedError
-from tensorops.problem import dtypes
 from tensorops.problem import formula as tree
 from tensorops.problem.dtypes import DType
 from tensorops.problem.formula import Apply, Constant, Load, Node, Reduce, Scale
-from tensorops.problem.operators import BinaryOperator, Operator, UnaryOperator
+from tensorops.problem.operators import BinaryOperator, Operator
 from tensorops.problem.problem import Problem
 
 _C_TYPES = {
@@ -85,7 +85,7 @@ struct Arguments {{
 
 
 def _definition(operator: Operator) -> str:
-    parameters = "T x" if isinstance(operator, UnaryOperator) else "T x, T y"
+    parameters = "T x, T y" if isinstance(operator, BinaryOperator) else "T x"
     return f"template <class T> INLINE auto op_{operator}({parameters}) {{ return {operator.cuda}; }}"
 
 
@@ -106,7 +106,7 @@ def expression(problem: Problem, node: Node, load: Callable[[int], str], total: 
             return total
         case Scale(scalar, (argument,)):
             return f"scale(convert<{c_type(dtype)}>(arguments.scalar[{scalar}]), {typed(argument, dtype)})"
-        case Apply(UnaryOperator() as operator, (argument,)):
+        case Apply(operator, (argument,)):
             return f"op_{operator}({expression(problem, argument, load, total)})"
     return reduce(lambda x, y: f"op_{node.operator}({x}, {y})", (typed(argument, dtype) for argument in node.arguments))
 
@@ -122,30 +122,41 @@ def identity(operator: BinaryOperator, dtype: DType) -> str:
     return f"{c_type(dtype)}({infinity}, {infinity})" if dtype.kind == "c" else f"{c_type(dtype)}({infinity})"
 
 
+class Digit(NamedTuple):
+    """One digit of a counter: it takes `size` values, each `step` further along `mode`."""
+
+    mode: int
+    size: int
+    step: int
+
+
+def counter_size(digits: Sequence[Digit]) -> int:
+    return math.prod(digit.size for digit in digits)
+
+
 class Indexing:
     """Index arithmetic with every extent and stride a constant, in 32 bits where that is enough."""
 
-    def __init__(self, problem: Problem) -> None:
-        self._problem = problem
+    def __init__(self, problem: Problem, largest_counter: int) -> None:
         reach = max(abs(end) for access in problem.tensors for end in problem.span(access))
-        counts = problem.volume(problem.kept_modes), problem.volume(problem.reduced_modes)
-        # Half the range is left for loop counters that overshoot.
-        narrow = max(reach // 2, *counts) < 2**30
-        self.index, self.offset, self._suffix = (
-            ("unsigned", "int", "") if narrow else ("unsigned long long", "long long", "ll")
-        )
+        # Counters and the offsets of ragged tiles overshoot, so half the range is left free.
+        self._suffix = "" if max(reach, largest_counter) < 2**30 else "ll"
+        index, offset = ("unsigned long long", "long long") if self._suffix else ("unsigned", "int")
+        self.declarations = f"using Index = {index};\nusing Offset = {offset};\n"
 
-    def offset_of(self, position: str, modes: Sequence[int], strides: Sequence[int]) -> str:
-        """The offset of the element at row-major `position` within `modes`."""
+    def offset(self, counter: str, digits: Sequence[Digit], strides: Sequence[int]) -> str:
+        """The sum of coordinate times stride, for a counter whose `digits` are given slowest first."""
         terms, below = [], 1
-        for mode in reversed(modes):
-            extent = self._problem.extents[mode]
-            if strides[mode]:
-                coordinate = position if below == 1 else f"{position} / {below}u{self._suffix}"
-                coordinate += "" if mode == modes[0] else f" % {extent}u{self._suffix}"
-                terms.append(f"({self.offset})({coordinate}) * {strides[mode]}{self._suffix}")
-            below *= extent
+        for place, (mode, count, step) in reversed(list(enumerate(digits))):
+            if strides[mode] and count > 1:
+                value = counter if below == 1 else f"{counter} / {below}u{self._suffix}"
+                value += f" % {count}u{self._suffix}" if place else ""
+                terms.append(f"Offset({value}) * {step * strides[mode]}{self._suffix}")
+            below *= count
         return " + ".join(terms) or "0"
+
+    def coordinate(self, counter: str, digits: Sequence[Digit], mode: int) -> str:
+        return self.offset(counter, digits, [int(other == mode) for other in range(1 + max(d.mode for d in digits))])
 
 
 def load_from(problem: Problem, index: int, address: str) -> str:
@@ -153,11 +164,9 @@ def load_from(problem: Problem, index: int, address: str) -> str:
     return f"load<{c_type(access.dtype)}, {int(access.is_regular)}>({address})"
 
 
-def store_to(problem: Problem, address: str, value: str) -> str:
-    stored = c_type(problem.output.dtype)
-    if problem.dtype in dtypes.HALVES or problem.output.dtype != problem.dtype_of(problem.formula):
-        value = f"convert<{stored}>({value})"
-    return f"store<{stored}, {int(problem.output.is_regular)}>({address}, {value});"
+def stored_value(problem: Problem, load: Callable[[int], str], total: str = "total") -> str:
+    """The whole formula, in the type of the output."""
+    return f"convert<{c_type(problem.output.dtype)}>({expression(problem, problem.formula, load, total)})"
 
 
 def lines(statements: Iterable[str], indent: int = 1) -> str:

@@ -1,0 +1,12 @@
+"""cudaDataType_t, which cuTENSOR and cuBLASLt share."""
+
+from tensorops.problem import dtypes
+
+TYPE_CODES = {
+    dtypes.FLOAT32: 0,
+    dtypes.FLOAT64: 1,
+    dtypes.FLOAT16: 2,
+    dtypes.COMPLEX64: 4,
+    dtypes.COMPLEX128: 5,
+    dtypes.BFLOAT16: 14,
+}

@@ -1,0 +1,63 @@
+"""The cuBLASLt engine: one strided batched GEMM, on the tensors themselves or on packed copies."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+
+from tensorops.engines.candidate import Candidate, DeclinedError, Request
+from tensorops.engines.gemm import cublaslt, split
+from tensorops.engines.gemm.matrices import Gemm, as_gemm, gemm_layouts
+from tensorops.engines.packing import Packing
+from tensorops.problem import dtypes
+from tensorops.problem.options import Engine, Precision
+from tensorops.problem.pairing import pairing_of
+from tensorops.problem.problem import Problem
+
+SMALLEST_POINTS = 2**24
+"""Below this, other engines launch faster. Naming the engine lifts it."""
+_RANKS = 2
+_LAYOUTS_OFFERED = 2
+
+
+def versions() -> dict[str, str]:
+    return {"cublaslt": cublaslt.version()}
+
+
+def candidates(problem: Problem, request: Request) -> list[Candidate]:
+    pairing = pairing_of(problem)
+    if pairing is None:
+        raise DeclinedError("it takes only sums over modes that both of two operands have")
+    if problem.dtype not in cublaslt.DTYPES:
+        raise DeclinedError(f"it has no {problem.dtype} arithmetic")
+    if math.prod(problem.extents) < SMALLEST_POINTS and request.options.engine is None:
+        raise DeclinedError("the problem is too small to gain from it")
+    single = dtypes.real_part(problem.dtype) == dtypes.FLOAT32
+    offered = list(_packed(problem, request, problem.dtype))
+    if single and request.options.precision is Precision.FULL:
+        double = dtypes.promote([problem.dtype, dtypes.FLOAT64])
+        if request.device.rates.matrix_flops[double] > request.device.rates.matrix_flops[problem.dtype]:
+            offered += _packed(problem, request, double)
+        with suppress(DeclinedError):
+            offered.append(split.candidate(problem, pairing, request))
+    if not offered:
+        raise DeclinedError("its copies need more workspace than is allowed, or its matrices are too large")
+    return offered
+
+
+def _packed(problem: Problem, request: Request, dtype: dtypes.DType) -> Iterator[Candidate]:
+    found = []
+    for number, targets in enumerate(gemm_layouts(problem, dtype)):
+        with suppress(DeclinedError):
+            packing = Packing(problem, targets, request)
+            gemm = as_gemm(packing.inner)
+            prefix = f"{'packed' if dtype == problem.dtype else 'widened'} {number},"
+            found.append([packing.around(_direct(gemm, packing.inner_request, rank), prefix) for rank in range(_RANKS)])
+    for ranked in sorted(found, key=lambda ranked: ranked[0].seconds)[:_LAYOUTS_OFFERED]:
+        yield from ranked
+
+
+def _direct(gemm: Gemm, request: Request, rank: int) -> Candidate:
+    tf32 = dtypes.real_part(gemm.dtype) == dtypes.FLOAT32 and request.options.reduced_precision
+    seconds = cublaslt.seconds(gemm, request.chip, tf32) * (1 + rank / 50)
+    return Candidate(Engine.GEMM, f"rank {rank}", seconds, partial(cublaslt.Matmul, gemm, request, rank, tf32))

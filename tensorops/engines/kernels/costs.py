@@ -1,0 +1,48 @@
+"""How NVIDIA's multiprocessors behave, as far as the kernels' cost models need to know."""
+
+import numpy as np
+
+from tensorops.problem import dtypes
+from tensorops.problem.problem import Problem
+from tensorops.runtime.device import Chip
+
+SECTOR, LINE = 32, 128
+THREADS_PER_MULTIPROCESSOR = 2048
+REGISTERS_PER_MULTIPROCESSOR = 65536
+ISSUE_PER_CYCLE = 3.0
+FIRST_LEVEL_BYTES = 2**16
+SECOND_LEVEL_BYTES_PER_CYCLE = 26
+MEMORY_LATENCY_CYCLES = 1000
+LAUNCH_SECONDS = 2.5e-6
+
+
+def overlapped(*seconds: float) -> float:
+    """The time of units that work side by side: that of the slowest, and more if others are nearly as slow."""
+    return sum(part**4 for part in seconds) ** 0.25
+
+
+def resident_blocks(threads: int, registers: float) -> int:
+    return max(
+        1, min(32, THREADS_PER_MULTIPROCESSOR // threads, int(REGISTERS_PER_MULTIPROCESSOR / threads / registers))
+    )
+
+
+def lines_touched(addresses: np.ndarray, width: int) -> float:
+    """The cycles that the first-level cache spends on one warp's access."""
+    return max(len(np.unique(addresses // LINE)), len(np.unique(addresses)) * width / LINE, width / 8)
+
+
+def bank_cycles(addresses: np.ndarray, width: int) -> int:
+    """The cycles that shared memory spends on one warp's access. It serves 128 bytes' worth of lanes at a time."""
+    width = max(width, 4)
+    lanes, cycles = LINE // width, 0
+    for start in range(0, len(addresses), lanes):
+        cycles += np.bincount(np.unique(addresses[start : start + lanes] // width) % lanes).max()
+    return int(cycles)
+
+
+def multiply_add_slots(problem: Problem, chip: Chip) -> float:
+    """The issue slots that one multiply-add takes outside the tensor cores."""
+    real = dtypes.real_part(dtypes.arithmetic(problem.dtype))
+    slowdown = chip.double_slowdown if real == dtypes.FLOAT64 else 2 if real.kind != "f" else 1
+    return slowdown * (5 if problem.dtype.kind == "c" else 1)

@@ -1,0 +1,285 @@
+"""Tilings of the tiled kernel that suit a problem, and what each should cost."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
+
+from tensorops.engines.kernels import costs
+from tensorops.engines.kernels.direct import WARP, WIDEST_ACCESS
+from tensorops.engines.kernels.tiled import BLOCK_COLUMNS, BLOCK_ROWS, TiledKernel, Tiling, depth_of
+from tensorops.problem import dtypes
+from tensorops.problem.formula import Product
+from tensorops.problem.pairing import Pairing
+from tensorops.problem.problem import Access, Problem
+from tensorops.problem.sizes import ceil_div, round_up
+from tensorops.runtime.device import Chip
+
+_SIDES = (16, 32, 48, 64, 96, 128, 192, 256, 512)
+_WARP_GRIDS = [(r, c) for r in range(1, 9) for c in range(1, 9) if r * c in (1, 2, 3, 4, 5, 6, 8)]
+_MOST_SUM_REGISTERS = 96
+_MOST_MODES_A_SIDE = 4
+_EXAMINED = 28
+_LEAST_STEPS_A_SPLIT = 4
+_RESERVED_SHARED_BYTES = 1024
+_WASTE_REACHING_MEMORY = 0.7
+_SHARE_OF_PEAK = {"PLAIN": 0.6, "NATIVE": 0.65, "SPLIT": 0.62}
+_SCHEDULERS = 4
+
+Blocks = dict[int, int]
+
+
+class Estimate(NamedTuple):
+    seconds: float
+    kernel: TiledKernel
+    resident: int
+    """Blocks on each multiprocessor."""
+    parts: tuple[float, ...] = ()
+
+
+@lru_cache(maxsize=16)
+def search(
+    problem: Problem, pairing: Pairing, method: str, chip: Chip, workspace_limit: int, wanted: str | None = None
+) -> list[Estimate]:
+    """Kernels with their estimated seconds, best first; or just the one named `wanted`."""
+    finder = _Search(problem, method, chip, workspace_limit)
+    if wanted is not None:
+        tiling = Tiling.named(wanted, problem, pairing)
+        return list(finder.estimates(tiling)) if tiling and finder.holds_sums(*tiling.blocks_per_warp) else []
+    outlines = sorted(
+        itertools.chain(finder.outlines(pairing), finder.outlines(pairing.transposed())), key=lambda pair: pair[0]
+    )
+    found = [estimate for _, outline in outlines[:_EXAMINED] for estimate in finder.completions(outline)]
+    return sorted(found, key=lambda estimate: estimate.seconds)
+
+
+def partial_problem(problem: Problem) -> Problem:
+    """The problem that each split solves: the bare sum, packed, in the type of the arithmetic."""
+    assert problem.product is not None
+    output = problem.packed(problem.output, dtypes.arithmetic(problem.dtype))
+    output = output._replace(alignment=math.gcd(output.alignment, problem.nbytes(output)))
+    return replace(problem, inputs=problem.inputs[:2], output=output, formula=Product(problem.product.factors).node)
+
+
+class _Search:
+    def __init__(self, problem: Problem, method: str, chip: Chip, workspace_limit: int) -> None:
+        self.problem, self.method, self.chip, self.workspace_limit = problem, method, chip, workspace_limit
+        self.size, self.depth = problem.dtype.itemsize, depth_of(problem.dtype)
+        self.sum_words = dtypes.arithmetic(problem.dtype).itemsize // 4
+        self.parts = 2 if problem.dtype.kind == "c" else 1
+        self.partial = partial_problem(problem)
+        real, flops = dtypes.real_part(problem.dtype), chip.rates.matrix_flops
+        if method == "PLAIN":
+            rate = chip.rates.plain_flops * _SHARE_OF_PEAK[method]
+        elif real == dtypes.FLOAT64:
+            rate = flops[real] * 0.9
+        else:
+            rate = (
+                flops[dtypes.FLOAT16]
+                / (1 if real in dtypes.HALVES else 6 if method == "SPLIT" else 2)
+                * _SHARE_OF_PEAK[method]
+            )
+        self.cycles_a_product = 2 * self.parts**2 * chip.clock * chip.multiprocessors / rate
+
+    # Boxes
+
+    def _waste(self, access: Access, block: Sequence[int]) -> float:
+        """Bytes moved for each one wanted. A run costs a little to start, and more if it ends within a sector."""
+        run, extents = access.dtype.itemsize, self.problem.extents
+        for mode in sorted(access.modes, key=lambda mode: abs(access.strides[mode])):
+            if abs(access.strides[mode]) == run:
+                run *= block[mode]
+                if block[mode] < extents[mode]:
+                    break
+        starts = (s * b for s, b, e in zip(access.strides, block, extents, strict=True) if abs(s) >= run and e > 1)
+        aligned = math.gcd(costs.SECTOR, run, *(s for s in access.strides if abs(s) >= run), *starts)
+        return 1 + (3 * costs.SECTOR - 2 * aligned) / run + (0.15 if aligned < WIDEST_ACCESS else 0)
+
+    def _side_options(self, modes: Sequence[int], holders: Sequence[Access], most: int) -> Iterator[Blocks]:
+        """Boxes over the modes that are fastest in either tensor, and over others only to make up the size."""
+        ranked = [sorted(modes, key=lambda mode: abs(access.strides[mode])) for access in holders]
+        chosen = list(dict.fromkeys(itertools.chain(*zip(*ranked, strict=True))))
+        extents, grain = self.problem.extents, max(1, WIDEST_ACCESS // self.size)
+
+        def extend(blocks: Blocks, room: int, rest: Sequence[int]) -> Iterator[Blocks]:
+            if not rest or room == 1:
+                yield blocks
+                return
+            extent = extents[rest[0]]
+            even = {ceil_div(extent, pieces) for pieces in range(ceil_div(extent, room), ceil_div(extent, room) + 2)}
+            sizes = {min(extent, room), *even, *(round_up(size, grain) for size in even)}
+            if len(blocks) < min(_MOST_MODES_A_SIDE, len(chosen) - 1):
+                sizes |= {n for n in (2, 4, 6, 8, 12, 16, 24, 32, 48, 64) if extent % n == 0 or n in (8, 16)} | {1}
+            for size in sizes:
+                if size <= min(room, extent):
+                    yield from extend(blocks | {rest[0]: size}, room // size, rest[1:])
+
+        return extend({}, most, chosen)
+
+    def _sides(self, modes: Sequence[int], holders: Sequence[Access], limits: Sequence[int], unit: int) -> list[Blocks]:
+        """For each limit on its size, the box that wastes least in padding, ragged edges and short runs."""
+        problem = self.problem
+        weights = [problem.nbytes(access) / sum(map(problem.nbytes, holders)) for access in holders]
+
+        def cost(blocks: Blocks, limit: int) -> float:
+            block = [blocks.get(mode, 1) if mode in modes else extent for mode, extent in enumerate(problem.extents)]
+            tiles = math.prod(ceil_div(problem.extents[mode], block[mode]) for mode in modes)
+            size = math.prod(blocks.values())
+            padding = tiles * (round_up(size, unit) + limit / 4) / problem.volume(modes)
+            return padding**0.5 * sum(
+                w * self._waste(access, block) for w, access in zip(weights, holders, strict=True)
+            )
+
+        best = (min(self._side_options(modes, holders, n), key=lambda blocks: cost(blocks, n)) for n in limits)
+        return list({tuple(sorted((m, n) for m, n in blocks.items() if n > 1)): blocks for blocks in best}.values())
+
+    def outlines(self, pairing: Pairing) -> Iterator[tuple[float, Tiling]]:
+        """Boxes and warps, under a rough estimate."""
+        problem = self.problem
+        left, right, output = problem.inputs[pairing.left], problem.inputs[pairing.right], problem.output
+        depths = sorted({max(self.depth, nbytes // self.size) for nbytes in (128, 192, 256, 512)} | {24})
+        all_rows = self._sides(pairing.rows, (left, output), _SIDES, BLOCK_ROWS)
+        all_columns = self._sides(pairing.columns, (right, output), (8, *_SIDES), BLOCK_COLUMNS)
+        all_inner = self._sides(pairing.inner, (left, right), depths, self.depth)
+        for rows, columns in itertools.product(all_rows, all_columns):
+            grids = self._warp_grids(math.prod(rows.values()), math.prod(columns.values()))
+            for inner, warps in itertools.product(all_inner, grids):
+                block = tuple((rows | columns | inner).get(mode, 1) for mode in range(len(problem.extents)))
+                tiling = Tiling(pairing, block, warps, stages=2, persistent=True)
+                if (seconds := self._rough_seconds(tiling)) < math.inf:
+                    yield seconds, tiling
+
+    def holds_sums(self, m: int, n: int) -> bool:
+        return 4 * m * n * self.sum_words <= _MOST_SUM_REGISTERS
+
+    def _warp_grids(self, rows: int, columns: int) -> list[tuple[int, int]]:
+        """The best grid with up to four warps, and the best with more."""
+        best: dict[bool, tuple[float, tuple[int, int]]] = {}
+        for grid in _WARP_GRIDS:
+            m, n = ceil_div(rows, BLOCK_ROWS * grid[0]), ceil_div(columns, BLOCK_COLUMNS * grid[1])
+            warps = math.prod(grid)
+            if self.holds_sums(m, n):
+                work = warps * (m * n + (2 * m + n) / 2) * (1 + 0.5 / warps) * (1.05 if warps % 4 else 1)
+                best[warps > 4] = min(best.get(warps > 4, (math.inf, grid)), (work, grid))
+        return [grid for _, grid in best.values()]
+
+    # Cost
+
+    def _registers(self, tiling: Tiling) -> int:
+        m, n = tiling.blocks_per_warp
+        fragments = (4 * m + 2 * n) * self.sum_words * (2 if self.method == "SPLIT" else 1)
+        return round_up(4 * m * n * self.sum_words + fragments + 44, 8)
+
+    def _resident(self, tiling: Tiling, shared_bytes: int) -> int:
+        by_memory = self.chip.shared_bytes // (shared_bytes + _RESERVED_SHARED_BYTES)
+        # Registers are handed out within each of the four schedulers.
+        by_registers = (
+            4 * (costs.REGISTERS_PER_MULTIPROCESSOR // 4 // WARP // self._registers(tiling)) * WARP // tiling.threads
+        )
+        return min(by_memory, by_registers, 16, costs.THREADS_PER_MULTIPROCESSOR // tiling.threads)
+
+    def _counts(self, tiling: Tiling) -> tuple[int, int]:
+        problem = self.problem
+        tiles, steps = (
+            math.prod(ceil_div(problem.extents[mode], tiling.block[mode]) for mode in modes)
+            for modes in (problem.kept_modes, problem.reduced_modes)
+        )
+        return tiles, steps
+
+    def _splits(self, tiling: Tiling, resident: int) -> int:
+        tiles, steps = self._counts(tiling)
+        affordable = self.workspace_limit // round_up(self.problem.nbytes(self.partial.output), 256)
+        splits = max(1, min(self.chip.multiprocessors * resident // tiles, steps // _LEAST_STEPS_A_SPLIT, affordable))
+        return ceil_div(steps, ceil_div(steps, splits))
+
+    def _rough_seconds(self, tiling: Tiling) -> float:
+        rows, columns, depth = map(tiling.size, tiling.pairing[2:5])
+        stage = (rows + columns) * (round_up(depth, self.depth) + 4) * self.size
+        resident = self._resident(tiling, 3 * stage + rows * columns * self.size // 2)
+        if not resident:
+            return math.inf
+        tiling = replace(tiling, stages=3, splits=self._splits(tiling, resident))
+        copying = (rows + columns) * depth * self.size / costs.LINE * 1.5
+        return costs.overlapped(
+            *self._parts(tiling, resident, copying, 3 * rows * columns * self.size / costs.LINE, copying)
+        )
+
+    def completions(self, outline: Tiling) -> Iterator[Estimate]:
+        problem, steps = self.problem, self._counts(outline)[1]
+        orders = (False, True) if 4 * problem.nbytes(problem.output) > problem.traffic else (False,)
+        follows_result = min(orders, key=lambda order: self._copying(replace(outline, follows_result=order)))
+        for persistent, stages in itertools.product((True, False), (2, 3, 4)):
+            if persistent or stages <= max(2, steps):
+                tiling = replace(outline, persistent=persistent, stages=stages, follows_result=follows_result)
+                if resident := self._resident(tiling, TiledKernel(problem, tiling, self.method).shared_bytes):
+                    yield from self.estimates(replace(tiling, splits=self._splits(tiling, resident)))
+
+    def estimates(self, tiling: Tiling) -> Iterator[Estimate]:
+        """One, unless the tiling does not fit a multiprocessor."""
+        kernel = TiledKernel(self.partial if tiling.splits > 1 else self.problem, tiling, self.method)
+        if resident := self._resident(tiling, kernel.shared_bytes):
+            loads = list(zip(kernel.loaders, kernel.reloads, strict=True))
+            copying = sum(loader.cycles * share for loader, share in loads)
+            copies = sum(loader.turns * share for loader, share in loads) * tiling.threads / WARP
+            parts = self._parts(tiling, resident, copying, kernel.staging[0], copies, kernel.reloads)
+            seconds = costs.overlapped(*parts) + costs.LAUNCH_SECONDS * (1.5 if tiling.splits == 1 else 3)
+            yield Estimate(seconds, kernel, resident, parts)
+
+    def _copying(self, tiling: Tiling) -> float:
+        kernel = TiledKernel(self.problem, tiling, self.method)
+        loading = sum(loader.cycles * share for loader, share in zip(kernel.loaders, kernel.reloads, strict=True))
+        return kernel.steps * loading + kernel.staging[0]
+
+    def _parts(
+        self,
+        tiling: Tiling,
+        resident: int,
+        copying: float,
+        staging: float,
+        copies: float,
+        reloads: Sequence[float] = (1, 1),
+    ) -> tuple[float, ...]:
+        """The seconds that each unit is busy. `copying` and `staging` are cycles of the first-level cache."""
+        problem, chip, pairing = self.problem, self.chip, tiling.pairing
+        (m, n), warps = tiling.blocks_per_warp, math.prod(tiling.warps)
+        tiles, steps = self._counts(tiling)
+        steps, work = ceil_div(steps, tiling.splits), tiles * tiling.splits
+        advances = ceil_div(tiling.size(pairing.inner), self.depth)
+        wastes = [self._waste(access, tiling.block) for access in problem.tensors]
+        tile_bytes = [tiling.size(a.modes) * a.dtype.itemsize * w for a, w in zip(problem.tensors, wastes, strict=True)]
+
+        # Cycles for one tile.
+        tensor = steps * advances * warps * m * n * BLOCK_ROWS * BLOCK_COLUMNS * self.depth * self.cycles_a_product
+        fragments, split = 4 * m + 2 * n, self.method == "SPLIT"
+        per_advance = (m + n if self.size == 2 else fragments * (1 + 5 * split * self.parts)) + m * n * (
+            3 * self.parts**2 + 4 * self.parts if split else self.parts**2
+        )
+        issue = steps * (warps * (advances * (per_advance + 4) + 40) + 4 * copies) + warps * (
+            12 * m * n * self.parts + 60
+        )
+        first_level = steps * (advances * warps * fragments * max(1, self.size / 4) + copying) + staging
+        loaded = sum(tile_bytes[index] * share for index, share in zip(pairing[:2], reloads, strict=True))
+        second_level = (steps * loaded + sum(tile_bytes[2:])) / costs.SECOND_LEVEL_BYTES_PER_CYCLE
+        waiting = steps * costs.MEMORY_LATENCY_CYCLES / (tiling.stages - 1)
+        waiting += 0 if tiling.persistent else 2 * costs.MEMORY_LATENCY_CYCLES
+        alone = 2.5 * issue / warps + max(tensor * 4 / min(warps, 4) / 2, first_level / 2) + 100 * steps
+
+        share = ceil_div(work, chip.multiprocessors) / chip.clock
+        uneven = round_up(warps * resident, _SCHEDULERS) / (warps * resident)
+        rounds = ceil_div(work, chip.multiprocessors * resident) / chip.clock
+        memory = sum(
+            problem.nbytes(a) * (1 + (w - 1) * _WASTE_REACHING_MEMORY)
+            for a, w in zip(problem.tensors, wastes, strict=True)
+        )
+        memory += 2 * (tiling.splits > 1) * tiling.splits * problem.nbytes(self.partial.output)
+        return (
+            memory / chip.rates.bytes_per_second,
+            share * tensor * uneven,
+            share * issue * uneven / costs.ISSUE_PER_CYCLE,
+            share * first_level,
+            share * second_level,
+            rounds * waiting,
+            rounds * alone,
+        )

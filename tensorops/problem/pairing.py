@@ -1,0 +1,36 @@
+"""A contraction of two operands, seen as a batch of matrix products."""
+
+from typing import NamedTuple
+
+from tensorops.problem.operators import UnaryOperator
+from tensorops.problem.problem import Problem
+
+
+class Pairing(NamedTuple):
+    """result[rows, columns] = sum over inner of left[rows, inner] * right[inner, columns], for each batch index."""
+
+    left: int
+    right: int
+    rows: tuple[int, ...]
+    columns: tuple[int, ...]
+    inner: tuple[int, ...]
+    batch: tuple[int, ...]
+
+    def transposed(self) -> "Pairing":
+        return Pairing(self.right, self.left, self.columns, self.rows, self.inner, self.batch)
+
+
+def pairing_of(problem: Problem) -> Pairing | None:
+    """None unless two operands, at most conjugated, are summed over modes that both have."""
+    product = problem.product
+    if not product or len(product.factors) != 2 or not problem.reduced_modes:
+        return None
+    left, right = (problem.inputs[factor.operand].strides for factor in product.factors)
+    if any(factor.operator not in (UnaryOperator.IDENTITY, UnaryOperator.CONJ) for factor in product.factors):
+        return None
+    if not all(left[mode] and right[mode] for mode in problem.reduced_modes):
+        return None
+    rows = tuple(mode for mode in problem.kept_modes if left[mode] and not right[mode])
+    columns = tuple(mode for mode in problem.kept_modes if right[mode] and not left[mode])
+    batch = tuple(mode for mode in problem.kept_modes if mode not in rows and mode not in columns)
+    return Pairing(0, 1, rows, columns, tuple(problem.reduced_modes), batch)
