@@ -34,7 +34,8 @@ def run(arguments: Namespace) -> dict:
         for suite in (name for name in arguments.suites if name in suites.NAMES):
             listed, rows = suites.load(suite, arguments.only), []
             print(
-                f"\n{suite}, {dtype}: milliseconds. Ceilings {bandwidth / 1e9:,.0f} GB/s, {rate / 1e9:,.0f} G multiply-adds/s"
+                f"\n{suite}, {dtype}: milliseconds. "
+                f"Ceilings {bandwidth / 1e9:,.0f} GB/s, {rate / 1e9:,.0f} G multiply-adds/s"
             )
             for full in listed:
                 if time.monotonic() > deadline:

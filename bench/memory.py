@@ -44,6 +44,7 @@ def run(device: str, cycles: int) -> list[dict]:
             {"cycles": checkpoint * (cycles // CHECKPOINTS)} | {side: now[side] - start[side] for side in now}
         )
         print(
-            f"=> {growth[-1]['cycles']:7,} cycles: host {growth[-1]['host'] // 1024}, device {growth[-1]['device'] // 1024}"
+            f"=> {growth[-1]['cycles']:7,} cycles: "
+            f"host {growth[-1]['host'] // 1024}, device {growth[-1]['device'] // 1024}"
         )
     return growth

@@ -1,5 +1,10 @@
 """What can be checked of the GPU engines without a GPU: their sources compile, and their choices are sound."""
 
+import operator
+import os
+from functools import partial
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -7,15 +12,17 @@ import tensorops as to
 from tensorops.network.schedule import Schedule
 from tensorops.problem.options import Options
 from tests.support import cases
-from tests.support.oracle import ALL_TYPES
+from tests.support.oracle import ALL_TYPES, INEXACT
 
 pytest.importorskip("cuda.bindings.nvrtc")
 pytest.importorskip("nvmath.bindings.cutensor")
 
 from tensorops.engines.candidate import DeclinedError
 from tensorops.engines.cutensor.lowering import Kind, lower
-from tensorops.engines.kernels import direct, direct_search
+from tensorops.engines.gemm.matrices import gemm_layouts
+from tensorops.engines.kernels import compiler, direct, direct_search, tiled, tiled_search
 from tensorops.engines.kernels.compiler import compile_source
+from tensorops.problem.pairing import pairing_of
 from tensorops.runtime.device import Chip
 
 HOPPER = Chip.describe(
@@ -66,6 +73,49 @@ def test_reductions_and_casts_compile(dtype):
     assert_compiles(to.Contraction("ij,jk", *odd), architecture=75)
 
 
+def skinny(dtype):
+    specs = to.TensorSpec((50, 33, 40, 48), dtype), to.TensorSpec((24, 33), dtype)
+    return problem_of(to.Contraction("akbc,jk->cjba", *specs))
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("dtype", INEXACT, ids=str)
+def test_the_tiled_kernel_compiles(dtype, architecture):
+    problem, method = skinny(dtype), "SPLIT" if dtype in ("float32", "complex64") else "NATIVE"
+    best = tiled_search.search(problem, pairing_of(problem), method, HOPPER, 2**30)[0]
+    assert compile_source(tiled.generate(best.layout, 132, best.resident).source, architecture).startswith(b"\x7fELF")
+
+
+def test_a_tiling_is_rebuilt_from_its_name_only_if_the_problem_can_have_it():
+    problem = skinny("float64")
+    search = partial(tiled_search.search, problem, pairing_of(problem), "NATIVE", HOPPER, 2**30)
+    for estimate in search()[:5]:
+        assert [found.layout.tiling for found in search(estimate.layout.tiling.name)] == [estimate.layout.tiling]
+    for block in ["999x1x1x1x8", "8x8", "0x24x1x8x8", "48x24x40x50x33"]:
+        assert search(f"tiled {block}, rows from 0, 2x2 warps, 2 stages") == []
+
+
+def test_binaries_are_cached_on_disk_and_a_damaged_one_is_compiled_again(monkeypatch):
+    source = source_of(to.Permutation("ij->ji", SQUARE))
+    binary = compiler.binary_for(source, 90)
+    (entry,) = Path(os.environ["TENSOROPS_CACHE_DIR"]).glob("kernels/*")
+    entry.write_bytes(entry.read_bytes()[:-9])
+    assert compiler.binary_for(source, 90) == binary
+    monkeypatch.delattr(compiler, "compile_source")
+    assert compiler.binary_for(source, 90) == binary
+
+
+@pytest.mark.parametrize(("expr", "copies"), [("li,klj->kji", 0), ("lik,jkl->ji", 1), ("njmi,mknl->lkji", 2)])
+def test_the_gemm_engine_packs_no_more_than_it_must(expr, copies):
+    problem = problem_of(
+        to.Contraction(expr, *(to.TensorSpec((8,) * len(t), "float64") for t in expr.split("->")[0].split(",")))
+    )
+    assert (
+        min(sum(map(operator.ne, layouts, problem.tensors)) for layouts in gemm_layouts(problem, problem.dtype))
+        == copies
+    )
+
+
 def test_labels_never_reach_the_source():
     spec = to.TensorSpec((4, 5), "int32")
     assert source_of(to.Permutation(spec, ["*/ evil", "λ"], ["λ", "*/ evil"])) == source_of(
@@ -88,7 +138,8 @@ SQUARE, HALF = np.ones((8, 8)), np.ones((8, 8), "float16")
     [
         (lambda: to.Contraction("ij,jk", SQUARE, SQUARE), Kind.CONTRACTION),
         (lambda: to.Contraction("ij->ji", SQUARE, dtype="float32"), Kind.PERMUTATION),
-        (lambda: to.Reduction("ii->", SQUARE, op="max", op_a="exp"), Kind.REDUCTION),
+        (lambda: to.Reduction("ii->", SQUARE, op="max"), Kind.REDUCTION),
+        (lambda: to.Reduction("ij->", SQUARE, op="min", op_a="soft_sign"), "no operator but conj"),
         (lambda: to.ElementwiseBinary("ij,j", SQUARE, SQUARE[0]), Kind.BINARY),
         (lambda: to.ElementwiseTrinary("ij,ji,j->ij", SQUARE, SQUARE, SQUARE[0], nest="right"), Kind.TRINARY),
         (lambda: to.Contraction("ij,jk", SQUARE[::-1], SQUARE), "operand 0 has a negative stride"),
@@ -97,7 +148,7 @@ SQUARE, HALF = np.ones((8, 8)), np.ones((8, 8), "float16")
         (lambda: to.Permutation("ij", SQUARE, op_a="sigmoid"), "rounds small results to zero"),
         (lambda: to.Permutation("ij", SQUARE + 0j, op_a="exp"), "no complex exp"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_what_cutensor_takes_and_declines(make, outcome):
     if isinstance(outcome, Kind):

@@ -117,7 +117,8 @@ def test_incremental_tunes_once_a_problem_has_cost_as_much_as_tuning(backend):
             operation.execute(a, b)
         assert calls > 1
         assert "the cost model" in str(operation.explain())
-        operation.execute(a, b)
+        for _ in range(2):
+            operation.execute(a, b)
         operation._book.promotion.result()
         np.testing.assert_allclose(backend.get(operation.execute(a, b)), np.einsum(EXPR, A, B))
         assert "timing" in str(operation.explain())

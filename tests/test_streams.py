@@ -16,7 +16,9 @@ pytestmark = pytest.mark.gpu
 rng = np.random.default_rng(0)
 A, B = rng.random((200, 300)), rng.random((300, 100))
 
-_WAIT = 'extern "C" __global__ void hold(volatile int* open) { for (int n = 0; n < 10000000 && !*open; n++) __nanosleep(1000); }'
+_WAIT = """extern "C" __global__ void hold(volatile int* open) {
+    for (int n = 0; n < 10000000 && !*open; n++) __nanosleep(1000);
+}"""
 
 
 @pytest.fixture
@@ -278,3 +280,30 @@ def test_running_out_of_memory_leaves_the_operation_usable(cp, planned):
     ):
         operation.execute(a, b)
     np.testing.assert_allclose(operation.execute(a, b).get(), A @ B)
+
+
+def test_a_repeated_call_still_sees_every_change(cp):
+    a, b, other = (cp.asarray(rng.random((16, 16))) for _ in range(3))
+    stream, late = cp.cuda.Stream(non_blocking=True), cp.asarray(np.zeros((16, 16)))
+    with to.Contraction("ij,jk", a, b) as operation:
+        for left, alpha in [
+            (a, 1),
+            (a, 1),
+            (other, 1),
+            (a.T, 1),
+            (a.T, 1),
+            (a, 1),
+            (a, 2),
+            (a, 2),
+            (a[::-1], 2),
+            (a, 1),
+        ]:
+            np.testing.assert_allclose(operation.execute(left, b, alpha=alpha).get(), alpha * left.get() @ b.get())
+        with pytest.raises(TypeError, match="is complex"):
+            operation.execute(a, b, alpha=1 + 0j)
+        with stream, held(cp, stream):
+            copy_on(stream, a, late)
+            result = operation.execute(late, b)
+        np.testing.assert_allclose(result.get(), a.get() @ b.get())
+    with pytest.raises(to.TensorOpsError, match="is closed"):
+        operation.execute(a, b)

@@ -12,10 +12,11 @@ pytestmark = pytest.mark.gpu
 # Rows, columns and terms; and the engine whose candidates must include that name.
 SHAPES = [
     ((700, 300, 8), "kernels", "tiled"),
+    ((2000, 900, 40), "kernels", "tiled"),
     ((900, 200, 100), "kernels", "tiled"),
     ((16, 24, 1_000_000), "kernels", "tiled"),
-    ((1701, 1603, 1031), "gemm", "split"),
-    ((1700, 1600, 9000), "gemm", "split"),
+    ((3001, 2903, 2051), "gemm", "split"),
+    ((3000, 3000, 9000), "gemm", "split"),
 ]
 
 
@@ -60,7 +61,7 @@ def test_the_error_is_at_most_twice_that_of_cublas(shape, engine, name, draw, dt
         assert error(result) <= allowed, explanation
 
 
-@pytest.mark.parametrize(("shape", "engine", "name"), SHAPES[1:4], ids=str)
+@pytest.mark.parametrize(("shape", "engine", "name"), SHAPES[2:5], ids=str)
 def test_infinities_nans_and_the_ends_of_the_range(shape, engine, name):
     import cupy
 

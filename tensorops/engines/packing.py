@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tensorops.engines.candidate import Candidate, DeclinedError, Request
 from tensorops.engines.chain import Buffer, Chain, Link, Place
 from tensorops.engines.offers import Offers
+from tensorops.problem import dtypes
 from tensorops.problem.formula import Factor
 from tensorops.problem.layout import FULL_ALIGNMENT
 from tensorops.problem.operators import UnaryOperator
@@ -50,7 +51,7 @@ class Packing:
         self._problem, self._request, self.buffer_bytes = problem, request, 0
         self._before: list[tuple[Problem, tuple[Place, ...]]] = []
         self._after: list[tuple[Problem, tuple[Place, ...]]] = []
-        product, self._dtype = problem.product, targets[-1].dtype
+        product = problem.product
         given = [_Tensor(problem.tensors[position], position) for position in (0, 1, len(problem.inputs))]
         tensors = [old if old.access == new else self._buffer(new) for old, new in zip(given, targets, strict=True)]
         self._before += [self._copy(old, new) for old, new in zip(given[:2], tensors, strict=False) if old != new]
@@ -65,7 +66,7 @@ class Packing:
             product = product._replace(addend=Factor(addend.operand))
         (*inputs, output), self._places = zip(*tensors, strict=True)
         self.inner = canonical(
-            Problem(problem.extents, problem.kept, tuple(inputs), output, product.node, output.dtype)
+            Problem(problem.extents, problem.kept, tuple(inputs), output, product.node, inputs[0].dtype)
         )
         check_affordable(self.buffer_bytes, request)
         self.inner_request = replace(request, workspace_limit=request.workspace_limit - self.buffer_bytes)
@@ -78,8 +79,8 @@ class Packing:
     def _copy(
         self, source: _Tensor, target: _Tensor, operator: UnaryOperator = UnaryOperator.IDENTITY
     ) -> tuple[Problem, tuple[Place, ...]]:
-        problem = self._problem
-        copy = copy_problem(problem.extents, source.access, target.access, self._dtype, operator)
+        dtype = dtypes.promote([source.access.dtype, target.access.dtype])
+        copy = copy_problem(self._problem.extents, source.access, target.access, dtype, operator)
         return copy, (source.place, target.place)
 
     def around(self, inner: Candidate, prefix: str = "packed") -> Candidate:

@@ -46,6 +46,8 @@ class Contraction(Operation):
         self, *operands: Any, alpha: Any = 1, beta: Any = 0, c: Any = None, out: Any = None, stream: Any = None
     ) -> Any:
         """With `beta` and no `c`, C is `out`. With beta = 0, C is not read."""
+        if type(beta) is int and not beta and len(operands) == len(self._statement.operands):
+            return self._execute((operands, (alpha,)), out, stream)  # The same, in less time.
         return self._execute(self._arguments(*operands, alpha=alpha, beta=beta, c=c, out=out), out, stream)
 
     def _arguments(self, *operands: Any, alpha: Any = 1, beta: Any = 0, c: Any = None, out: Any) -> Arguments:

@@ -62,7 +62,10 @@ def elementwise_binary(
 def elementwise_trinary(
     *operands: Any, alpha: Any = 1, beta: Any = 1, gamma: Any = 1, out: Any = None, stream: Any = None, **keywords: Any
 ) -> Any:
-    """op_abc(op_ab(alpha * a, beta * b), gamma * c), as `elementwise_trinary(expr, a, b, c)`. See `ElementwiseTrinary`."""
+    """op_abc(op_ab(alpha * a, beta * b), gamma * c), as `elementwise_trinary(expr, a, b, c)`.
+
+    See `ElementwiseTrinary`.
+    """
     return _run(ElementwiseTrinary, operands, (alpha, beta, gamma), out, stream, keywords)
 
 

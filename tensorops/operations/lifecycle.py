@@ -1,6 +1,7 @@
 """The one lifecycle of all five operations: build, plan, execute, close."""
 
 import logging
+import math
 import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import Any, ClassVar, Self
 from tensorops.operations import plan_file
 from tensorops.operations.bound import BoundCall
 from tensorops.operations.explanation import Explanation, explain
+from tensorops.operations.express import ExpressLane
 from tensorops.operations.plan_book import Page, PlanBook
 from tensorops.operations.statement import Statement
 from tensorops.planning import store
@@ -42,6 +44,7 @@ class Operation:
         self._activity = Activity()
         self._bound: weakref.WeakSet[BoundCall] = weakref.WeakSet()
         self._notes: list[str] = []
+        self._express: ExpressLane | None = None
         self._ready_scalars = {"b": (), "i": (int,), "u": (int,)}.get(statement.task.scalar_dtype.kind, (int, float))
 
     def __repr__(self) -> str:
@@ -104,10 +107,26 @@ class Operation:
 
     def _execute(self, arguments: Arguments, out: Any, stream: Any) -> Any:
         try:
-            return self._run(self._accept(Call(arguments[0], out), arguments[1]), stream)
+            lane = self._express
+            if lane and out is None and stream is None and lane.page is self._book.last_used:
+                with self._activity:
+                    if (result := lane.try_run(arguments[0], arguments[1])) is not None:
+                        return result
+            call = self._accept(Call(arguments[0], out), arguments[1])
+            result = self._run(call, stream)
+            if out is None and stream is None:
+                self._open_express_lane(call)
+            return result
         except TensorOpsError as error:  # Not `concerning`, which would cost a tenth of a small call.
             error.concerning(self._expression)
             raise
+
+    def _open_express_lane(self, call: Call) -> None:
+        """After a call on the default stream, which has left the marker that `synchronize` and `close` wait on."""
+        page, device = self._book.shortcuts.get((call.layouts[:-1], None)), self._device
+        plain = device.name != HOST and not self._statement.options.blocking and 0 in self._activity.markers
+        if plain and page and page.calls_until_tuning == math.inf and not page.plan.executable.workspace_bytes:
+            self._express = ExpressLane(device, page, call)
 
     async def execute_async(self, *args: Any, out: Any = None, stream: Any = None, **kwargs: Any) -> Any:
         """`execute`, returning once the result is complete. The event loop runs meanwhile.
@@ -232,6 +251,7 @@ class Operation:
                 bound._close()
             self._device.release_finished()
         finally:
+            self._express = None
             self._book.clear()
 
     async def aclose(self) -> None:

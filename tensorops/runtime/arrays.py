@@ -227,7 +227,7 @@ class Call:
 
     def storages(self) -> list[object]:
         """For holding the memory beyond the call."""
-        return [_BY_TYPE[type(array)].storage(array) if array is not None else None for array in self.arrays]
+        return [(library_of(array) or NUMPY).storage(array) for array in self.arrays]
 
     def library_on(self, gpu: str) -> Library:
         """Whose pool and streams serve this call on a GPU: its arrays' own, so that two pools do not compete."""

@@ -2,12 +2,15 @@
 
 import math
 from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any, NamedTuple
 
 import cupy
 
-from tensorops.problem.layout import Layout, alignment_of
+from tensorops.problem.layout import FULL_ALIGNMENT, Layout, alignment_of
 from tensorops.runtime.arrays import LayoutFields, Library
+
+_device_name = cache("cuda:{}".format)
 
 
 class _ForeignStream(NamedTuple):
@@ -23,7 +26,8 @@ class _CuPy(Library):
     def describe(self, array: Any) -> tuple[LayoutFields, int]:
         data = array.data
         pointer = data.ptr
-        return (array.shape, array.strides, array.dtype, f"cuda:{data.device_id}", alignment_of(pointer), ()), pointer
+        alignment = alignment_of(pointer) if pointer % FULL_ALIGNMENT else FULL_ALIGNMENT
+        return (array.shape, array.strides, array.dtype, _device_name(data.device_id), alignment, ()), pointer
 
     def empty(self, layout: Layout) -> tuple[Any, int]:
         shape, strides, dtype, _, _, _ = layout

@@ -14,7 +14,7 @@ from tensorops.runtime.streams import Event
 
 
 def run_with_transfers(gpu: Gpu, call: Call, stream: Any, run: Callable[[Call, Any], object]) -> Any:
-    """Upload the host inputs, `run` the call that results, and return the result, downloaded if it belongs on the host."""
+    """Upload the host inputs, `run` the call, and return the result, downloaded if it belongs on the host."""
     layouts = [Layout(*fields) for fields in call.layouts]
     result = layouts[-1] if call.has_result else call.result_layout
     on_gpu = [layout.device == gpu.name for layout in layouts]

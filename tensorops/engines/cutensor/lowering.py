@@ -122,10 +122,12 @@ def _lower_sum(problem: Problem, product: Product, options: Options) -> Lowered:
     ):
         raise DeclinedError(f"it keeps the partial results of a reduction in {problem.dtype}")
     operands, compute = (*factors, addend), _compute(problem.dtype)
+    if any(factor.operator not in _LINEAR for factor in factors):
+        raise DeclinedError("under a reduction, it is right with no operator but conj")
     if len(factors) == 1:
         return Lowered(Kind.REDUCTION, problem.extents, operands, problem.output, (product.reduction,), compute)
-    if any(factor.operator not in _LINEAR for factor in factors) or addend.operator is not UnaryOperator.IDENTITY:
-        raise DeclinedError("its contractions apply no operator but conj to the factors")
+    if addend.operator is not UnaryOperator.IDENTITY:
+        raise DeclinedError("its contractions apply no operator to C")
     compute = _REDUCED_COMPUTE.get(problem.dtype, {}).get(options.precision, compute)
     return Lowered(Kind.CONTRACTION, problem.extents, operands, problem.output, (), compute)
 

@@ -77,9 +77,7 @@ class Matmul:
         return operation
 
     def _describe(self, matrix: Matrix) -> int:
-        layout = cublasLt.matrix_layout_create(
-            TYPE_CODES[self._gemm.dtype], matrix.rows, matrix.columns, matrix.leading
-        )
+        layout = cublasLt.matrix_layout_create(TYPE_CODES[matrix.dtype], matrix.rows, matrix.columns, matrix.leading)
         release_with(self, cublasLt.matrix_layout_destroy, layout)
         _set(cublasLt.matrix_layout_set_attribute, layout, _Layout.BATCH_COUNT, np.int32(self._gemm.batch))
         _set(cublasLt.matrix_layout_set_attribute, layout, _Layout.STRIDED_BATCH_OFFSET, np.int64(matrix.batch_stride))

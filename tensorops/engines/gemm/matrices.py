@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tensorops.engines.candidate import DeclinedError
-from tensorops.problem.dtypes import DType
+from tensorops.problem.dtypes import DType, arithmetic
 from tensorops.problem.operators import UnaryOperator
 from tensorops.problem.pairing import pairing_of
 from tensorops.problem.problem import Access, Problem, fusable_runs
@@ -25,6 +25,7 @@ class Matrix(NamedTuple):
     leading: int
     batch_stride: int
     alignment: int
+    dtype: DType
     transposed: bool = False
     conjugated: bool = False
 
@@ -69,7 +70,7 @@ def as_gemm(problem: Problem) -> Gemm:
                         min(other.alignment for other in problem.tensors[2:]) if index >= 2 else access.alignment
                     )
                     shape = problem.volume(first), problem.volume(second)
-                    return Matrix(*shape, leading, batch_stride, alignment, transposed, conjugated)
+                    return Matrix(*shape, leading, batch_stride, alignment, access.dtype, transposed, conjugated)
         raise DeclinedError("BLAS cannot address one of the tensors")
 
     return Gemm(
@@ -105,18 +106,20 @@ def gemm_layouts(problem: Problem, dtype: DType) -> Iterator[tuple[Access, ...]]
         access: Access, batch: Sequence[int], sides: Sequence[Sequence[int]], contiguous: Sequence[int] | None
     ) -> Access:
         """`contiguous` is the side that must be so, if one must."""
+        # cuBLASLt may round a half-precision product before it adds C.
+        stored = arithmetic(dtype) if access is d and product.addend else dtype
         batch = batch if access is d or any(access.strides[mode] for mode in batch) else ()
         runs = all(len(fusable_runs(modes, problem.extents, [access.strides])) <= 1 for modes in (batch, *sides))
         ways = [(down, across) for down, across in (sides, sides[::-1]) if contiguous in (None, down)]
         addressable = any(_leading(problem, access, *way) for way in ways) and min(access.strides) >= 0
         # Tensor cores need each column of a half-precision matrix to be aligned.
-        aligned = dtype.itemsize > 2 or all(
+        aligned = stored.itemsize > 2 or all(
             s % _LINE_ALIGNMENT == 0 for s in (access.alignment, *_outer_strides(access, batch, sides))
         )
-        if access.dtype == dtype and runs and addressable and aligned:
+        if access.dtype == stored and runs and addressable and aligned:
             return access
         down, across = min(ways, key=lambda way: min((abs(access.strides[mode]) for mode in way[0]), default=2**63))
-        return _padded_access(problem, dtype, (batch, across, down))
+        return _padded_access(problem, stored, (batch, across, down))
 
     conjugated = [factor.operator is UnaryOperator.CONJ for factor in product.factors]
     found: dict[tuple[Access, ...], None] = {}
@@ -132,7 +135,7 @@ def gemm_layouts(problem: Problem, dtype: DType) -> Iterator[tuple[Access, ...]]
             groupings += [(columns[:n], rows, columns[n:]) for n in range(1, len(columns))]
         for group, down, across in groupings:
             result = target(d, group, (down, across), None)
-            swapped = bool(across) and result.strides[across[-1]] == dtype.itemsize
+            swapped = bool(across) and result.strides[across[-1]] == result.dtype.itemsize
             # BLAS conjugates only what it transposes.
             left = target(a, group, (down, inner), (down if swapped else inner) if conjugated[0] else None)
             right = target(b, group, (across, inner), (inner if swapped else across) if conjugated[1] else None)

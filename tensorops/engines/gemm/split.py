@@ -24,13 +24,13 @@ from tensorops.problem.operators import Operator
 from tensorops.problem.options import Engine
 from tensorops.problem.pairing import Pairing
 from tensorops.problem.problem import Access, Problem, canonical, copy_problem, finishing_problem
-from tensorops.problem.sizes import ceil_div, round_up
+from tensorops.problem.sizes import round_up
 
 _LOW_SCALE = 2.0**10
 """Keeps the low parts of tiny numbers clear of TF32's coarse subnormals. The kernels' prelude uses it too."""
-_SHORTEST_SUM = 1024
+_SHORTEST_SUM = 2048
 _SHORTEST_SIDE = 128
-_FULL_TILE = 128 * 128
+_RESULTS_PER_MULTIPROCESSOR = 4 * 128 * 128
 _GRAIN = 64
 """Floats. Every row starts at a multiple of this, as the fastest kernels want."""
 _PACKING_SLOWDOWN = 1.3
@@ -54,7 +54,7 @@ def candidate(problem: Problem, pairing: Pairing, request: Request) -> Candidate
         problem.volume(pairing.inner) < _SHORTEST_SUM
         or min(problem.volume(pairing.rows), problem.volume(pairing.columns)) < _SHORTEST_SIDE
         # With fewer results, cuBLAS splits its own sums and is more accurate than the ranges allow for.
-        or problem.volume(problem.kept_modes) < request.chip.multiprocessors * _FULL_TILE
+        or problem.volume(problem.kept_modes) < request.chip.multiprocessors * _RESULTS_PER_MULTIPROCESSOR
     ):
         raise DeclinedError("the problem is too small to split")
     plan = _Split(problem, pairing.transposed() if problem.kept - 1 in pairing.columns else pairing)
@@ -116,13 +116,15 @@ class _Split:
 
     def _gemm(self, terms: int) -> Gemm:
         rows, columns, pitch, alignment = self._rows, self._columns, self._pitch, _GRAIN * FLOAT32.itemsize
-        a = Matrix(terms, rows, pitch, rows * pitch, alignment, transposed=True)
-        b = Matrix(terms, columns, pitch, columns * pitch, alignment)
-        return Gemm(FLOAT32, a, b, Matrix(rows, columns, rows, rows * columns, alignment), terms, self._batch, False)
+        a = Matrix(terms, rows, pitch, rows * pitch, alignment, FLOAT32, transposed=True)
+        b = Matrix(terms, columns, pitch, columns * pitch, alignment, FLOAT32)
+        return Gemm(
+            FLOAT32, a, b, Matrix(rows, columns, rows, rows * columns, alignment, FLOAT32), terms, self._batch, False
+        )
 
     def _ranges(self) -> list[tuple[int, int]]:
         # The bias of a range grows with its length, and SGEMM's error with the root of the whole sum's.
-        length = round_up(ceil_div(self._pitch, ceil_div(self._pitch, int(6 * math.sqrt(self._terms)))), _GRAIN)
+        length = round_up(int(4 * math.sqrt(self._terms)), _GRAIN)
         return [(start, min(length, self._pitch - start)) for start in range(0, self._pitch, length)]
 
     def seconds(self, request: Request) -> float:

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from tensorops.engines.candidate import Candidate, Request
 from tensorops.engines.chain import Buffer, Chain, Link
-from tensorops.engines.kernels import compiler, direct, direct_search, tiled_search
+from tensorops.engines.kernels import compiler, direct, direct_search, tiled, tiled_search
 from tensorops.engines.kernels.source import Program, c_type
 from tensorops.problem import dtypes
 from tensorops.problem.options import Engine, Precision
@@ -70,9 +70,9 @@ def _tiled(problem: Problem, request: Request) -> Iterator[Candidate]:
     if dtypes.real_part(problem.dtype) == dtypes.FLOAT32 and not request.options.reduced_precision:
         method = "PLAIN" if request.options.precision is Precision.STRICT else "SPLIT"
     found = tiled_search.search(problem, pairing, method, chip, _workspace_limit(request), request.wanted)
-    for estimate in varied(found, lambda estimate: (estimate.kernel.tiling.block, estimate.kernel.tiling.pairing)):
+    for estimate in varied(found, lambda estimate: estimate.layout.tiling.block):
         build = partial(_build_tiled, problem, request, estimate)
-        yield Candidate(Engine.KERNELS, estimate.kernel.tiling.name, estimate.seconds, build, compiles=True)
+        yield Candidate(Engine.KERNELS, estimate.layout.tiling.name, estimate.seconds, build, compiles=True)
 
 
 def varied(found: Iterable[Found], kind: Callable[[Found], Hashable]) -> list[Found]:
@@ -91,11 +91,13 @@ def _load(problem: Problem, request: Request, generate: Callable[[], Program]) -
 
 
 def _build_tiled(problem: Problem, request: Request, estimate: tiled_search.Estimate) -> Executable:
-    kernel = estimate.kernel
-    main = _load(kernel.problem, request, partial(kernel.program, request.chip.multiprocessors, estimate.resident))
-    if kernel.tiling.splits == 1:
+    layout = estimate.layout
+    main = _load(
+        layout.problem, request, partial(tiled.generate, layout, request.chip.multiprocessors, estimate.resident)
+    )
+    if layout.tiling.splits == 1:
         return main
-    total = finishing_problem(problem, kernel.problem.output, kernel.tiling.splits)
+    total = finishing_problem(problem, layout.problem.output, layout.tiling.splits)
     finish = next(_direct(total, replace(request, workspace_limit=0, wanted=None))).build()
     links = [Link(main, (0, 1, Buffer(0))), Link(finish, (Buffer(0), *range(2, len(problem.tensors))), scalars=None)]
     return Chain(links, total.nbytes(total.inputs[0]))

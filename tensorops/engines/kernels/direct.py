@@ -135,11 +135,10 @@ extern "C" __global__ void __launch_bounds__({THREADS}) elementwise(const Argume
         return " && ".join(f"{self.indexing.coordinate(counter, digits, m)} < {extents[m]}" for m in ragged) or "true"
 
     def _base(self, index: int, reduced: bool = False) -> str:
-        strides, arrangement = self.problem.tensors[index].strides, self.arrangement
-        base = f"char* base{index} = arguments.tensor[{index}] + ({self.indexing.offset('element', arrangement.kept, strides)})"
-        return (
-            f"{base} + ({self.indexing.offset('position', arrangement.reduced, strides)});" if reduced else f"{base};"
-        )
+        strides = self.problem.tensors[index].strides
+        kept = self.indexing.offset("element", self.arrangement.kept, strides)
+        inner = self.indexing.offset("position", self.arrangement.reduced, strides) if reduced else "0"
+        return f"char* base{index} = arguments.tensor[{index}] + ({kept}) + ({inner});"
 
     def _loads(self, index: int, modes: range, names: dict[tuple[int, int], str]) -> Iterator[str]:
         """Statements that load a tensor's part of the box. Each element's name goes in `names`."""
@@ -218,7 +217,8 @@ INLINE void accumulate(const Arguments& arguments, Index element, Index position
         )
         operator, half = f"op_{reduce.operator}", 1 << (teams.size - 1).bit_length() >> 1
         if teams.adjacent and teams.size <= WARP:
-            gather = f"""for (int half = {half}; half > 0; half /= 2) total[n] = {operator}(total[n], from_lane_above(total[n], half));"""
+            gather = f"""for (int half = {half}; half > 0; half /= 2)
+            total[n] = {operator}(total[n], from_lane_above(total[n], half));"""
         else:
             gather = f"""__shared__ Total totals[{threads}];
         #pragma unroll 1

@@ -5,244 +5,39 @@ Copies into a ring of stages run ahead of the products, from one tile into the n
 through shared memory, and is written in its own order.
 """
 
-import math
-import operator
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import takewhile
-from typing import NamedTuple, Self
 
-import numpy as np
-
-from tensorops.engines.kernels import costs, source
-from tensorops.engines.kernels.copier import Copier
-from tensorops.engines.kernels.direct import WARP, WIDEST_ACCESS
+from tensorops.engines.kernels import source
+from tensorops.engines.kernels.direct import WIDEST_ACCESS
 from tensorops.engines.kernels.source import Digit, Entry, Indexing, Program, c_type, counter_size, lines
-from tensorops.problem import dtypes
-from tensorops.problem.dtypes import DType
+from tensorops.engines.kernels.tiling import BLOCK_COLUMNS, BLOCK_ROWS, TileLayout
 from tensorops.problem.operators import UnaryOperator
-from tensorops.problem.pairing import Pairing
-from tensorops.problem.problem import Access, Problem
-from tensorops.problem.sizes import ceil_div, round_up
 
-BLOCK_ROWS, BLOCK_COLUMNS = 16, 8
-_NAME = re.compile(
-    r"tiled (\d{1,4}(?:x\d{1,4})*), rows from ([01]), ([1-8])x([1-8]) warps, ([2-4]) stages"
-    r"(, persistent)?(?:, ([1-9]\d{0,5}) splits)?(, in the order of the result)?"
-)
+_LONGEST_FULL_SPLIT = 32
 
 
-def depth_of(dtype: DType) -> int:
-    """How many inner positions one tensor-core instruction takes."""
-    return 16 if dtype in dtypes.HALVES else 8
-
-
-@dataclass(frozen=True)
-class Tiling:
-    pairing: Pairing
-    block: tuple[int, ...]
-    warps: tuple[int, int]
-    """Along the rows and the columns."""
-    stages: int
-    persistent: bool
-    """Whether a block takes many tiles. If not, the result can reuse the stages' memory."""
-    splits: int = 1
-    follows_result: bool = False
-    """Whose order a side takes in shared memory, where an operand and the result want different ones."""
-
-    @property
-    def name(self) -> str:
-        return (
-            f"tiled {'x'.join(map(str, self.block))}, rows from {self.pairing.left}, {self.warps[0]}x{self.warps[1]} warps, "
-            f"{self.stages} stages{', persistent' * self.persistent}{f', {self.splits} splits' * (self.splits > 1)}"
-            f"{', in the order of the result' * self.follows_result}"
-        )
-
-    @classmethod
-    def named(cls, name: str, problem: Problem, pairing: Pairing) -> Self | None:
-        """The tiling of this name, if it is one that `problem` can have. Names come from files too."""
-        if not (match := _NAME.match(name)):
-            return None
-        block, (left, *warps, stages) = tuple(map(int, match[1].split("x"))), map(int, match.groups()[1:5])
-        pairing = pairing.transposed() if left else pairing
-        tiling = cls(pairing, block, (warps[0], warps[1]), stages, bool(match[6]), int(match[7] or 1), bool(match[8]))
-        fits = len(block) == len(problem.extents) and all(map(operator.le, block, problem.extents))
-        return tiling if fits and min(block) > 0 and tiling.size(pairing.batch) == 1 and tiling.name == name else None
-
-    @property
-    def threads(self) -> int:
-        return WARP * math.prod(self.warps)
-
-    def size(self, modes: Sequence[int]) -> int:
-        return math.prod(self.block[mode] for mode in modes)
-
-    @property
-    def blocks_per_warp(self) -> tuple[int, int]:
-        rows, columns = self.size(self.pairing.rows), self.size(self.pairing.columns)
-        return ceil_div(rows, BLOCK_ROWS * self.warps[0]), ceil_div(columns, BLOCK_COLUMNS * self.warps[1])
-
-
-class _Matrix(NamedTuple):
-    """A padded matrix in shared memory."""
-
-    access: Access
-    strides: tuple[int, int]
-    """In elements."""
-    nbytes: int
-
-
-class TiledKernel:
-    """With splits, the output holds one packed partial result after another."""
-
-    def __init__(self, problem: Problem, tiling: Tiling, method: str) -> None:
-        self.problem, self.tiling, self.method = problem, tiling, method
-        pairing = tiling.pairing
-        assert problem.product is not None
-        self._product = problem.product
-        self._left, self._right = problem.inputs[pairing.left], problem.inputs[pairing.right]
-        per_warp = tiling.blocks_per_warp
-        self.rows, self.columns = (
-            BLOCK_ROWS * per_warp[0] * tiling.warps[0],
-            BLOCK_COLUMNS * per_warp[1] * tiling.warps[1],
-        )
-        self.depth = round_up(tiling.size(pairing.inner), depth_of(problem.dtype))
-        priority = -1 if tiling.follows_result else 1
-        self._row_order = self._order(pairing.rows, *(self._left, problem.output)[::priority])
-        self._column_order = self._order(pairing.columns, *(self._right, problem.output)[::priority])
-        larger, smaller = sorted((self._left, self._right), key=problem.nbytes, reverse=True)
-        self._inner_order = self._order(pairing.inner, larger, smaller)
-        self.left = self._operand(self._left, self._row_order, self.rows)
-        self.right = self._operand(self._right, self._column_order, self.columns)
-        self.stage_bytes = self.left.nbytes + self.right.nbytes
-        largest = max(map(problem.nbytes, problem.tensors))
-        self._large = [access for access in problem.tensors if 8 * problem.nbytes(access) >= largest]
-        self._takes_runs = tiling.persistent and self._large == [problem.output]
-        """Whether each block takes consecutive tiles. Else they take turns, which reads memory more evenly."""
-        self.tile_digits = self._digits(problem.kept_modes)
-        self.step_digits = self._digits(problem.reduced_modes)
-        self.steps = ceil_div(counter_size(self.step_digits), tiling.splits)
-        self.work = counter_size(self.tile_digits) * tiling.splits
-
-    # Layout
-
-    def _order(self, modes: Sequence[int], first: Access, second: Access) -> list[int]:
-        """Slowest first, by the tensor that has its fastest mode among them."""
-        leader = second if _fastest(second) in modes and _fastest(first) not in modes else first
-        return sorted(modes, key=lambda mode: -abs(leader.strides[mode]))
-
-    def _digits(self, modes: range) -> list[Digit]:
-        """Tiles that share cache lines or an operand come close together in time."""
-        problem, block = self.problem, self.tiling.block
-
-        def distance(mode: int) -> float:
-            return min(abs(a.strides[mode]) * block[mode] if a.strides[mode] else 4 * costs.LINE for a in self._large)
-
-        ordered = sorted(modes, key=distance, reverse=True)
-        if self._takes_runs:
-            # Then a block can keep one operand for many tiles: that on the side of the result's fastest mode.
-            kept = self._left if _fastest(problem.output) in self.tiling.pairing.rows else self._right
-            ordered.sort(key=lambda mode: not kept.strides[mode] or distance(mode) < 2 * costs.LINE)
-        return [
-            Digit(m, ceil_div(problem.extents[m], block[m]), block[m]) for m in ordered if block[m] < problem.extents[m]
-        ]
-
-    def _matrix(
-        self, dtype: DType, orders: Sequence[list[int]], sizes: Sequence[int], contiguous: int, pitch: int
-    ) -> _Matrix:
-        strides = (1, pitch) if contiguous == 0 else (pitch, 1)
-        by_mode = [0] * len(self.tiling.block)
-        for order, stride in zip(orders, strides, strict=True):
-            for place, mode in enumerate(order):
-                by_mode[mode] = stride * self.tiling.size(order[place + 1 :]) * dtype.itemsize
-        return _Matrix(
-            Access(dtype, tuple(by_mode)), strides, round_up(pitch * sizes[1 - contiguous] * dtype.itemsize, 16)
-        )
-
-    def _operand(self, access: Access, free: list[int], size: int) -> _Matrix:
-        """Contiguous along the same side as in global memory, with the pitch that avoids bank conflicts."""
-        contiguous, itemsize = int(_fastest(access) not in free), access.dtype.itemsize
-        length = (size, self.depth)[contiguous]
-        unit = {2: 8, 4: 4 if contiguous else 8, 8: 4, 16: 4 if contiguous else 2}[itemsize]
-        pitch = length + unit * (length // unit % 2 == 0)  # An odd number of units.
-        return self._matrix(access.dtype, (free, self._inner_order), (size, self.depth), contiguous, pitch)
-
-    @cached_property
-    def loaders(self) -> tuple[Copier, Copier]:
-        extents, block, threads = self.problem.extents, self.tiling.block, self.tiling.threads
-        return (
-            Copier(extents, block, self._left, self.left.access, threads).without_gathering(),
-            Copier(extents, block, self._right, self.right.access, threads).without_gathering(),
-        )
-
-    @cached_property
-    def reloads(self) -> tuple[float, ...]:
-        """For each operand, the share of tiles that must copy it. Stages that hold it already are left alone."""
-        tiling = self.tiling
-
-        def share(access: Access) -> float:
-            unmoved = list(takewhile(lambda digit: not access.strides[digit.mode], reversed(self.tile_digits)))
-            keeps = tiling.persistent and tiling.stages % self.steps == 0 and tiling.splits == 1
-            if keeps and (self._takes_runs or len(unmoved) == len(self.tile_digits)):
-                return min(1, tiling.stages / self.steps / counter_size(unmoved))
-            return 1
-
-        return share(self._left), share(self._right)
-
-    @cached_property
-    def _staged_dtype(self) -> DType:
-        """Without an addend the values are final before they are staged, which halves the bytes of half types."""
-        return dtypes.arithmetic(self.problem.dtype) if self._product.addend else self.problem.output.dtype
-
-    @cached_property
-    def staging(self) -> tuple[float, _Matrix, Copier]:
-        """The result's matrix in shared memory, and its copier, for the pitch that takes the fewest cycles."""
-        problem, dtype = self.problem, self._staged_dtype
-        contiguous = int(_fastest(problem.output) not in self._row_order)
-        sizes, lanes = (self.rows, self.columns), np.arange(WARP)
-        addend = problem.inputs[self._product.addend.operand] if self._product.addend else None
-        pair = 2 if contiguous and dtype.itemsize < WIDEST_ACCESS else 1
-        unit, options = max(pair, WIDEST_ACCESS // dtype.itemsize), []
-        for padding in (0, unit, 2 * unit, 4 * unit):
-            matrix = self._matrix(
-                dtype, (self._row_order, self._column_order), sizes, contiguous, sizes[contiguous] + padding
-            )
-            copier = Copier(
-                problem.extents, self.tiling.block, problem.output, matrix.access, self.tiling.threads, addend
-            )
-            addresses = (lanes // 4 * matrix.strides[0] + lanes % 4 * 2 * matrix.strides[1]) * dtype.itemsize
-            writing = self.rows * self.columns / pair / WARP * costs.bank_cycles(addresses, pair * dtype.itemsize)
-            options.append((writing + copier.cycles, matrix, copier))
-        return min(options, key=lambda option: option[0])
-
-    @property
-    def shared_bytes(self) -> int:
-        ring, result = self.tiling.stages * self.stage_bytes, self.staging[1].nbytes
-        return ring + result if self.tiling.persistent else max(ring, result)
-
-    # Source
-
-    def program(self, multiprocessors: int, resident: int) -> Program:
-        problem, tiling = self.problem, self.tiling
-        indexing = Indexing(
-            problem, max(self.work, self.steps * tiling.splits, problem.nbytes(problem.output) * tiling.splits)
-        )
-        (m, n), stages, element = tiling.blocks_per_warp, tiling.stages, c_type(problem.dtype)
-        conjugates = [int(self._product.factors[index].operator is UnaryOperator.CONJ) for index in tiling.pairing[:2]]
-        padded = (self.rows, self.columns, self.depth) != tuple(map(tiling.size, tiling.pairing[2:5]))
-        blocks = min(self.work, multiprocessors * resident) if tiling.persistent else self.work
-        run = f"(blockIdx.x + {{}}) * {self.work}ull / {blocks}"
-        text = f"""{source.preamble(problem)}{source.header("tiles")}{indexing.declarations}
-constexpr int STAGES = {stages}, STAGE_BYTES = {self.stage_bytes}, STEPS = {self.steps};
-constexpr Index TILES = {counter_size(self.tile_digits)};
-constexpr Index WORK_STEP = {1 if self._takes_runs else blocks};
-INLINE Index first_work() {{ return {run.format(0) if self._takes_runs else "blockIdx.x"}; }}
-INLINE Index end_of_work() {{ return {run.format(1) if self._takes_runs else self.work}; }}
+def generate(layout: TileLayout, multiprocessors: int, resident: int) -> Program:
+    problem, tiling = layout.problem, layout.tiling
+    indexing = Indexing(
+        problem, max(layout.work, layout.steps * tiling.splits, problem.nbytes(problem.output) * tiling.splits)
+    )
+    (m, n), stages, element = tiling.blocks_per_warp, tiling.stages, c_type(problem.dtype)
+    conjugates = [int(layout.product.factors[index].operator is UnaryOperator.CONJ) for index in tiling.pairing[:2]]
+    padded = (layout.rows, layout.columns, layout.depth) != tuple(map(tiling.size, tiling.pairing[2:5]))
+    blocks = min(layout.work, multiprocessors * resident) if tiling.persistent else layout.work
+    short = problem.volume(problem.reduced_modes) <= _LONGEST_FULL_SPLIT
+    method = "FULL" if layout.method == "SPLIT" and short else layout.method
+    run = f"(blockIdx.x + {{}}) * {layout.work}ull / {blocks}"
+    text = f"""{source.preamble(problem)}{source.header("tiles")}{indexing.declarations}
+constexpr int STAGES = {stages}, STAGE_BYTES = {layout.stage_bytes}, STEPS = {layout.steps};
+constexpr Index TILES = {counter_size(layout.tile_digits)};
+constexpr Index WORK_STEP = {1 if layout.takes_runs else blocks};
+INLINE Index first_work() {{ return {run.format(0) if layout.takes_runs else "blockIdx.x"}; }}
+INLINE Index end_of_work() {{ return {run.format(1) if layout.takes_runs else layout.work}; }}
 using Sums = Accumulator<{element}, {m}, {n}>;
-using Left = Tile<{element}, {self.left.strides[0]}, {self.left.strides[1]}, {conjugates[0]}>;
-using Right = Tile<{element}, {self.right.strides[0]}, {self.right.strides[1]}, {conjugates[1]}>;
-{self._fetcher(indexing)}{self._store(indexing)}
+using Left = Tile<{element}, {layout.left.strides[0]}, {layout.left.strides[1]}, {conjugates[0]}>;
+using Right = Tile<{element}, {layout.right.strides[0]}, {layout.right.strides[1]}, {conjugates[1]}>;
+{_fetcher(layout, indexing)}{_store(layout, indexing)}
 extern "C" __global__ void __launch_bounds__({tiling.threads}, {resident}) contract(const Arguments arguments) {{
     extern __shared__ uint4 shared_words[];
     char* const shared = (char*)shared_words;
@@ -250,7 +45,8 @@ extern "C" __global__ void __launch_bounds__({tiling.threads}, {resident}) contr
         for (int n = threadIdx.x; n < STAGES * STAGE_BYTES / 16; n += {tiling.threads}) shared_words[n] = {{}};
         __syncthreads();
     }}
-    const int warp = threadIdx.x / 32, row = warp % {tiling.warps[0]} * {BLOCK_ROWS * m}, column = warp / {tiling.warps[0]} * {BLOCK_COLUMNS * n};
+    const int warp = threadIdx.x / 32;
+    const int row = warp % {tiling.warps[0]} * {BLOCK_ROWS * m}, column = warp / {tiling.warps[0]} * {BLOCK_COLUMNS * n};
     Fetcher fetcher;
     #pragma unroll 1
     for (int stage = 0; stage < STAGES - 1; stage++) fetcher.next(arguments, shared + stage * STAGE_BYTES);
@@ -262,45 +58,48 @@ extern "C" __global__ void __launch_bounds__({tiling.threads}, {resident}) contr
             await_copies<STAGES - 2>();
             __syncthreads();
             fetcher.next(arguments, shared + (stage ? stage - 1 : STAGES - 1) * STAGE_BYTES);
-            const Left left{{Left{{(const {element}*)(shared + stage * STAGE_BYTES)}}.address(row, 0)}};
-            const Right right{{Right{{(const {element}*)(shared + stage * STAGE_BYTES + {self.left.nbytes})}}.address(column, 0)}};
-            #pragma unroll {1 if self.method == "SPLIT" else 4}
-            for (int k = 0; k < {self.depth}; k += Sums::DEPTH) sums.advance<{self.method}>(left, right, k);
+            const char* const operands = shared + stage * STAGE_BYTES;
+            const Left left = Left::from(operands, row);
+            const Right right = Right::from(operands + {layout.left.nbytes}, column);
+            #pragma unroll {1 if layout.method == "SPLIT" else 4}
+            for (int k = 0; k < {layout.depth}; k += Sums::DEPTH) sums.advance<{method}>(left, right, k);
             stage = stage + 1 == STAGES ? 0 : stage + 1;
         }}
         {"" if tiling.persistent else "__syncthreads();"}
-        store_tile(arguments, sums, shared + {stages * self.stage_bytes * tiling.persistent}, work, row, column);
+        store_tile(arguments, sums, shared + {stages * layout.stage_bytes * tiling.persistent}, work, row, column);
     }}
 }}
 """
-        return Program(text, (Entry("contract", blocks, tiling.threads, self.shared_bytes),))
+    return Program(text, (Entry("contract", blocks, tiling.threads, layout.shared_bytes),))
 
-    def _left_over(self, indexing: Indexing, counter: str, digits: Sequence[Digit]) -> dict[str, str]:
-        """For each ragged mode, how much of it lies at or beyond the origin, capped so that it fits an int."""
-        extents = self.problem.extents
-        return {
-            f"left{mode}": f"min(Offset({extents[mode]}) - ({indexing.coordinate(counter, digits, mode)}), Offset({step}))"
-            for mode, _, step in digits
-            if extents[mode] % step
-        }
 
-    def _fetcher(self, indexing: Indexing) -> str:
-        of_tile = self._left_over(indexing, "tile", self.tile_digits)
-        of_step = self._left_over(indexing, "position", self.step_digits)
-        beyond = self.steps * self.tiling.splits > counter_size(self.step_digits)
-        origins, copies = [], []
-        for side, (index, loader) in enumerate(zip(self.tiling.pairing[:2], self.loaders, strict=True)):
-            strides = self.problem.inputs[index].strides
-            origin = f"({indexing.offset('tile', self.tile_digits, strides)}) + ({loader.start(1)})"
-            origins.append(f"move({side}, arguments.tensor[{index}] + {origin});")
-            width = loader.elements * self.problem.dtype.itemsize
-            copies += [
-                f"source = origin[{side}] + ({indexing.offset('position', self.step_digits, strides)});",
-                f"target = stage + {side * self.left.nbytes} + {loader.start(0)};",
-                f"if (filled[{side}]++ < STAGES)" if self.reloads[side] < 1 else "",
-                loader.loop(f"copy_async<{width}>(target + shift0, source + shift1, valid && exists);", "left"),
-            ]
-        return f"""
+def _left_over(layout: TileLayout, indexing: Indexing, counter: str, digits: Sequence[Digit]) -> dict[str, str]:
+    """For each ragged mode, how much of it lies at or beyond the origin, capped so that it fits an int."""
+    extents = layout.problem.extents
+    return {
+        f"left{mode}": f"min(Offset({extents[mode]} - ({indexing.coordinate(counter, digits, mode)})), Offset({step}))"
+        for mode, _, step in digits
+        if extents[mode] % step
+    }
+
+
+def _fetcher(layout: TileLayout, indexing: Indexing) -> str:
+    of_tile = _left_over(layout, indexing, "tile", layout.tile_digits)
+    of_step = _left_over(layout, indexing, "position", layout.step_digits)
+    beyond = layout.steps * layout.tiling.splits > counter_size(layout.step_digits)
+    origins, copies = [], []
+    for side, (index, loader) in enumerate(zip(layout.tiling.pairing[:2], layout.loaders, strict=True)):
+        strides = layout.problem.inputs[index].strides
+        origin = f"({indexing.offset('tile', layout.tile_digits, strides)}) + ({loader.start(1)})"
+        origins.append(f"move({side}, arguments.tensor[{index}] + {origin});")
+        width = loader.elements * layout.problem.dtype.itemsize
+        copies += [
+            f"source = origin[{side}] + ({indexing.offset('position', layout.step_digits, strides)});",
+            f"target = stage + {side * layout.left.nbytes} + {loader.start(0)};",
+            f"if (filled[{side}]++ < STAGES)" if layout.reloads[side] < 1 else "",
+            loader.loop(f"copy_async<{width}>(target + shift0, source + shift1, valid && exists);", "left"),
+        ]
+    return f"""
 // Copies the operands for one step after another, running ahead of the products.
 struct Fetcher {{
     Index work = first_work(), end = end_of_work();
@@ -319,11 +118,11 @@ struct Fetcher {{
 
     INLINE void copy(const Arguments& arguments, char* stage) {{
         if (step == 0) {{
-            const Index tile = {"work % TILES" if self.tiling.splits > 1 else "work"};
+            const Index tile = {"work % TILES" if layout.tiling.splits > 1 else "work"};
             {lines([*origins, *(f"{name} = {value};" for name, value in of_tile.items())], 3)}
         }}
-        const Index position = {f"step * {self.tiling.splits} + work / TILES" if self.tiling.splits > 1 else "step"};
-        const bool exists = {f"position < {counter_size(self.step_digits)}" if beyond else "true"};
+        const Index position = {f"step * {layout.tiling.splits} + work / TILES" if layout.tiling.splits > 1 else "step"};
+        const bool exists = {f"position < {counter_size(layout.step_digits)}" if beyond else "true"};
         const char* source;
         char* target;
         {lines([*(f"const int {name} = {value};" for name, value in of_step.items()), *copies], 2)}
@@ -332,34 +131,33 @@ struct Fetcher {{
 }};
 """
 
-    def _store(self, indexing: Indexing) -> str:
-        problem, addend = self.problem, self._product.addend
-        _, matrix, copier = self.staging
-        (m, n), staged, stored = self.tiling.blocks_per_warp, c_type(matrix.access.dtype), c_type(problem.output.dtype)
-        size, along = matrix.access.dtype.itemsize, copier.axes[0].strides
 
-        def early(e: str) -> str:
-            total = f"sums(m, n, {e})"
-            return total if addend else source.stored_value(problem, str, total)
+def _store(layout: TileLayout, indexing: Indexing) -> str:
+    problem, addend = layout.problem, layout.product.addend
+    _, matrix, copier = layout.staging
+    (m, n), staged, stored = layout.tiling.blocks_per_warp, c_type(matrix.access.dtype), c_type(problem.output.dtype)
+    size, along = matrix.access.dtype.itemsize, copier.axes[0].strides
 
-        place = f"corner + ((16 * m + 8 * half) * {matrix.strides[0]} + 8 * n * {matrix.strides[1]}) * {size}"
-        if matrix.strides[1] == 1 and size < WIDEST_ACCESS:
-            write = f"store_pack<{staged}, 2>({place}, {{{{{early('2 * half')}, {early('2 * half + 1')}}}}});"
-        else:
-            write = f"EACH(e, 2) *({staged}*)({place} + e * {matrix.strides[1] * size}) = {early('2 * half + e')};"
-        late = "total"
-        starts = []
-        if addend:
-            offset = indexing.offset("tile", self.tile_digits, problem.inputs[addend.operand].strides)
-            starts.append(
-                f"const char* addend = arguments.tensor[{addend.operand}] + ({offset}) + ({copier.start(2)});"
-            )
-            late = source.stored_value(
-                problem, lambda c: source.load_from(problem, c, f"addend + shift2 + e * Offset({along[2]})")
-            )
-        together = copier.shared_elements
-        read = f"load_pack<{staged}, {together}>(source + shift0 + first * {along[0]})"
-        body = f"""if (valid) {{
+    def early(e: str) -> str:
+        total = f"sums(m, n, {e})"
+        return total if addend else source.stored_value(problem, str, total)
+
+    place = f"corner + ((16 * m + 8 * half) * {matrix.strides[0]} + 8 * n * {matrix.strides[1]}) * {size}"
+    if matrix.strides[1] == 1 and size < WIDEST_ACCESS:
+        write = f"store_pack<{staged}, 2>({place}, {{{{{early('2 * half')}, {early('2 * half + 1')}}}}});"
+    else:
+        write = f"EACH(e, 2) *({staged}*)({place} + e * {matrix.strides[1] * size}) = {early('2 * half + e')};"
+    late = "total"
+    starts = []
+    if addend:
+        offset = indexing.offset("tile", layout.tile_digits, problem.inputs[addend.operand].strides)
+        starts.append(f"const char* addend = arguments.tensor[{addend.operand}] + ({offset}) + ({copier.start(2)});")
+        late = source.stored_value(
+            problem, lambda c: source.load_from(problem, c, f"addend + shift2 + e * Offset({along[2]})")
+        )
+    together = copier.shared_elements
+    read = f"load_pack<{staged}, {together}>(source + shift0 + first * {along[0]})"
+    body = f"""if (valid) {{
                 Pack<{stored}, {copier.elements}> values;
                 _Pragma("unroll") for (int first = 0; first < {copier.elements}; first += {together}) {{
                     const auto totals = {read};
@@ -370,25 +168,21 @@ struct Fetcher {{
                 }}
                 store_pack(target + shift1, values);
             }}"""
-        origin = indexing.offset("tile", self.tile_digits, problem.output.strides)
-        split = f" + Offset(work / TILES) * {problem.nbytes(problem.output)}" * (self.tiling.splits > 1)
-        left_over = (
-            f"const int {name} = {v};" for name, v in self._left_over(indexing, "tile", self.tile_digits).items()
-        )
-        return f"""
+    origin = indexing.offset("tile", layout.tile_digits, problem.output.strides)
+    split = f" + Offset(work / TILES) * {problem.nbytes(problem.output)}" * (layout.tiling.splits > 1)
+    left_over = (
+        f"const int {name} = {v};" for name, v in _left_over(layout, indexing, "tile", layout.tile_digits).items()
+    )
+    return f"""
 INLINE void store_tile(const Arguments& arguments, const Sums& sums, char* staging, Index work, int row, int column) {{
     const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     char* const corner = staging + ((row + g) * {matrix.strides[0]} + (column + 2 * t) * {matrix.strides[1]}) * {size};
     EACH(m, {m}) EACH(n, {n}) EACH(half, 2) {write}
     __syncthreads();
-    const Index tile = {"work % TILES" if self.tiling.splits > 1 else "work"};
+    const Index tile = {"work % TILES" if layout.tiling.splits > 1 else "work"};
     const char* source = staging + {copier.start(0)};
     char* target = arguments.tensor[{len(problem.inputs)}] + ({origin}){split} + ({copier.start(1)});
     {lines([*starts, *left_over])}
     {copier.loop(body, "left")}
 }}
 """
-
-
-def _fastest(access: Access) -> int | None:
-    return min(access.modes, key=lambda mode: abs(access.strides[mode]), default=None)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tensorops.engines.kernels import costs
 from tensorops.engines.kernels.direct import WARP, WIDEST_ACCESS
-from tensorops.engines.kernels.tiled import BLOCK_COLUMNS, BLOCK_ROWS, TiledKernel, Tiling, depth_of
+from tensorops.engines.kernels.tiling import BLOCK_COLUMNS, BLOCK_ROWS, TileLayout, Tiling, depth_of
 from tensorops.problem import dtypes
 from tensorops.problem.formula import Product
 from tensorops.problem.pairing import Pairing
@@ -27,16 +27,16 @@ _RESERVED_SHARED_BYTES = 1024
 _WASTE_REACHING_MEMORY = 0.7
 _SHARE_OF_PEAK = {"PLAIN": 0.6, "NATIVE": 0.65, "SPLIT": 0.62}
 _SCHEDULERS = 4
+_STALLS = 1.35
 
 Blocks = dict[int, int]
 
 
 class Estimate(NamedTuple):
     seconds: float
-    kernel: TiledKernel
+    layout: TileLayout
     resident: int
     """Blocks on each multiprocessor."""
-    parts: tuple[float, ...] = ()
 
 
 @lru_cache(maxsize=16)
@@ -213,24 +213,24 @@ class _Search:
         for persistent, stages in itertools.product((True, False), (2, 3, 4)):
             if persistent or stages <= max(2, steps):
                 tiling = replace(outline, persistent=persistent, stages=stages, follows_result=follows_result)
-                if resident := self._resident(tiling, TiledKernel(problem, tiling, self.method).shared_bytes):
+                if resident := self._resident(tiling, TileLayout(problem, tiling, self.method).shared_bytes):
                     yield from self.estimates(replace(tiling, splits=self._splits(tiling, resident)))
 
     def estimates(self, tiling: Tiling) -> Iterator[Estimate]:
         """One, unless the tiling does not fit a multiprocessor."""
-        kernel = TiledKernel(self.partial if tiling.splits > 1 else self.problem, tiling, self.method)
-        if resident := self._resident(tiling, kernel.shared_bytes):
-            loads = list(zip(kernel.loaders, kernel.reloads, strict=True))
+        layout = TileLayout(self.partial if tiling.splits > 1 else self.problem, tiling, self.method)
+        if resident := self._resident(tiling, layout.shared_bytes):
+            loads = list(zip(layout.loaders, layout.reloads, strict=True))
             copying = sum(loader.cycles * share for loader, share in loads)
             copies = sum(loader.turns * share for loader, share in loads) * tiling.threads / WARP
-            parts = self._parts(tiling, resident, copying, kernel.staging[0], copies, kernel.reloads)
+            parts = self._parts(tiling, resident, copying, layout.staging[0], copies, layout.reloads)
             seconds = costs.overlapped(*parts) + costs.LAUNCH_SECONDS * (1.5 if tiling.splits == 1 else 3)
-            yield Estimate(seconds, kernel, resident, parts)
+            yield Estimate(seconds, layout, resident)
 
     def _copying(self, tiling: Tiling) -> float:
-        kernel = TiledKernel(self.problem, tiling, self.method)
-        loading = sum(loader.cycles * share for loader, share in zip(kernel.loaders, kernel.reloads, strict=True))
-        return kernel.steps * loading + kernel.staging[0]
+        layout = TileLayout(self.problem, tiling, self.method)
+        loading = sum(loader.cycles * share for loader, share in zip(layout.loaders, layout.reloads, strict=True))
+        return layout.steps * loading + layout.staging[0]
 
     def _parts(
         self,
@@ -281,5 +281,5 @@ class _Search:
             share * first_level,
             share * second_level,
             rounds * waiting,
-            rounds * alone,
+            rounds * alone * _STALLS,
         )

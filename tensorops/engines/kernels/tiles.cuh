@@ -6,6 +6,7 @@ enum Method {
     PLAIN,    // multiply-adds, outside the tensor cores
     NATIVE,   // the tensor cores' own type: half, double, or float rounded to TF32
     SPLIT,    // float as two TF32 parts, in three products
+    FULL,     // the same with the fourth product, for sums so short that SGEMM hardly errs
 };
 
 // ---- Machine instructions
@@ -75,6 +76,7 @@ template <class T, int FREE_STRIDE, int INNER_STRIDE, bool CONJUGATE> struct Til
     static constexpr bool free_is_contiguous = FREE_STRIDE == 1;
     const T* data;
 
+    static INLINE Tile from(const char* matrix, int first) { return {(const T*)matrix + first * FREE_STRIDE}; }
     INLINE const T* address(int free, int inner) const { return data + free * FREE_STRIDE + inner * INNER_STRIDE; }
     INLINE T operator()(int free, int inner) const { return CONJUGATE ? conjugate(*address(free, inner)) : *address(free, inner); }
 };
@@ -115,8 +117,8 @@ template <class T, int M, int N> struct Accumulator {
                 const T item = b(8 * n + g, k + t + e * 4);
                 EACH(p, P) y[n][p][e] = part(item, p);
             }
-            if constexpr (method == SPLIT) {
-                if (!split(x, y)) plain(a, b, k);
+            if constexpr (method == SPLIT || method == FULL) {
+                if (!split<method == FULL>(x, y)) plain(a, b, k);
             } else {
                 if constexpr (same<Real, float>) {
                     EACH(m, M) EACH(p, P) EACH(e, 4) x[m][p][e] = rounded(x[m][p][e]);
@@ -147,7 +149,7 @@ template <class T, int M, int N> struct Accumulator {
         return low;
     }
 
-    INLINE bool split(Real (&x)[M][P][4], Real (&y)[N][P][2]) {
+    template <bool fourth> INLINE bool split(Real (&x)[M][P][4], Real (&y)[N][P][2]) {
         float x_low[M][P][4], y_low[N][P][2];
         unsigned evidence = 0;
         EACH(m, M) EACH(p, P) EACH(e, 4) x_low[m][p][e] = take_low_part(x[m][p][e], evidence);
@@ -156,6 +158,7 @@ template <class T, int M, int N> struct Accumulator {
         EACH(m, M) EACH(n, N) {
             // Tensor cores truncate as they accumulate, so the running sum is kept outside them.
             float fresh[P][4] = {};
+            if constexpr (fourth) product(fresh, x_low[m], y_low[n]);
             product(fresh, x_low[m], y[n]);
             product(fresh, x[m], y_low[n]);
             product(fresh, x[m], y[n]);
