@@ -12,8 +12,8 @@ pytestmark = pytest.mark.gpu
 # Rows, columns and terms; and the engine whose candidates must include that name.
 SHAPES = [
     ((700, 300, 8), "kernels", "tiled"),
-    ((2000, 900, 40), "kernels", "tiled"),
-    ((900, 200, 100), "kernels", "tiled"),
+    ((2000, 900, 81), "kernels", "tiled"),
+    ((900, 200, 40), "kernels", "tiled"),
     ((16, 24, 1_000_000), "kernels", "tiled"),
     ((3001, 2903, 2051), "gemm", "split"),
     ((3000, 3000, 9000), "gemm", "split"),

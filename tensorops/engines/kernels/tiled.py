@@ -13,7 +13,7 @@ from tensorops.engines.kernels.source import Digit, Entry, Indexing, Program, c_
 from tensorops.engines.kernels.tiling import BLOCK_COLUMNS, BLOCK_ROWS, TileLayout
 from tensorops.problem.operators import UnaryOperator
 
-_LONGEST_FULL_SPLIT = 32
+_LONGEST_FULL_SPLIT = 80
 
 
 def generate(layout: TileLayout, multiprocessors: int, resident: int) -> Program:
@@ -46,7 +46,8 @@ extern "C" __global__ void __launch_bounds__({tiling.threads}, {resident}) contr
         __syncthreads();
     }}
     const int warp = threadIdx.x / 32;
-    const int row = warp % {tiling.warps[0]} * {BLOCK_ROWS * m}, column = warp / {tiling.warps[0]} * {BLOCK_COLUMNS * n};
+    const int row = warp % {tiling.warps[0]} * {BLOCK_ROWS * m};
+    const int column = warp / {tiling.warps[0]} * {BLOCK_COLUMNS * n};
     Fetcher fetcher;
     #pragma unroll 1
     for (int stage = 0; stage < STAGES - 1; stage++) fetcher.next(arguments, shared + stage * STAGE_BYTES);
@@ -121,7 +122,7 @@ struct Fetcher {{
             const Index tile = {"work % TILES" if layout.tiling.splits > 1 else "work"};
             {lines([*origins, *(f"{name} = {value};" for name, value in of_tile.items())], 3)}
         }}
-        const Index position = {f"step * {layout.tiling.splits} + work / TILES" if layout.tiling.splits > 1 else "step"};
+        const Index position = Index(step) * {layout.tiling.splits} + {"work / TILES" if layout.tiling.splits > 1 else 0};
         const bool exists = {f"position < {counter_size(layout.step_digits)}" if beyond else "true"};
         const char* source;
         char* target;
