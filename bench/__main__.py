@@ -8,8 +8,10 @@ import tempfile
 from pathlib import Path
 
 import tensorops as to
-from bench import compare, memory, overhead, suites
+from bench import compare, memory, overhead, planning, suites
 from tensorops.problem.sizes import parse_size
+
+ALL_SUITES = [*suites.NAMES, "overhead", "memory", "planning"]
 
 
 def names(text: str) -> list[str]:
@@ -25,7 +27,7 @@ def size(text: str) -> int:
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     add = parser.add_argument
-    add("suites", type=names, help=f"some of {', '.join([*suites.NAMES, 'overhead', 'memory'])}, joined by commas")
+    add("suites", type=names, help=f"some of {', '.join(ALL_SUITES)}, joined by commas")
     add("--device", type=str.lower, choices=["cuda", "cpu"], default="cuda")
     add("--dtype", type=names, default=["float32"], help="joined by commas (default: float32)")
     add("--autotune", type=names, default=["measure"], help="each is a contender of its own (default: measure)")
@@ -38,7 +40,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--json", type=Path, metavar="FILE", help="write every figure here too")
     arguments = parser.parse_args(argv)
     for given, known in [
-        (arguments.suites, [*suites.NAMES, "overhead", "memory"]),
+        (arguments.suites, ALL_SUITES),
         (arguments.dtype, suites.DTYPES),
         (arguments.autotune, list(to.Autotune)),
         (arguments.peers or [], compare.PEER_NAMES[arguments.device]),
@@ -62,6 +64,8 @@ def main(argv: list[str] | None = None) -> int:
             figures["overhead"] = overhead.run()
         if "memory" in arguments.suites:
             figures["memory"] = memory.run(arguments.device, arguments.cycles)
+        if "planning" in arguments.suites:
+            figures["planning"] = planning.run(arguments.device)
         if set(arguments.suites) & set(suites.NAMES):
             figures |= compare.run(arguments)
     if arguments.json:

@@ -18,7 +18,6 @@ from bench.suites import Case
 PEER_NAMES = {"cuda": ["cutensor", "torch", "cupy", "nvmath", "cutensor-tuned"], "cpu": ["numpy"]}
 TUNED = "cutensor-tuned"
 """cuTENSOR's variants timed by our planner. It is reported, but is not among the peers for "best"."""
-ROUNDS = 3
 # Normwise, against float64. TF32 would give 3e-4.
 TOLERANCES = {"float16": 1e-3, "float32": 2e-5, "complex64": 2e-5, "float64": 1e-12, "complex128": 1e-12}
 
@@ -80,7 +79,7 @@ def _run_case(machine: ModuleType, case: Case, dtype: str, arguments: Namespace)
             except Exception as error:  # A peer's failure is a finding, and must not end the run.
                 row["failed"][peer] = f"{type(error).__name__}: {error}".partition("\n")[0]
         samples: dict[str, list[float]] = {name: [] for name in calls}
-        for turn in range(ROUNDS):
+        for turn in range(machine.ROUNDS):
             for name in list(calls)[:: -1 if turn % 2 else 1]:
                 samples[name].append(machine.seconds(calls[name]))
     return row | {"seconds": {name: min(times) for name, times in samples.items()}}
@@ -90,12 +89,12 @@ def _peers(row: dict, ours: list[str]) -> dict[str, float]:
     return {name: seconds for name, seconds in row["seconds"].items() if name not in ours}
 
 
-def _best_peer(row: dict, ours: list[str]) -> float:
+def best_peer(row: dict, ours: list[str]) -> float:
     return min(_peers(row, [*ours, TUNED]).values(), default=math.nan)
 
 
 def _print_row(row: dict, ours: list[str]) -> None:
-    best, own = _best_peer(row, ours), row["seconds"][ours[0]]
+    best, own = best_peer(row, ours), row["seconds"][ours[0]]
     times = "  ".join(f"{name} {seconds * 1e3:8.3f}" for name, seconds in row["seconds"].items())
     notes = [f"{name} WRONG ({row['errors'][name]:.1e})" for name in row["wrong"]]
     notes += [f"{name} failed ({reason[:60]})" for name, reason in row["failed"].items()]
@@ -109,7 +108,7 @@ def _summarise(rows: list[dict], contender: str, ours: list[str]) -> dict:
     ratios: dict[str, dict[str, float]] = {}
     for row in rows:
         own, peers = row["seconds"][contender], _peers(row, ours)
-        for name, seconds in (peers | ({"best peer": _best_peer(row, ours)} if peers.keys() - {TUNED} else {})).items():
+        for name, seconds in (peers | ({"best peer": best_peer(row, ours)} if peers.keys() - {TUNED} else {})).items():
             ratios.setdefault(f"speed over {name}", {})[row["name"]] = seconds / own
         ratios.setdefault("time over floor", {})[row["name"]] = own / row["floor"]
     summary = {}

@@ -9,6 +9,8 @@ import numpy as np
 from bench.suites import Case
 from tensorops.runtime.device import get_device
 
+ROUNDS = 8
+
 
 def environment() -> dict[str, str]:
     return {"device": get_device("cpu").model, "numpy": np.__version__}
@@ -46,9 +48,9 @@ PEERS = {"numpy": numpy_einsum}
 
 
 def seconds(call: Callable) -> float:
-    """The best of the calls that fit in a quarter of a second: BLAS threads spin for a while after any work."""
+    """The best of the calls that fit in 0.15 s, two at least: BLAS threads spin for a while after any work."""
     samples: list[float] = []
-    while len(samples) < 2 or sum(samples) < 0.25:
+    while len(samples) < 2 or sum(samples) < 0.15:
         start = time.perf_counter()
         call()
         samples.append(time.perf_counter() - start)

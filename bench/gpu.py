@@ -14,6 +14,8 @@ from nvmath.bindings import cutensor
 import tensorops as to
 from bench.suites import Case
 
+ROUNDS = 4
+
 torch.backends.cuda.matmul.allow_tf32 = False
 torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
 

@@ -122,7 +122,7 @@ struct Fetcher {{
             const Index tile = {"work % TILES" if layout.tiling.splits > 1 else "work"};
             {lines([*origins, *(f"{name} = {value};" for name, value in of_tile.items())], 3)}
         }}
-        const Index position = Index(step) * {layout.tiling.splits} + {"work / TILES" if layout.tiling.splits > 1 else 0};
+        const Index position = Index(step) * {layout.tiling.splits}{" + work / TILES" * (layout.tiling.splits > 1)};
         const bool exists = {f"position < {counter_size(layout.step_digits)}" if beyond else "true"};
         const char* source;
         char* target;
