@@ -34,6 +34,5 @@ if __name__ == "__main__":
     parser.add_argument("picture", type=Path)
     parser.add_argument("figures", type=Path, nargs="+")
     arguments = parser.parse_args()
-    draw([table for path in arguments.figures for table in json.loads(path.read_text())["tables"]]).savefig(
-        arguments.picture
-    )
+    tables = [table for path in arguments.figures for table in json.loads(path.read_text())["tables"]]
+    draw(tables).savefig(arguments.picture)

@@ -37,6 +37,13 @@ def fresh_caches(tmp_path_factory, monkeypatch):
     to.clear_cache()
 
 
+@pytest.fixture(autouse=True)
+def no_logged_errors(caplog):
+    """A kernel that fails to compile is logged and passed over, which must not pass for success."""
+    yield
+    assert not [record.getMessage() for record in caplog.get_records("call") if record.levelname == "ERROR"]
+
+
 @pytest.fixture(params=[pytest.param(Cpu, id="cpu"), pytest.param(Gpu, id="gpu", marks=pytest.mark.gpu)])
 def backend(request):
     """Runs a test on each device."""

@@ -204,3 +204,13 @@ def test_negation_between_strided_views(backend, dtype, width):
     a, out = np.arange(40 * width).astype(dtype).reshape(40, width)[:, :2], np.zeros((40, 3), dtype)[:, :2]
     result = to.permute("ij", backend.put(a), op_a="neg", out=backend.put(out))
     np.testing.assert_array_equal(backend.get(result), 0 - a)
+
+
+def test_a_sliding_window_whose_tiles_start_at_the_same_address(backend, rng):
+    signal, b = cases.values(rng, 4096 * 60, "float16"), cases.values(rng, (16, 256), "float16")
+    a = np.ndarray((50, 500, 16), signal.dtype, signal, 0, (8192, 32, 2))
+    expected, scale = (
+        np.einsum("jik,kn->nji", f(a.astype(float)), f(b.astype(float)), optimize=True) for f in (np.asarray, np.abs)
+    )
+    result = to.Contraction("jik,kn->nji", backend.put(a), backend.put(b)).execute(backend.put(a), backend.put(b))
+    assert_close(backend.get(result), expected, "float16", scale)

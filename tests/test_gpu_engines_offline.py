@@ -4,6 +4,7 @@ import operator
 import os
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -40,7 +41,7 @@ HOPPER = Chip.describe(
 
 def problem_of(operation):
     statement = operation._statement
-    (step,) = Schedule(statement.task, statement.signature, operation._book.path, reduced_precision=False).steps
+    (step,) = Schedule(statement.task, statement.signature, operation._book.path, statement.options).steps
     return step.problem
 
 
@@ -93,6 +94,22 @@ def test_a_tiling_is_rebuilt_from_its_name_only_if_the_problem_can_have_it():
         assert [found.layout.tiling for found in search(estimate.layout.tiling.name)] == [estimate.layout.tiling]
     for block in ["999x1x1x1x8", "8x8", "0x24x1x8x8", "48x24x40x50x33"]:
         assert search(f"tiled {block}, rows from 0, 2x2 warps, 2 stages") == []
+    assert search("tiled 1x24x1x8x8, rows from 0, 6x6 warps, 2 stages") == []
+    assert search("tiled 1x24x1x8x8, rows from 0, 1x1 warps, 2 stages, 999 splits") == []
+
+
+def test_the_search_for_tilings_copes_with_many_modes():
+    state, gate = to.TensorSpec((2,) * 24, "complex64"), to.TensorSpec((2,) * 8, "complex64")
+    problem = problem_of(to.Contraction(state, range(24), gate, range(20, 28), [*range(19, -1, -1), *range(24, 28)]))
+    with mock.patch.object(
+        tiled_search._Search, "_waste", autospec=True, side_effect=tiled_search._Search._waste
+    ) as weighed:
+        assert tiled_search.search(problem, pairing_of(problem), "SPLIT", HOPPER, 2**30)
+    assert weighed.call_count < 5000
+
+
+def test_strict_precision_keeps_half_types_off_the_tensor_cores():
+    assert problem_of(to.Contraction("ij,jk", HALF, HALF, precision="strict")).dtype == np.float32
 
 
 def test_binaries_are_cached_on_disk_and_a_damaged_one_is_compiled_again(monkeypatch):

@@ -71,6 +71,7 @@ def test_infinities_nans_and_the_ends_of_the_range(shape, engine, name):
     a[5], b[:, 9], a[5, 9] = 0, b[:, 9] / 100, np.finfo(np.float32).max
     a[6] *= 1e-38  # Mostly subnormal.
     a[7] *= 1e-35
+    a[7, 7] = 1e-43  # Meets an infinity.
     a[8], b[10] = a[8] * 1e-20, b[10] * 1e-20
     b[11], b[11, 9] = b[11] * 1e30, 0
     with np.errstate(all="ignore"):

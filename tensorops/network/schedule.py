@@ -12,6 +12,7 @@ from tensorops.problem import dtypes
 from tensorops.problem.dtypes import DType
 from tensorops.problem.formula import Factor, Node, Product, as_product
 from tensorops.problem.layout import Layout, packed_layout
+from tensorops.problem.options import Options, Precision
 from tensorops.problem.problem import Problem, pose
 from tensorops.problem.task import Task
 
@@ -42,7 +43,7 @@ class Step:
 
 
 class Schedule:
-    def __init__(self, task: Task, signature: Signature, path: Path, reduced_precision: bool) -> None:
+    def __init__(self, task: Task, signature: Signature, path: Path, options: Options) -> None:
         self.steps: list[Step] = []
         self.overlap_bytes = 0
         self._equation, self._device, self._arena = task.equation, signature.result.device, Arena()
@@ -52,9 +53,10 @@ class Schedule:
         inputs = [_Tensor(terms[n], layout, n) for n, layout in enumerate(signature.inputs)]
         result = _Tensor(task.equation.output, signature.result, len(inputs))
         formula, dtype = task.formula_for(len(inputs)), task.dtype
+        # Partial sums of half types stay in float32 between steps too; and only tensor cores multiply halves.
+        if (len(path) > 1 and not options.reduced_precision) or options.precision is Precision.STRICT:
+            dtype = dtypes.arithmetic(dtype)
         if len(path) > 1:
-            # Partial sums of half types stay in float32 between steps too, unless less is asked for.
-            dtype = dtype if reduced_precision else dtypes.arithmetic(dtype)
             inputs, formula = self._contract_all_but_last(inputs, formula, path, dtype)
         if signature.overlapping:
             staged = self._intermediate(result.modes, result.layout.dtype)

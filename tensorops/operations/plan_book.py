@@ -139,7 +139,7 @@ class PlanBook:
         self, signature: Signature, timed: bool, given: Sequence[Decision] = (), path: Path | None = None
     ) -> Plan:
         statement, device = self._statement, self.request.device
-        schedule = Schedule(statement.task, signature, path or self.path, statement.options.reduced_precision)
+        schedule = Schedule(statement.task, signature, path or self.path, statement.options)
         if schedule.buffer_bytes > device.total_memory:
             raise OutOfMemoryError(
                 f"the intermediates need {format_size(schedule.buffer_bytes)}, "

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tensorops.problem import formula as tree
 from tensorops.problem.dtypes import DType, arithmetic, real_part
 from tensorops.problem.formula import Apply, Constant, Factor, Load, Node, Product, Reduce, Scale
-from tensorops.problem.layout import FULL_ALIGNMENT, Layout, packed_strides, slowest_first, span
+from tensorops.problem.layout import FULL_ALIGNMENT, Layout, is_nested, packed_strides, slowest_first, span
 from tensorops.problem.operators import UnaryOperator
 
 
@@ -70,6 +70,11 @@ class Problem:
 
     def span(self, access: Access) -> tuple[int, int]:
         return span(self.extents, access.strides, access.dtype.itemsize)
+
+    def is_nested(self, access: Access) -> bool:
+        """Whether a tensor surely does not overlap itself, broadcasting aside."""
+        strides = [access.strides[mode] for mode in access.modes]
+        return is_nested([self.extents[mode] for mode in access.modes], strides, access.dtype.itemsize)
 
     def packed(self, access: Access, dtype: DType) -> Access:
         """The same modes in the same order, without gaps."""

@@ -1,7 +1,6 @@
 """Scratch tensors and a stopwatch on a GPU."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Self
 
 import cupy
@@ -24,21 +23,22 @@ class GpuTestBed:
     def __init__(self, tensors: Sequence[tuple[DType, tuple[int, int]]]) -> None:
         self._tensors = tensors
         self._stream = OwnedStream(urgent=True)  # So that other work disturbs the timings less.
-        self._release = ExitStack()
+        self._allocated: list[int] = []
         self._workspace = self._workspace_bytes = 0
         self._start, self._stop = (cupy.cuda.Event(block=True) for _ in range(2))
 
     def __enter__(self) -> Self:
-        self._release.callback(lambda: Event(self._stream.handle).wait())
         try:
             self._pointers = [self._filled(dtype, *span) for dtype, span in self._tensors]
         except BaseException:
-            self._release.close()
+            self.__exit__()
             raise
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._release.close()
+        for pointer in list(self._allocated):
+            self._free(pointer)
+        Event(self._stream.handle).wait()
 
     def _allocate(self, nbytes: int) -> int:
         try:
@@ -47,7 +47,7 @@ class GpuTestBed:
             if error.status != _OUT_OF_MEMORY:
                 raise
             raise OutOfMemoryError("tuning's scratch does not fit") from error
-        self._release.callback(runtime.freeAsync, pointer, self._stream.handle)
+        self._allocated.append(pointer)
         return pointer
 
     def _filled(self, dtype: DType, low: int, high: int) -> int:
@@ -64,9 +64,28 @@ class GpuTestBed:
 
     def launcher(self, executable: Executable, scalars: Scalars) -> Launch:
         if executable.workspace_bytes > self._workspace_bytes:
-            nbytes = 1 << (executable.workspace_bytes - 1).bit_length()  # Few growths, as earlier launches keep theirs.
+            try:
+                self._resize_workspace(executable.workspace_bytes)
+            except OutOfMemoryError:
+                self._resize_workspace(self._workspace_bytes)
+                raise
+
+        def launch() -> None:  # The workspace may have moved since.
+            executable.launcher(self._pointers, scalars, self._workspace, self._stream.handle)()
+
+        return launch
+
+    def _resize_workspace(self, nbytes: int) -> None:
+        """All the candidates share one block, so that tuning keeps within the workspace limit."""
+        if self._workspace:
+            self._free(self._workspace)
+            self._workspace = 0
+        if nbytes:
             self._workspace, self._workspace_bytes = self._allocate(nbytes), nbytes
-        return executable.launcher(self._pointers, scalars, self._workspace, self._stream.handle)
+
+    def _free(self, pointer: int) -> None:
+        self._allocated.remove(pointer)
+        runtime.freeAsync(pointer, self._stream.handle)
 
     def seconds(self, launch: Launch, repeats: int) -> float:
         runtime.eventRecord(self._start.ptr, self._stream.handle)

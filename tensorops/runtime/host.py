@@ -99,8 +99,11 @@ class _TestBed:
     pointers: list[int]
 
     def launcher(self, executable: Executable, scalars: Scalars) -> Launch:
-        workspace, address = allocate_workspace(NUMPY, executable.workspace_bytes, HOST)
-        return _Owning(executable.launcher(self.pointers, scalars, address, 0), workspace)
+        def launch() -> None:  # With fresh workspace each time, as in a real call.
+            _workspace, address = allocate_workspace(NUMPY, executable.workspace_bytes, HOST)
+            executable.launcher(self.pointers, scalars, address, 0)()
+
+        return launch
 
     def seconds(self, launch: Launch, repeats: int) -> float:
         start = time.perf_counter()

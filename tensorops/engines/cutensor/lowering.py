@@ -9,7 +9,6 @@ from tensorops.engines.cuda_types import TYPE_CODES
 from tensorops.problem import dtypes
 from tensorops.problem.dtypes import COMPLEX64, COMPLEX128, FLOAT16, FLOAT32, FLOAT64, DType
 from tensorops.problem.formula import Apply, Factor, Node, Product, Scale, as_factor
-from tensorops.problem.layout import is_nested
 from tensorops.problem.operators import BinaryOperator, Operator, UnaryOperator
 from tensorops.problem.options import Engine, Options, Precision
 from tensorops.problem.problem import Access, Problem, canonical
@@ -68,10 +67,7 @@ def _obstacle(problem: Problem, access: Access, dtype: DType) -> str | None:
         return "is not aligned to its elements"
     if min(access.strides, default=0) < 0:
         return "has a negative stride"
-    modes = access.modes
-    if not is_nested(
-        [problem.extents[mode] for mode in modes], [access.strides[mode] for mode in modes], dtype.itemsize
-    ):
+    if not problem.is_nested(access):
         return "overlaps itself"
     return None
 

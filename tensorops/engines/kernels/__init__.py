@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from tensorops.engines.candidate import Candidate, Request
+from tensorops.engines.candidate import Candidate, DeclinedError, Request
 from tensorops.engines.chain import Buffer, Chain, Link
 from tensorops.engines.kernels import compiler, direct, direct_search, tiled, tiled_search
 from tensorops.engines.kernels.source import Program, c_type
@@ -32,6 +32,8 @@ def versions() -> dict[str, str]:
 
 
 def candidates(problem: Problem, request: Request) -> list[Candidate]:
+    if request.chip.architecture not in compiler.architectures():
+        raise DeclinedError(f"NVRTC {compiler.version()} cannot compile for sm_{request.chip.architecture}")
     for dtype in (problem.dtype, *(access.dtype for access in problem.tensors)):
         c_type(dtype)
     offered = [] if request.wanted and not request.wanted.startswith("direct") else list(_direct(problem, request))

@@ -8,6 +8,7 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
+from tensorops.engines.candidate import DeclinedError
 from tensorops.problem.errors import DeviceError
 from tensorops.runtime.device import missing_library
 from tensorops.runtime.files import cache_folder, write_atomically
@@ -24,6 +25,12 @@ def version() -> str:
     except RuntimeError as error:
         raise missing_library("NVRTC", error) from error
     return f"{major}.{minor}"
+
+
+@cache
+def architectures() -> list[int]:
+    version()
+    return list(*_checked(nvrtc.nvrtcGetSupportedArchs()))
 
 
 def binary_for(source: str, architecture: int) -> bytes:
@@ -49,7 +56,8 @@ def compile_source(source: str, architecture: int) -> bytes:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         if status:
             log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
-            raise DeviceError(f"a generated kernel did not compile for sm_{architecture}:\n{log.decode()}")
+            logger.error("a generated kernel did not compile for sm_%d:\n%s", architecture, log.decode())
+            raise DeclinedError(f"its kernel did not compile for sm_{architecture}")
         return _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
     finally:
         nvrtc.nvrtcDestroyProgram(program)

@@ -145,6 +145,7 @@ INLINE float nearest_tf32(float x) { return __uint_as_float((__float_as_uint(x) 
 
 INLINE float tf32_high(float x, bool keeps_specials) {
     if (!isfinite(x)) return keeps_specials ? x + x : 0;
+    if (x != 0 && fabsf(x) < 0x1p-136f) return copysignf(0x1p-136f, x);  // Zero would turn an infinity into NaN.
     return fabsf(x) < 3e38f ? nearest_tf32(x) : __uint_as_float(__float_as_uint(x) & ~0x1fffu);
 }
 

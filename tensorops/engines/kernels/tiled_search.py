@@ -12,6 +12,7 @@ from tensorops.engines.kernels.direct import WARP, WIDEST_ACCESS
 from tensorops.engines.kernels.tiling import BLOCK_COLUMNS, BLOCK_ROWS, TileLayout, Tiling, depth_of
 from tensorops.problem import dtypes
 from tensorops.problem.formula import Product
+from tensorops.problem.layout import FULL_ALIGNMENT
 from tensorops.problem.pairing import Pairing
 from tensorops.problem.problem import Access, Problem
 from tensorops.problem.sizes import ceil_div, round_up
@@ -47,7 +48,7 @@ def search(
     finder = _Search(problem, method, chip, workspace_limit)
     if wanted is not None:
         tiling = Tiling.named(wanted, problem, pairing)
-        return list(finder.estimates(tiling)) if tiling and finder.holds_sums(*tiling.blocks_per_warp) else []
+        return list(finder.estimates(tiling)) if tiling and finder.allows(tiling) else []
     outlines = sorted(
         itertools.chain(finder.outlines(pairing), finder.outlines(pairing.transposed())), key=lambda pair: pair[0]
     )
@@ -65,11 +66,12 @@ def partial_problem(problem: Problem) -> Problem:
 
 class _Search:
     def __init__(self, problem: Problem, method: str, chip: Chip, workspace_limit: int) -> None:
-        self.problem, self.method, self.chip, self.workspace_limit = problem, method, chip, workspace_limit
+        self.problem, self.method, self.chip = problem, method, chip
         self.size, self.depth = problem.dtype.itemsize, depth_of(problem.dtype)
         self.sum_words = dtypes.arithmetic(problem.dtype).itemsize // 4
         self.parts = 2 if problem.dtype.kind == "c" else 1
         self.partial = partial_problem(problem)
+        self._affordable_splits = workspace_limit // round_up(problem.nbytes(self.partial.output), FULL_ALIGNMENT)
         real, flops = dtypes.real_part(problem.dtype), chip.rates.matrix_flops
         if method == "PLAIN":
             rate = chip.rates.plain_flops * _SHARE_OF_PEAK[method]
@@ -110,9 +112,9 @@ class _Search:
             extent = extents[rest[0]]
             even = {ceil_div(extent, pieces) for pieces in range(ceil_div(extent, room), ceil_div(extent, room) + 2)}
             sizes = {min(extent, room), *even, *(round_up(size, grain) for size in even)}
-            if len(blocks) < min(_MOST_MODES_A_SIDE, len(chosen) - 1):
+            if len(rest) > 1:
                 sizes |= {n for n in (2, 4, 6, 8, 12, 16, 24, 32, 48, 64) if extent % n == 0 or n in (8, 16)} | {1}
-            for size in sizes:
+            for size in sizes if len(blocks) < _MOST_MODES_A_SIDE else [min(extent, room)]:
                 if size <= min(room, extent):
                     yield from extend(blocks | {rest[0]: size}, room // size, rest[1:])
 
@@ -151,7 +153,10 @@ class _Search:
                 if (seconds := self._rough_seconds(tiling)) < math.inf:
                     yield seconds, tiling
 
-    def holds_sums(self, m: int, n: int) -> bool:
+    def allows(self, tiling: Tiling) -> bool:
+        return self._holds_sums(*tiling.blocks_per_warp) and tiling.splits <= max(1, self._affordable_splits)
+
+    def _holds_sums(self, m: int, n: int) -> bool:
         return 4 * m * n * self.sum_words <= _MOST_SUM_REGISTERS
 
     def _warp_grids(self, rows: int, columns: int) -> list[tuple[int, int]]:
@@ -160,7 +165,7 @@ class _Search:
         for grid in _WARP_GRIDS:
             m, n = ceil_div(rows, BLOCK_ROWS * grid[0]), ceil_div(columns, BLOCK_COLUMNS * grid[1])
             warps = math.prod(grid)
-            if self.holds_sums(m, n):
+            if self._holds_sums(m, n):
                 work = warps * (m * n + (2 * m + n) / 2) * (1 + 0.5 / warps) * (1.05 if warps % 4 else 1)
                 best[warps > 4] = min(best.get(warps > 4, (math.inf, grid)), (work, grid))
         return [grid for _, grid in best.values()]
@@ -190,7 +195,7 @@ class _Search:
 
     def _splits(self, tiling: Tiling, resident: int) -> int:
         tiles, steps = self._counts(tiling)
-        affordable = self.workspace_limit // round_up(self.problem.nbytes(self.partial.output), 256)
+        affordable = self._affordable_splits
         splits = max(1, min(self.chip.multiprocessors * resident // tiles, steps // _LEAST_STEPS_A_SPLIT, affordable))
         return ceil_div(steps, ceil_div(steps, splits))
 

@@ -22,6 +22,7 @@ from tensorops.problem.problem import Access, Problem
 from tensorops.problem.sizes import ceil_div, round_up
 
 BLOCK_ROWS, BLOCK_COLUMNS = 16, 8
+MOST_WARPS = 8
 _NAME = re.compile(
     r"tiled (\d{1,4}(?:x\d{1,4})*), rows from ([01]), ([1-8])x([1-8]) warps, ([2-4]) stages"
     r"(, persistent)?(?:, ([1-9]\d{0,5}) splits)?(, in the order of the result)?"
@@ -64,6 +65,7 @@ class Tiling:
         pairing = pairing.transposed() if left else pairing
         tiling = cls(pairing, block, (warps[0], warps[1]), stages, bool(match[6]), int(match[7] or 1), bool(match[8]))
         fits = len(block) == len(problem.extents) and all(map(operator.le, block, problem.extents))
+        fits &= math.prod(warps) <= MOST_WARPS
         return tiling if fits and min(block) > 0 and tiling.size(pairing.batch) == 1 and tiling.name == name else None
 
     @property
@@ -177,6 +179,8 @@ class TileLayout:
         def share(access: Access) -> float:
             unmoved = list(takewhile(lambda digit: not access.strides[digit.mode], reversed(self.tile_digits)))
             keeps = tiling.persistent and tiling.stages % self.steps == 0 and tiling.splits == 1
+            # In a view that overlaps itself, a whole tile can start where a ragged one did.
+            keeps &= self.problem.is_nested(access)
             if keeps and (self.takes_runs or len(unmoved) == len(self.tile_digits)):
                 return min(1, tiling.stages / self.steps / counter_size(unmoved))
             return 1
