@@ -307,3 +307,17 @@ def test_a_repeated_call_still_sees_every_change(cp):
         np.testing.assert_allclose(result.get(), a.get() @ b.get())
     with pytest.raises(to.TensorOpsError, match="is closed"):
         operation.execute(a, b)
+
+
+def test_where_the_workspace_is_not_free_a_leaner_plan_runs(cp, caplog):
+    a = rng.random((400_000, 24))
+    placed, pool = cp.asarray(a), cp.cuda.MemoryPool()
+    pool.set_limit(size=2**14)
+    with (
+        to.Contraction("ki,kj->ij", placed, placed, engine="kernels") as operation,
+        cp.cuda.using_allocator(pool.malloc),
+    ):
+        assert operation.explain().workspace_bytes > 2**14
+        np.testing.assert_allclose(operation.execute(placed, placed).get(), a.T @ a)
+        assert operation.explain().workspace_bytes == 0
+    assert "less workspace" in caplog.text

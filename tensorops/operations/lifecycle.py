@@ -180,7 +180,12 @@ class Operation:
             page.calls_until_tuning -= 1
             self._book.last_used = page
             blocking = blocking or self._statement.options.blocking
-            self._device.run(page.plan.executable, call, stream, blocking, self._activity)
+            try:
+                self._device.run(page.plan.executable, call, stream, blocking, self._activity)
+            except OutOfMemoryError:
+                if not (call.has_result and self._book.economise(page)):
+                    raise
+                self._device.run(page.plan.executable, call, stream, blocking, self._activity)
         return call.arrays[-1]
 
     async def _run_async(self, call: Call, stream: Any) -> Any:

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from tensorops.engines.candidate import Request
@@ -18,7 +18,7 @@ from tensorops.operations.statement import Statement
 from tensorops.planning.planner import workspace_limit
 from tensorops.planning.store import Decision
 from tensorops.problem.errors import DeviceError, OutOfMemoryError, TensorOpsError
-from tensorops.problem.options import Autotune
+from tensorops.problem.options import Autotune, Workspace
 from tensorops.problem.sizes import format_size
 from tensorops.runtime.device import Device
 
@@ -93,6 +93,19 @@ class PlanBook:
                 page.plan = self._plan(page.signature, timed=True, path=path)
             except TensorOpsError as error:
                 logger.warning("%s could not be tuned: %s", self._expression, error)
+
+    def economise(self, page: Page) -> bool:
+        """Called when a plan's workspace is not free. Replace it with a leaner one, if there is one."""
+        options = replace(self.request.options, workspace=Workspace.MIN, autotune=Autotune.NONE)
+        if options.deterministic:
+            return False
+        with self.request.device.active():
+            lean = make_plan(page.plan.schedule, replace(self.request, options=options), timed=False)
+        if lean.executable.workspace_bytes >= page.plan.executable.workspace_bytes:
+            return False
+        logger.warning("%s takes a plan with less workspace, as memory is short", self._expression)
+        page.plan, page.calls_until_tuning = lean, math.inf
+        return True
 
     def restart(self, path: Path, decisions: Sequence[Decision], capturing: bool) -> Page:
         """Drop every plan for one that follows `path` and, where they apply, `decisions`."""

@@ -123,6 +123,8 @@ def _matmuls(
                     yield f"matmul {packs.name}", block, matmul.write
                 if math.prod(problem.extents) <= SMALL_PROBLEM_POINTS:
                     break
+                if may_pack and len(found) == 1 and (transposed := matmul.with_long_rows(script)):
+                    yield f"transposed matmul {transposed.packs.name}", block, transposed.write
 
 
 def _needless(matmul: Matmul, simpler: Matmul) -> bool:

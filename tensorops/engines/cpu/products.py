@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple, Self
 
@@ -20,6 +20,7 @@ _BLAS_CALL_SECONDS = 70e-9
 _BLAS_WORD_SECONDS = 0.3e-9
 _HALF_SPEED_EXTENT = 10
 _SMALLEST_THREADED_GEMM = 2**20
+_SHORT_ROW = 48
 EINSUM_LABELS = 52
 
 
@@ -52,6 +53,8 @@ class Matmul:
     """For each factor, the reduced modes that the other lacks. They are summed first."""
     flops_per_second: float
     blas_threads: int
+    transposed: bool = False
+    """Whether the packed result is the transpose of the output."""
 
     @classmethod
     def lower(cls, script: Script, factors: tuple[Factor, ...], packs: Packs, rate: float, threads: int) -> Self | None:
@@ -89,6 +92,15 @@ class Matmul:
             return None  # BLAS adds a strided dot product in turn.
         return cls(factors, packs, rows, columns, inner, lone, rate, threads)
 
+    def with_long_rows(self, script: Script) -> Self | None:
+        """If the output's rows are short, the same product transposed: BLAS is faster along long ones."""
+        along_rows = _fastest(script.tensor(len(script.problem.inputs)), [*self.rows, *self.columns]) in self.rows
+        sides = (self.rows, self.columns) if along_rows else (self.columns, self.rows)
+        length, count = (math.prod(script.block[mode] for mode in side) for side in sides)
+        if not 1 < length < _SHORT_ROW < count:
+            return None
+        return replace(self, packs=self.packs._replace(result=True), transposed=True)
+
     def write(self, script: Script, into: View | None) -> View:
         problem = script.problem
         a, b = self._factor(script, 0, self.rows), self._factor(script, 1, self.columns)
@@ -97,7 +109,7 @@ class Matmul:
         output = script.tensor(len(problem.inputs))
         batch = spilled + [mode for mode in output.modes if mode not in grouped]
         rows, columns = self.rows, self.columns
-        if _fastest(output, [*rows, *columns]) in rows:  # NumPy wants its result row-major.
+        if (_fastest(output, [*rows, *columns]) in rows) != self.transposed:  # NumPy wants its result row-major.
             a, b, rows, columns = b, a, columns, rows
         result = script.buffer([*batch, *rows, *columns], a.dtype) if into is None or self.packs.result else into
         axes = [[mode] for mode in batch]
@@ -124,7 +136,7 @@ class Matmul:
         *_, m, n = product.shape
         work = m * n * k * (4 if product.dtype.kind == "c" else 1)
         rate = self.flops_per_second / (1 if work >= _SMALLEST_THREADED_GEMM else self.blas_threads)
-        arithmetic = 2 * work / rate * (1 + _HALF_SPEED_EXTENT / max(m, n, k))
+        arithmetic = 2 * work / rate * (1 + _HALF_SPEED_EXTENT / max(m, n, k)) * (1.3 if 1 < n < _SHORT_ROW < m else 1)
         movement = (m * k + k * n + m * n) * product.dtype.itemsize / 8 * _BLAS_WORD_SECONDS
         return product.size / (m * n) * (_BLAS_CALL_SECONDS + arithmetic + movement)
 

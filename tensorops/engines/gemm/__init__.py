@@ -8,6 +8,7 @@ from functools import partial
 from tensorops.engines.candidate import Candidate, DeclinedError, Request
 from tensorops.engines.gemm import cublaslt, split
 from tensorops.engines.gemm.matrices import Gemm, as_gemm, gemm_layouts
+from tensorops.engines.gemm.padded import PaddedProduct
 from tensorops.engines.packing import Packing
 from tensorops.problem import dtypes
 from tensorops.problem.options import Engine, Precision
@@ -38,8 +39,12 @@ def candidates(problem: Problem, request: Request) -> list[Candidate]:
         double = dtypes.promote([problem.dtype, dtypes.FLOAT64])
         if request.device.rates.matrix_flops[double] > request.device.rates.matrix_flops[problem.dtype]:
             offered += _packed(problem, request, double)
+        if split.can_split(problem, pairing, request.chip):
+            with suppress(DeclinedError):
+                offered.append(split.SplitProduct(problem, pairing).candidate(request))
+    if problem.dtype in dtypes.HALVES and any(problem.volume(side) % cublaslt.HALF_GRAIN for side in pairing[2:5]):
         with suppress(DeclinedError):
-            offered.append(split.candidate(problem, pairing, request))
+            offered.append(PaddedProduct(problem, pairing).candidate(request))
     if not offered:
         raise DeclinedError("its copies need more workspace than is allowed, or its matrices are too large")
     return offered

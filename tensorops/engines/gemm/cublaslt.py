@@ -18,6 +18,8 @@ from tensorops.runtime.executable import Launch, Scalars, scalar_addresses
 from tensorops.runtime.handles import release_with
 
 DTYPES = tuple(TYPE_CODES)
+HALF_GRAIN = 8
+"""Half-precision columns of other lengths get kernels that are several times slower."""
 _MOST_WORKSPACE = 2**25
 _TILE = 64
 _Layout, _Preference = cublasLt.MatrixLayoutAttribute, cublasLt.MatmulPreferenceAttribute
@@ -41,6 +43,8 @@ def _handle(device: Device) -> int:
 def seconds(gemm: Gemm, chip: Chip, tf32: bool) -> float:
     rates, size, (m, n) = chip.rates, gemm.dtype.itemsize, gemm.d[:2]
     flops = rates.matrix_flops[dtypes.FLOAT16] / 2 if tf32 else rates.matrix_flops[gemm.dtype]
+    if gemm.dtype in dtypes.HALVES and any(matrix.rows % HALF_GRAIN for matrix in (gemm.a, gemm.b, gemm.d)):
+        flops /= 4
     work = 2 * round_up(m, _TILE) * round_up(n, _TILE) * round_up(gemm.inner, 128 // size) * gemm.batch
     busy = min(1.0, 4 * ceil_div(m, _TILE) * ceil_div(n, _TILE) * gemm.batch / chip.multiprocessors + 0.5)
     arithmetic = work * (4 if gemm.dtype.kind == "c" else 1) / flops / busy

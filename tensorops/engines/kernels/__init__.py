@@ -22,6 +22,7 @@ SHORT_LIST = 6
 """Candidates from each family."""
 SMALLEST_TILED_POINTS = 2**20
 _FIRST_TILED_ARCHITECTURE = 80
+_TRANSPOSING_SLOWDOWN = 1.25
 HOPELESS = 2.0
 NEAR_THE_FLOOR = 1.02
 """If a direct kernel comes this close, the slower search for a tiled one is skipped."""
@@ -50,9 +51,15 @@ def _workspace_limit(request: Request) -> int:
 
 def _direct(problem: Problem, request: Request) -> Iterator[Candidate]:
     found = direct_search.search(problem, request.chip, _workspace_limit(request), request.wanted)
+    transposes = (
+        len(problem.inputs) == 1
+        and not problem.reduced_modes
+        and problem.inputs[0].strides[-1:] > problem.output.strides[-1:]
+    )
+    slowdown = _TRANSPOSING_SLOWDOWN if transposes else 1
     for seconds, arrangement in varied(found, lambda pair: pair[1].box):
         build = partial(_load, problem, request, partial(direct.generate, problem, arrangement))
-        yield Candidate(Engine.KERNELS, arrangement.name, seconds, build, compiles=True)
+        yield Candidate(Engine.KERNELS, arrangement.name, seconds * slowdown, build, compiles=True)
 
 
 def _tiled(problem: Problem, request: Request) -> Iterator[Candidate]:

@@ -1,0 +1,124 @@
+"""A product on copies whose extents are padded too: cuBLASLt's fastest kernels refuse odd ones.
+
+A complex product is a real one of twice the length, in which each row z of the left operand becomes two:
+conj(z), which gives the real part, and z with its parts swapped, which gives the imaginary part.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+from tensorops.engines.candidate import Candidate, Request
+from tensorops.engines.chain import Buffer, Chain, Link, Place
+from tensorops.engines.gemm import cublaslt
+from tensorops.engines.gemm.matrices import Gemm, Matrix
+from tensorops.engines.packing import build_helper, check_affordable, copy_seconds
+from tensorops.problem import dtypes
+from tensorops.problem.dtypes import FLOAT32, DType
+from tensorops.problem.formula import Apply, Constant, Scale
+from tensorops.problem.operators import Operator
+from tensorops.problem.options import Engine
+from tensorops.problem.pairing import Pairing
+from tensorops.problem.problem import Access, Problem, canonical, copy_problem, finishing_problem
+from tensorops.problem.sizes import round_up
+from tensorops.runtime.executable import Scalars
+
+GRAIN = 64
+"""Rows and their lengths are multiples of this."""
+_PACKING_SLOWDOWN = 1.3
+
+Part = Operator | None
+"""What a copy holds of each element: None for all of it."""
+
+
+class _Expansion(Operator):
+    FOR_REAL = "row_for_real_part", None, "conjugate(x)", "c"
+    FOR_IMAGINARY = "row_for_imaginary_part", None, "T(x.im, x.re)", "c"
+
+
+class PaddedProduct:
+    """The buffers hold the left operand's parts, the right one's, and the sum in float32. Sizes count reals."""
+
+    name = "padded"
+    parts: Sequence[Part] = (None,)
+
+    def __init__(self, problem: Problem, pairing: Pairing) -> None:
+        pairing = pairing.transposed() if problem.kept - 1 in pairing.columns else pairing
+        self._problem, self._pairing, self._real = problem, pairing, dtypes.real_part(problem.dtype)
+        self._reals = reals = problem.dtype.itemsize // self._real.itemsize
+        self.terms = reals * problem.volume(pairing.inner)
+        self.pitch = round_up(self.terms, GRAIN)
+        self._rows = round_up(reals * problem.volume(pairing.rows), GRAIN)  # The spare rows' results are never read.
+        self._columns, self._batch = problem.volume(pairing.columns), problem.volume(pairing.batch)
+        self._lines = self._batch * self._rows, self._batch * self._columns
+        self._total = Buffer(round_up(len(self.parts) * sum(self._lines) * self.pitch * self._real.itemsize, 256))
+        self._buffer_bytes = self._total.offset + self._lines[0] * self._columns * FLOAT32.itemsize
+        groups = [(pairing.rows, reals), (pairing.columns, self._rows), (pairing.batch, self._rows * self._columns)]
+        self._finish = finishing_problem(problem, self._access(dtypes.arithmetic(problem.dtype), groups))
+
+    def products(self) -> Iterator[tuple[Part, Part, range, Scalars]]:
+        """The GEMMs that make the sum: which parts, over which terms, and with which alpha and beta."""
+        yield None, None, range(self.pitch), (1, 0)
+
+    def candidate(self, request: Request) -> Candidate:
+        check_affordable(self._buffer_bytes, request)
+        return Candidate(Engine.GEMM, self.name, self._seconds(request), partial(self._build, request), compiles=True)
+
+    def _access(self, dtype: DType, groups: Sequence[tuple[Sequence[int], int]]) -> Access:
+        """Each group of modes packed, from its own stride upwards."""
+        strides, size = [0] * len(self._problem.extents), dtypes.real_part(dtype).itemsize
+        for modes, stride in groups:
+            for place, mode in enumerate(modes):
+                strides[mode] = stride * self._problem.volume(modes[place + 1 :]) * size
+        return Access(dtype, tuple(strides), GRAIN * size)
+
+    def _buffer(self, side: int, part: Part, start: int = 0) -> Buffer:
+        lines_before = side * len(self.parts) * self._lines[0] + self.parts.index(part) * self._lines[side]
+        return Buffer((lines_before * self.pitch + start) * self._real.itemsize)
+
+    def _packs(self) -> Iterator[tuple[Problem, tuple[Place, ...]]]:
+        problem, pairing, pitch, size = self._problem, self._pairing, self.pitch, self._real.itemsize
+        assert problem.product is not None
+        for side, index in enumerate(pairing[:2]):
+            free = (pairing.columns, pitch) if side else (pairing.rows, self._reals * pitch)
+            batch = (pairing.batch, pitch * (self._columns if side else self._rows))
+            target = self._access(problem.dtype, [(pairing.inner, self._reals), free, batch])
+            copy = copy_problem(problem.extents, problem.inputs[index], target, problem.dtype)
+            value = problem.product.factors[index]._replace(operand=0).node
+            rows = [value] if side or self._reals == 1 else [Apply(expansion, (value,)) for expansion in _Expansion]
+            for part in self.parts:
+                for number, row in enumerate(rows):
+                    formula = Scale(0, (Apply(part, (row,)) if part else row,))
+                    yield replace(copy, formula=formula), (index, self._buffer(side, part, number * pitch))
+        if pitch > self.terms:
+            extents = (len(self.parts) * sum(self._lines), pitch - self.terms)
+            padding = Access(self._real, (pitch * size, size), size)
+            fill = Problem(extents, 2, (), padding, Scale(0, (Constant(0),)), self._real)
+            yield canonical(fill), (Buffer(self.terms * size),)
+
+    def _gemm(self, terms: int) -> Gemm:
+        rows, columns, pitch, real = self._rows, self._columns, self.pitch, self._real
+        a = Matrix(terms, rows, pitch, rows * pitch, GRAIN * real.itemsize, real, transposed=True)
+        b = Matrix(terms, columns, pitch, columns * pitch, GRAIN * real.itemsize, real)
+        d = Matrix(rows, columns, rows, rows * columns, GRAIN * FLOAT32.itemsize, FLOAT32)
+        return Gemm(real, a, b, d, terms, self._batch, swapped=False)
+
+    def _seconds(self, request: Request) -> float:
+        lengths, tf32 = [len(terms) for _, _, terms, _ in self.products()], self._real == FLOAT32
+        rereading = (len(lengths) - 1) * (self._buffer_bytes - self._total.offset) / request.chip.rates.bytes_per_second
+        copying = sum(copy_seconds(copy, request) for copy, _ in self._packs()) + copy_seconds(self._finish, request)
+        multiplying = sum(cublaslt.seconds(self._gemm(terms), request.chip, tf32) for terms in lengths)
+        return multiplying + rereading + _PACKING_SLOWDOWN * copying
+
+    def _build(self, request: Request) -> Chain:
+        links = [build_helper(copy, request, places) for copy, places in self._packs()]
+        inner = replace(request, workspace_limit=request.workspace_limit - self._buffer_bytes)
+        matmuls = {
+            length: cublaslt.Matmul(self._gemm(length), inner, tf32=self._real == FLOAT32)
+            for length in {len(terms) for _, _, terms, _ in self.products()}
+        }
+        for left, right, terms, scalars in self.products():
+            places = (self._buffer(0, left, terms.start), self._buffer(1, right, terms.start), self._total)
+            links.append(Link(matmuls[len(terms)], places, scalars))
+        finishing = (self._total, *range(2, len(self._problem.tensors)))
+        return Chain([*links, build_helper(self._finish, request, finishing, scaled=True)], self._buffer_bytes)
