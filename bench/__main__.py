@@ -35,6 +35,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--peers", type=names, help=f"joined by commas (default: all of the device's: {compare.PEER_NAMES})")
     add("--only", type=names, default=["*"], help="case names or patterns such as 'ccsd_t-*', joined by commas")
     add("--shrink", type=size, metavar="SIZE", help="cut extents until no tensor is larger than this, such as 24MB")
+    add("--odd", action="store_true", help="make every extent above 8 odd")
     add("--time-limit", type=float, default=float("inf"), metavar="SECONDS", help="start no case after this long")
     add("--cycles", type=int, default=10_000, help="for the memory suite")
     add("--json", type=Path, metavar="FILE", help="write every figure here too")

@@ -41,6 +41,7 @@ def run(arguments: Namespace) -> dict:
                     print(f"stopped at the time limit, after {len(rows)} of {len(listed)} cases")
                     break
                 case = full.shrunk(arguments.shrink // itemsize) if arguments.shrink else full
+                case = case.odd() if arguments.odd else case
                 floor = max(case.elements * itemsize / bandwidth, case.multiply_adds / rate)
                 rows.append(_run_case(machine, case, dtype, arguments) | {"floor": floor})
                 _print_row(rows[-1], arguments.autotune)

@@ -43,6 +43,10 @@ class Case:
             sizes[label] -= max(1, sizes[label] // 50)
         return replace(self, sizes=sizes)
 
+    def odd(self) -> "Case":
+        """Each long even extent less one, which rules out wide accesses and whole tiles."""
+        return replace(self, sizes={label: n - (n > 8 and n % 2 == 0) for label, n in self.sizes.items()})
+
     def fused(self) -> "Case":
         """The same problem with neighbouring modes joined, for libraries that take few axes."""
         for first, second in (pair for term in self.terms for pair in pairwise(term)):

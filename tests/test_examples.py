@@ -50,6 +50,11 @@ def test_the_benchmark_command_stops_at_its_time_limit(capsys):
     assert "after 0 of 48 cases" in capsys.readouterr().out
 
 
+def test_odd_extents():
+    (case,) = load("irregular", ["mpo-apply"])
+    assert case.odd().shapes[0] == (1499, 5, 2, 1499)
+
+
 def test_shrinking_keeps_short_extents():
     (case,) = load("irregular", ["batched-3x3"])
     assert case.shrunk(9000).shapes[0][1:] == (3, 3)
