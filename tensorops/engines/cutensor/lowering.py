@@ -53,7 +53,7 @@ class Lowered:
     for_real_alpha: "Lowered | None" = None
     """A complex copy as a real one: multiplying by 1 + 0i would turn an infinity's other part into NaN."""
     for_zero_alpha: "Lowered | None" = None
-    """A max or min as a sum: cuTENSOR would multiply the infinity that it starts from by 0."""
+    """A max or min as a sum, so that the infinity it starts from cannot be multiplied by 0."""
 
 
 def addressable(problem: Problem, access: Access) -> bool:
