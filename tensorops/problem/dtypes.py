@@ -10,7 +10,6 @@ from tensorops.problem.errors import InvalidTypeError
 
 DType = np.dtype[Any]
 
-BOOL = np.dtype(np.bool_)
 BYTE = np.dtype(np.uint8)
 FLOAT16 = np.dtype(np.float16)
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
