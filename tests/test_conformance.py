@@ -186,3 +186,17 @@ def test_any_reduction(backend, seed):
         with explained(to.Reduction(placed, range(rank), kept, op=name, op_a=op_a, op_c=op_c)) as operation:
             result = operation.execute(placed, alpha, beta, placed_c)
             assert_close(backend.get(result), expected, dtype, scale, ulps=64 if name == "mul" else 8)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_operands_that_disagree_on_the_fastest_mode(backend, seed):
+    rng = np.random.default_rng([5, seed])
+    expr = ["ij,ji->ij", "ijk,kji->ijk", "ij,ji->", "bij,jbi->b", "ijk,kij->jki", "ijk->kji", "ijk,ikj->"][seed % 7]
+    terms = expr.split("->")[0].split(",")
+    extents = {label: int(rng.integers(3 if len(terms[0]) > 2 else 20, 90)) for label in "bijk"}
+    dtypes, kind = cases.operand_dtypes(rng, len(terms)), pick(rng, ["packed", "packed", None])
+    operands = [
+        cases.view(rng, [extents[label] for label in term], dtype, kind)
+        for term, dtype in zip(terms, dtypes, strict=True)
+    ]
+    check_random_contraction(backend, rng, expr, operands)

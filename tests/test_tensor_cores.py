@@ -1,5 +1,7 @@
 """The accuracy promise, for the methods that run single precision on tensor cores."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -33,7 +35,7 @@ def results(a, b, engine, name):
     """a @ b.T by each of the engine's candidates."""
     explanations = []
     for _ in each_candidate():
-        with to.Contraction("ik,jk->ij", a, b, engine=engine) as operation:
+        with to.Contraction("ik,jk->ij", a, b, engine=engine, workspace="max") as operation:
             yield operation.execute(a, b), operation.explain()
             explanations.append(str(operation.explain()))
     assert any(f"({name}" in explanation for explanation in explanations)
@@ -59,6 +61,13 @@ def test_the_error_is_at_most_twice_that_of_cublas(shape, engine, name, draw, dt
     allowed = max(2 * error(a @ b.T), 4 * np.finfo(np.float32).eps)
     for result, explanation in results(a, b, engine, name):
         assert error(result) <= allowed, explanation
+
+
+def test_the_longest_sum_that_is_split_for_cublas():
+    for dtype, draw in itertools.product(["float32", "complex64"], ["normal", "positive", "wide"]):
+        # In turn, as each takes a third of the GPU.
+        test_the_error_is_at_most_twice_that_of_cublas((2944, 2944, 100_000), "gemm", "split", draw, dtype)
+    pytest.importorskip("torch").cuda.empty_cache()
 
 
 @pytest.mark.parametrize(("shape", "engine", "name"), SHAPES[2:5], ids=str)

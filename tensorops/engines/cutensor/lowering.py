@@ -52,8 +52,6 @@ class Lowered:
     compute: str
     for_real_alpha: "Lowered | None" = None
     """A complex copy as a real one: multiplying by 1 + 0i would turn an infinity's other part into NaN."""
-    for_zero_alpha: "Lowered | None" = None
-    """A max or min as a sum, so that the infinity it starts from cannot be multiplied by 0."""
 
 
 def addressable(problem: Problem, access: Access) -> bool:
@@ -90,10 +88,7 @@ def lower(problem: Problem, options: Options) -> Lowered:
         return replace(lowered, for_real_alpha=_as_real_copy(problem, lowered, options))
     # C and D must share one descriptor.
     alignment = min(problem.output.alignment, lowered.operands[-1].access.alignment)
-    lowered = replace(lowered, output=problem.output._replace(alignment=alignment))
-    if lowered.kind is Kind.REDUCTION and lowered.operators[0] in (BinaryOperator.MAX, BinaryOperator.MIN):
-        return replace(lowered, for_zero_alpha=replace(lowered, operators=(BinaryOperator.ADD,)))
-    return lowered
+    return replace(lowered, output=problem.output._replace(alignment=alignment))
 
 
 def _compute(dtype: DType) -> str:

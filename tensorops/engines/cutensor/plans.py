@@ -19,7 +19,6 @@ from tensorops.problem.operators import Operator
 from tensorops.problem.options import Algorithm, Workspace
 from tensorops.problem.problem import Access
 from tensorops.problem.sizes import format_size
-from tensorops.problem.task import Scalar
 from tensorops.runtime.executable import Executable, Launch, Scalars, scalar_addresses
 from tensorops.runtime.handles import release_with
 
@@ -55,11 +54,8 @@ class Variant:
 def build(lowered: Lowered, variant: Variant, request: Request) -> Executable:
     try:
         plan = _Plan(lowered, variant, request)
-        if lowered.for_real_alpha:
-            return _WithSpecialCase(plan, _Plan(lowered.for_real_alpha, variant, request), lambda alpha: not alpha.imag)
-        if lowered.for_zero_alpha:
-            return _WithSpecialCase(plan, _Plan(lowered.for_zero_alpha, variant, request), lambda alpha: not alpha)
-        return plan
+        real = lowered.for_real_alpha
+        return _ComplexCopy(plan, _Plan(real, variant, request)) if real else plan
     except cutensor.cuTENSORError as error:
         raise DeclinedError(f"{error}, with up to {format_size(request.workspace_limit)} of workspace") from error
 
@@ -101,17 +97,17 @@ class _Plan:
         return launch
 
 
-class _WithSpecialCase:
-    """A second, real, plan for the values of alpha that the first gets wrong."""
+class _ComplexCopy:
+    """With a real alpha, a second plan copies the parts as real numbers."""
 
-    def __init__(self, general: _Plan, special: _Plan, applies: Callable[[Scalar], bool]) -> None:
-        self._general, self._special, self._applies = general, special, applies
-        self.workspace_bytes = max(general.workspace_bytes, special.workspace_bytes)
+    def __init__(self, general: _Plan, real: _Plan) -> None:
+        self._general, self._real = general, real
+        self.workspace_bytes = max(general.workspace_bytes, real.workspace_bytes)
 
     def launcher(self, pointers: Sequence[int], scalars: Scalars, workspace: int, stream: int) -> Launch:
-        if self._applies(scalars[0]):
-            return self._special.launcher(pointers, tuple(scalar.real for scalar in scalars), workspace, stream)
-        return self._general.launcher(pointers, scalars, workspace, stream)
+        if scalars[0].imag:
+            return self._general.launcher(pointers, scalars, workspace, stream)
+        return self._real.launcher(pointers, (scalars[0].real,), workspace, stream)
 
 
 def _argument_order(lowered: Lowered) -> list[int]:

@@ -18,7 +18,8 @@ from tensorops.runtime.executable import Scalars
 
 _LOW_SCALE = 2.0**10
 """Keeps the low parts of tiny numbers clear of TF32's coarse subnormals. The kernels' prelude uses it too."""
-_SHORTEST_SUM = 2048
+_SHORTEST_SUM, _LONGEST_SUM = 2048, 100_000
+"""The lengths over which the accuracy promise is tested. Longer sums need over 7 GB of copies."""
 _SHORTEST_SIDE = 128
 _RESULTS_PER_MULTIPROCESSOR = 4 * 128 * 128
 
@@ -33,7 +34,7 @@ class _Part(Operator):
 
 def can_split(problem: Problem, pairing: Pairing, chip: Chip) -> bool:
     return (
-        problem.volume(pairing.inner) >= _SHORTEST_SUM
+        _SHORTEST_SUM <= problem.volume(pairing.inner) <= _LONGEST_SUM
         and min(problem.volume(pairing.rows), problem.volume(pairing.columns)) >= _SHORTEST_SIDE
         # With fewer results, cuBLAS splits its own sums and is more accurate than the ranges allow for.
         and problem.volume(problem.kept_modes) >= chip.multiprocessors * _RESULTS_PER_MULTIPROCESSOR

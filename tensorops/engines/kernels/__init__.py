@@ -1,4 +1,4 @@
-"""The engine that generates a CUDA kernel for each problem, from one of two families: direct and tiled."""
+"""The engine that generates a CUDA kernel for each problem, from one of three families: direct, crossed and tiled."""
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -8,12 +8,14 @@ from typing import TypeVar
 
 from tensorops.engines.candidate import Candidate, DeclinedError, Request
 from tensorops.engines.chain import Buffer, Chain, Link
-from tensorops.engines.kernels import compiler, direct, direct_search, tiled, tiled_search
+from tensorops.engines.kernels import compiler, crossed, direct, direct_search, tiled, tiled_search
 from tensorops.engines.kernels.source import Program, c_type
 from tensorops.problem import dtypes
+from tensorops.problem.layout import FULL_ALIGNMENT
 from tensorops.problem.options import Engine, Precision
 from tensorops.problem.pairing import pairing_of
-from tensorops.problem.problem import Problem, finishing_problem
+from tensorops.problem.problem import Access, Problem, finishing_problem
+from tensorops.problem.sizes import round_up
 from tensorops.runtime.executable import Executable
 
 Found = TypeVar("Found")
@@ -38,6 +40,7 @@ def candidates(problem: Problem, request: Request) -> list[Candidate]:
     for dtype in (problem.dtype, *(access.dtype for access in problem.tensors)):
         c_type(dtype)
     offered = [] if request.wanted and not request.wanted.startswith("direct") else list(_direct(problem, request))
+    offered = sorted([*offered, *_crossed(problem, request)], key=lambda candidate: candidate.seconds)
     floor = problem.traffic / request.device.rates.bytes_per_second + request.device.rates.launch_seconds
     if not offered or offered[0].seconds > NEAR_THE_FLOOR * floor:
         offered += _tiled(problem, request)
@@ -51,15 +54,29 @@ def _workspace_limit(request: Request) -> int:
 
 def _direct(problem: Problem, request: Request) -> Iterator[Candidate]:
     found = direct_search.search(problem, request.chip, _workspace_limit(request), request.wanted)
-    transposes = (
-        len(problem.inputs) == 1
-        and not problem.reduced_modes
-        and problem.inputs[0].strides[-1:] > problem.output.strides[-1:]
+    transposes = not problem.reduced_modes and any(
+        all(access.strides) and access.strides[-1:] > problem.output.strides[-1:] for access in problem.inputs
     )
     slowdown = _TRANSPOSING_SLOWDOWN if transposes else 1
     for seconds, arrangement in varied(found, lambda pair: pair[1].box):
         build = partial(_load, problem, request, partial(direct.generate, problem, arrangement))
         yield Candidate(Engine.KERNELS, arrangement.name, seconds * slowdown, build, compiles=True)
+
+
+def _crossed(problem: Problem, request: Request) -> Iterator[Candidate]:
+    if math.prod(problem.extents) < SMALLEST_TILED_POINTS:
+        return
+    if not problem.reduced_modes:
+        found = crossed.search(problem, request.chip, 0)
+    elif pairing_of(problem):
+        bare = tiled_search.partial_problem(problem)
+        affordable = _workspace_limit(request) // round_up(bare.nbytes(bare.output), FULL_ALIGNMENT)
+        found = crossed.search(bare, request.chip, affordable)
+    else:
+        return
+    for crossing in found:
+        build = partial(_build_crossed, problem, request, crossing)
+        yield Candidate(Engine.KERNELS, crossing.name, crossing.seconds(request.chip), build, compiles=True)
 
 
 def _tiled(problem: Problem, request: Request) -> Iterator[Candidate]:
@@ -104,9 +121,22 @@ def _build_tiled(problem: Problem, request: Request, estimate: tiled_search.Esti
     main = _load(
         layout.problem, request, partial(tiled.generate, layout, request.chip.multiprocessors, estimate.resident)
     )
-    if layout.tiling.splits == 1:
-        return main
-    total = finishing_problem(problem, layout.problem.output, layout.tiling.splits)
+    splits = layout.tiling.splits
+    return main if splits == 1 else _with_finish(main, problem, request, layout.problem.output, splits)
+
+
+def _build_crossed(problem: Problem, request: Request, crossing: crossed.Crossing) -> Executable:
+    main = _load(crossing.problem, request, partial(crossed.generate, crossing))
+    return (
+        _with_finish(main, problem, request, crossing.problem.output, crossing.splits)
+        if problem.reduced_modes
+        else main
+    )
+
+
+def _with_finish(main: Executable, problem: Problem, request: Request, partials: Access, splits: int) -> Executable:
+    """`main` leaves `splits` partial sums, and a direct kernel does the rest."""
+    total = finishing_problem(problem, partials, splits)
     finish = next(_direct(total, replace(request, workspace_limit=0, wanted=None))).build()
     links = [Link(main, (0, 1, Buffer(0))), Link(finish, (Buffer(0), *range(2, len(problem.tensors))), scalars=None)]
     return Chain(links, total.nbytes(total.inputs[0]))
