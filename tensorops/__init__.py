@@ -2,13 +2,13 @@
 
 from tensorops.operations.cache import clear_cache
 from tensorops.operations.classes import (
-    Contraction,
     ElementwiseBinary,
     ElementwiseTrinary,
     Nest,
     Permutation,
     Reduction,
 )
+from tensorops.operations.contraction import Contraction
 from tensorops.operations.defaults import defaults
 from tensorops.operations.einsum import einsum, einsum_async
 from tensorops.operations.functions import (

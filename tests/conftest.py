@@ -41,7 +41,8 @@ def fresh_caches(tmp_path_factory, monkeypatch):
 def no_logged_errors(caplog):
     """A kernel that fails to compile is logged and passed over, which must not pass for success."""
     yield
-    assert not [record.getMessage() for record in caplog.get_records("call") if record.levelname == "ERROR"]
+    ours = [record for record in caplog.get_records("call") if record.name.startswith("tensorops")]
+    assert not [record.getMessage() for record in ours if record.levelname == "ERROR"]
 
 
 @pytest.fixture(params=[pytest.param(Cpu, id="cpu"), pytest.param(Gpu, id="gpu", marks=pytest.mark.gpu)])

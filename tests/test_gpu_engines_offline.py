@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import tensorops as to
-from tensorops.network.schedule import Schedule
 from tensorops.problem.options import Options
 from tests.support import cases
 from tests.support.oracle import ALL_TYPES, INEXACT
@@ -40,8 +39,7 @@ HOPPER = Chip.describe(
 
 
 def problem_of(operation):
-    statement = operation._statement
-    (step,) = Schedule(statement.task, statement.signature, operation._book.path, statement.options).steps
+    (step,) = operation._book.drafter.draft(operation._statement.signature, operation._book.path).outline.schedule.steps
     return step.problem
 
 

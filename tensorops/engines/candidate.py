@@ -19,6 +19,8 @@ class Request:
     workspace_limit: int
     wanted: str | None = None
     """If only the candidate of this name is wanted, an engine may spare itself the search."""
+    brief: bool = False
+    """Whether the problem is one of many, so that its search must be short."""
 
     @property
     def chip(self) -> Chip:

@@ -21,26 +21,30 @@ class Link(NamedTuple):
     places: tuple[Place, ...]
     scalars: Scalars | None = (1,)
     """None for the one link that gets the call's own."""
+    workspace: Buffer | None = None
+    """Without a place of its own, it comes after the buffers, and is shared with the other links."""
 
 
 class Chain:
-    """The links' own workspace comes after the buffers, and is shared by them all."""
-
     def __init__(self, links: Sequence[Link], buffer_bytes: int) -> None:
         self._links = tuple(links)
-        self._buffer_bytes = round_up(buffer_bytes, FULL_ALIGNMENT)
-        self.workspace_bytes = self._buffer_bytes + max((link.executable.workspace_bytes for link in links), default=0)
+        self._shared = Buffer(round_up(buffer_bytes, FULL_ALIGNMENT))
+        sharing = (link.executable.workspace_bytes for link in links if link.workspace is None)
+        self.workspace_bytes = self._shared.offset + max(sharing, default=0)
+
+    def part_launcher(
+        self, number: int, pointers: Sequence[int], scalars: Scalars, workspace: int, stream: int
+    ) -> Launch:
+        link = self._links[number]
+        return link.executable.launcher(
+            [workspace + place.offset if isinstance(place, Buffer) else pointers[place] for place in link.places],
+            scalars if link.scalars is None else link.scalars,
+            workspace + (link.workspace or self._shared).offset,
+            stream,
+        )
 
     def launcher(self, pointers: Sequence[int], scalars: Scalars, workspace: int, stream: int) -> Launch:
-        launches = [
-            link.executable.launcher(
-                [workspace + place.offset if isinstance(place, Buffer) else pointers[place] for place in link.places],
-                scalars if link.scalars is None else link.scalars,
-                workspace + self._buffer_bytes,
-                stream,
-            )
-            for link in self._links
-        ]
+        launches = [self.part_launcher(n, pointers, scalars, workspace, stream) for n in range(len(self._links))]
 
         def launch_all() -> None:
             for launch in launches:

@@ -1,6 +1,9 @@
 """Collecting candidates from the engines."""
 
 import importlib
+from collections.abc import Iterable
+from concurrent.futures import Executor, Future, wait
+from contextlib import suppress
 from functools import cache
 from types import ModuleType
 
@@ -33,6 +36,7 @@ class Offers:
         self.candidates: list[Candidate] = []
         self.declined: dict[Engine, str] = {}
         self._over_limit = False
+        self._ahead: dict[Candidate, Future[Executable | None]] = {}
         self.unasked = [only] if only else engines_for(request)
         while self.unasked:
             if hurried and self.unasked[0] is Engine.KERNELS and any(not c.compiles for c in self.candidates):
@@ -49,7 +53,18 @@ class Offers:
         self.candidates += offered
         return sorted(offered, key=lambda candidate: candidate.seconds)
 
+    def build_ahead(self, candidates: Iterable[Candidate], pool: Executor) -> None:
+        """Start on those that compile."""
+        with suppress(RuntimeError):  # Pools take no work once the main thread has ended.
+            self._ahead |= {one: pool.submit(self._build, one) for one in candidates if one.compiles}
+
+    def wait_for_builds(self) -> None:
+        wait(self._ahead.values())
+
     def try_build(self, candidate: Candidate) -> Executable | None:
+        return self._ahead[candidate].result() if candidate in self._ahead else self._build(candidate)
+
+    def _build(self, candidate: Candidate) -> Executable | None:
         try:
             with self.request.device.active():
                 executable = candidate.build()

@@ -59,6 +59,12 @@ class _PyTorch(Library):
             raise
         return tensor, tensor.data_ptr()
 
+    def cached_bytes(self, device: int) -> int:
+        return torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+    def release_cached(self, device: int) -> None:
+        torch.cuda.empty_cache()
+
     def current_stream(self, device: int) -> int:
         # The public call builds a Stream object, which costs half as much as a launch.
         return torch._C._cuda_getCurrentRawStream(device)

@@ -1,18 +1,15 @@
-"""The order in which operands are contracted, as an opt_einsum linear path."""
+"""Reading `optimize`, and turning what a path finder returns into a path of pairs."""
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from numbers import Real
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import opt_einsum
 
+from tensorops.network.tree import Network, Path
 from tensorops.problem.choices import Choice
 from tensorops.problem.errors import InvalidPathError, InvalidTypeError
-from tensorops.problem.notation import Equation
-
-Path = tuple[tuple[int, ...], ...]
-"""Each step takes the operands at some positions out of the list, and appends their contraction."""
 
 
 class Finder(Choice):
@@ -24,13 +21,24 @@ class Finder(Choice):
     BRANCH_ALL = "branch-all"
     BRANCH_2 = "branch-2"
     RANDOM_GREEDY = "random-greedy"
+    INPUT_ORDER = "input-order"
+    COTENGRA = "cotengra"
+    CUTENSORNET = "cutensornet"
 
 
-Optimize = Finder | Path | Callable[..., Any]
+class Given(NamedTuple):
+    path: Path
+    sliced: tuple[tuple[int, int], ...] = ()
+    """Modes that must be sliced, each as an operand and its axis."""
 
 
-def parse_optimize(optimize: Any, operand_count: int) -> Optimize:
-    """Read any form of `optimize` that NumPy or opt_einsum takes."""
+Optimize = Finder | Given | Callable[..., Any]
+
+
+def parse_optimize(optimize: Any, shapes: Sequence[tuple[int, ...]]) -> Optimize:
+    """Read any form of `optimize` that NumPy, opt_einsum or cotengra takes."""
+    if hasattr(optimize, "sliced_inds"):
+        return _from_tree(optimize, shapes)
     if optimize is None or isinstance(optimize, bool):
         return Finder.AUTO
     if isinstance(optimize, opt_einsum.paths.PathOptimizer):
@@ -39,18 +47,30 @@ def parse_optimize(optimize: Any, operand_count: int) -> Optimize:
         return Finder.parse(optimize, "optimize")
     if isinstance(optimize, list | tuple) and optimize and isinstance(optimize[0], str):
         if optimize[0] == "einsum_path":
-            return checked_path(optimize[1:], operand_count)
+            return Given(checked_path(optimize[1:], len(shapes)))
         if len(optimize) == 2 and isinstance(optimize[1], Real):
             # NumPy keeps to this size of intermediate by leaving the rest unoptimised, which we never do.
             return Finder.parse(optimize[0], "optimize")
-    return checked_path(optimize, operand_count)
+    return Given(checked_path(optimize, len(shapes)))
+
+
+def _from_tree(tree: Any, shapes: Sequence[tuple[int, ...]]) -> Given:
+    if list(map(len, tree.inputs)) != list(map(len, shapes)):
+        raise InvalidPathError(
+            f"the cotengra tree is for {len(tree.inputs)} operands with {sum(map(len, tree.inputs))} axes, "
+            f"but these are {len(shapes)} with {sum(map(len, shapes))}"
+        )
+    axes = {label: (operand, axis) for operand, term in enumerate(tree.inputs) for axis, label in enumerate(term)}
+    return Given(checked_path(tree.get_path(), len(shapes)), tuple(axes[label] for label in tree.sliced_inds))
 
 
 def checked_path(steps: Iterable[Iterable[int]], operand_count: int) -> Path:
     try:
         path = tuple(tuple(map(operator.index, step)) for step in steps)
     except TypeError:
-        raise InvalidTypeError(f"optimize={steps!r} is not a bool, one of {Finder.listing()}, or a path") from None
+        raise InvalidTypeError(
+            f"optimize={steps!r} is not a bool, one of {Finder.listing()}, a path, an optimizer or a tree"
+        ) from None
     left = operand_count
     for number, step in enumerate(path):
         if not step or len(set(step)) < len(step) or not all(0 <= position < left for position in step):
@@ -58,28 +78,28 @@ def checked_path(steps: Iterable[Iterable[int]], operand_count: int) -> Path:
         left -= len(step) - 1
     if left != 1:
         raise InvalidPathError(f"the path leaves {left} of {operand_count} operands, not one")
-    return path
+    return _pairwise(path, operand_count)
 
 
-def find_path(equation: Equation, optimize: Optimize) -> Path:
-    """A path whose steps each take two operands, or one."""
-    count = len(equation.inputs)
-    if isinstance(optimize, tuple):
-        return _pairwise(optimize, count)
-    if count <= 2 or 0 in equation.extents:
-        return _pairwise((tuple(range(count)),), count)
-    finder = opt_einsum.paths.get_path_fn(optimize.value) if isinstance(optimize, Finder) else optimize
+def input_order(count: int) -> Path:
+    return ((0,),) if count == 1 else ((0, 1), *((0, left - 1) for left in range(count - 1, 1, -1)))
+
+
+def ask(finder: Callable[..., Any], network: Network) -> Path:
+    """The path that an opt_einsum optimizer finds."""
     symbol = opt_einsum.get_symbol
-    inputs = [frozenset(map(symbol, term)) for term in equation.inputs]
-    extents = {symbol(mode): extent for mode, extent in enumerate(equation.extents)}
+    inputs = [frozenset(map(symbol, term)) for term in network.terms]
+    extents = {symbol(mode): network.extents[mode] for mode in network.uses()}
     try:
-        found = finder(inputs, frozenset(map(symbol, equation.output)), extents, None)
+        no_limit = [] if hasattr(finder, "search") else [None]  # Not all of cotengra's take one.
+        found = finder(inputs, frozenset(map(symbol, network.output)), extents, *no_limit)
     except (ValueError, RuntimeError) as error:
         raise InvalidPathError(f"the path finder failed: {error}") from error
-    return _pairwise(checked_path(found, count), count)
+    return checked_path(found, len(inputs))
 
 
 def _pairwise(path: Path, count: int) -> Path:
+    """The same path in steps that each take two operands, or one."""
     pairs: list[tuple[int, ...]] = []
     for step in path:
         first, *rest = sorted(step, reverse=True)

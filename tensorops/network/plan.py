@@ -1,56 +1,166 @@
-"""A schedule with a choice for each of its steps."""
+"""A schedule with a choice for each of its steps, joined into one executable."""
 
+import logging
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from tensorops.engines.candidate import Request
-from tensorops.engines.chain import Chain, Link
-from tensorops.network.schedule import Schedule
-from tensorops.planning.planner import Choice, choose
+from tensorops.engines.candidate import Candidate, DeclinedError, Request
+from tensorops.engines.chain import Buffer, Chain, Link
+from tensorops.engines.offers import engines_for
+from tensorops.network import fusion
+from tensorops.network.assembly import Job, assemble
+from tensorops.network.constants import Constants
+from tensorops.network.outline import Outline
+from tensorops.network.schedule import Form, Schedule, copy_step
+from tensorops.network.sliced import Sliced, Stages
+from tensorops.network.steps import Step
+from tensorops.planning.planner import Choice, Planner
 from tensorops.planning.store import Decision
-from tensorops.problem.errors import OutOfMemoryError
+from tensorops.problem.layout import FULL_ALIGNMENT, HOST, Layout
+from tensorops.problem.options import Engine
 from tensorops.problem.problem import Problem
-from tensorops.problem.sizes import format_size
+from tensorops.runtime.device import import_gpu_module
 from tensorops.runtime.executable import Executable
+
+logger = logging.getLogger(__name__)
+
+BATCHED = Decision(Engine.KERNELS.value, "batch")
+_HOST_MARGIN = 2**24
+"""For the buffers of NumPy and Python."""
+_BATCHES = "tensorops.network.batches"
+_IN_A_BATCH: tuple[float, str, dict[str, str]] = (0.5e-6, "its size", {})
+
+
+class Draft(NamedTuple):
+    """All that is settled before any engine is asked."""
+
+    outline: Outline
+    memory_limit: float
+    """What is left of it beside any staged result."""
+    constants: Constants | None = None
+    staged: tuple[Layout, Layout] | None = None
+    """If `out` overlaps an input: where the result goes first, and `out`."""
 
 
 @dataclass(frozen=True)
 class Plan:
-    schedule: Schedule
-    choices: tuple[Choice, ...]
+    draft: Draft
     executable: Executable
+    steps: Sequence[tuple[Step, Choice]]
+    """As they run, so after fusing."""
+    decisions: list[Decision]
+    """One for each step of the schedule, and then one for each attempt to fuse."""
+    launches: int
 
     @property
-    def decisions(self) -> list[Decision]:
-        return [choice.decision for choice in self.choices]
+    def schedule(self) -> Schedule:
+        return self.draft.outline.schedule
 
 
-def make_plan(schedule: Schedule, request: Request, timed: bool, given: Sequence[Decision] = ()) -> Plan:
+def make_plan(draft: Draft, request: Request, timed: bool, given: Sequence[Decision] = ()) -> Plan:
     """Choose for each distinct problem once, following the `given` decisions where they apply."""
-    if schedule.overlap_bytes > request.workspace_limit:
-        raise OutOfMemoryError(
-            f"out overlaps an input, which takes {format_size(schedule.overlap_bytes)} of workspace, "
-            f"over the limit of {format_size(request.workspace_limit)}"
+    return _Builder(draft, request, timed, given).plan()
+
+
+class _Builder:
+    def __init__(self, draft: Draft, request: Request, timed: bool, given: Sequence[Decision]) -> None:
+        self._draft, self._schedule, self._device = draft, draft.outline.schedule, request.device
+        self._unstaging = [copy_step(*draft.staged)] if draft.staged else []
+        self._steps = self._schedule.steps + self._unstaging
+        self._room = draft.memory_limit - draft.outline.fixed_bytes
+        limit = request.workspace_limit - (draft.staged[0].nbytes if draft.staged else 0)
+        unseen = min(_HOST_MARGIN, draft.memory_limit / 10) if self._device.name == HOST else 0
+        if (spare := self._room - draft.outline.arena_bytes - unseen) < limit + FULL_ALIGNMENT:
+            limit = min(limit, max(0, int(spare) // FULL_ALIGNMENT * FULL_ALIGNMENT))
+        self._request = replace(request, workspace_limit=limit, brief=len(self._steps) > 1 and not timed)
+        self._planner = Planner(self._request, timed)
+        self._given = {s.problem: d for s, d in zip(self._steps, given, strict=False) if d != BATCHED}
+        self._given_fusions = iter(given[len(self._steps) :])
+        self._fuses = self._schedule.form is not Form.SCALED_PARTS  # Its steps work in place.
+        self._batches = (
+            self._fuses and Engine.KERNELS in engines_for(request) and (BATCHED in given or not self._planner.hurried)
         )
-    request = replace(request, workspace_limit=request.workspace_limit - schedule.overlap_bytes)
-    rates = request.device.rates
-    weights = {
-        s.problem: s.problem.traffic / rates.bytes_per_second + s.problem.flops / rates.plain_flops
-        for s in schedule.steps
-    }
-    total = sum(weights.values())
-    chosen: dict[Problem, Choice] = {}
-    for number, step in enumerate(schedule.steps):
-        if step.problem not in chosen:
-            seconds = request.options.tune_seconds * weights[step.problem] / total if timed else None
-            chosen[step.problem] = choose(
-                step.problem, request, seconds, given[number] if number < len(given) else None
-            )
-    choices = tuple(chosen[step.problem] for step in schedule.steps)
-    if len(choices) == 1 and not schedule.buffer_bytes:
-        return Plan(schedule, choices, choices[0].executable)
-    links = [
-        Link(c.executable, step.places, None if step.scaled else (1,))
-        for step, c in zip(schedule.steps, choices, strict=True)
-    ]
-    return Plan(schedule, choices, Chain(links, schedule.buffer_bytes))
+        self._choices: dict[Problem, Choice] = {}
+        self._fusions: list[Decision] = []
+        self._ran: list[tuple[Step, Choice]] = []
+        self._launches = 0
+
+    def plan(self) -> Plan:
+        draft, schedule = self._draft, self._schedule
+        gathered = [self._gather(stage) for stage in schedule.stages]
+        self._choose([launch for stage in gathered for launch in stage if isinstance(launch, Step)] + self._unstaging)
+        built = map(self._build, schedule.stages, gathered)
+        folding, common = next(built), next(built)
+        bodies = {
+            shape: Stages(next(built), *(next(built) if step else None for step in body[1:]))
+            for shape, body in schedule.bodies.items()
+        }
+        executable = Sliced(schedule, common, bodies) if schedule.in_parts else bodies[()].steps
+        if draft.constants:
+            executable = draft.constants.bound_to(executable, schedule, folding)
+        for step in self._unstaging:
+            result, copy = schedule.call_pointers - 1, self._choices[step.problem]
+            links = [Link(executable, (*range(result), Buffer(0)), None), Link(copy.executable, (Buffer(0), result))]
+            executable = Chain(links, step.inputs[0].layout.nbytes)
+            self._ran.append((step, copy))
+        batched = {step for step, choice in self._ran if choice.decision == BATCHED}
+        decisions = [BATCHED if step in batched else self._choices[step.problem].decision for step in self._steps]
+        return Plan(draft, executable, self._ran, decisions + self._fusions, self._launches)
+
+    def _gather(self, stage: Sequence[Step]) -> Sequence[Step | list[Step]]:
+        """A list is a batch."""
+        return import_gpu_module(_BATCHES).gather(stage) if self._batches and len(stage) > 1 else stage
+
+    def _choose(self, steps: Sequence[Step]) -> None:
+        rates, weights = self._device.rates, defaultdict[Problem, float](float)
+        runs = dict.fromkeys(self._schedule.folding, 0.01) | dict.fromkeys(self._schedule.common, 1)
+        for step in steps:
+            if (problem := step.problem) not in self._choices:
+                arithmetic = problem.flops / rates.matrix_flops.get(problem.dtype, rates.plain_flops)
+                seconds = rates.launch_seconds / 2 + problem.traffic / rates.bytes_per_second + arithmetic
+                weights[problem] += seconds * runs.get(step, self._schedule.slicing.count)
+        self._choices |= self._planner.choose(weights, self._given)
+
+    def _build(self, stage: Sequence[Step], launches: Sequence[Step | list[Step]]) -> Executable:
+        """Batching and fusing change how long intermediates live, so they are given up if too much memory results."""
+        try:
+            jobs, ran = self._jobs(launches, fusing=self._fuses)
+            executable: Executable | None = self._assemble(jobs)
+        except DeclinedError as reason:
+            logger.info("tiny steps are launched one by one: %s", reason)
+            executable = None
+        if executable is None or executable.workspace_bytes > self._room:
+            self._choose(stage)
+            jobs, ran = self._jobs(stage, fusing=False)
+            executable = self._assemble(jobs)
+        self._ran += ran
+        self._launches += len(jobs)
+        return executable
+
+    def _jobs(self, launches: Sequence[Step | list[Step]], fusing: bool) -> tuple[list[Job], list[tuple[Step, Choice]]]:
+        planned = {step: (step, self._choices[step.problem]) for step in launches if isinstance(step, Step)}
+        if fusing and len(planned) > 1:
+            planned = fusion.fuse(planned, self._request, self._contest)
+        jobs, ran = [], []
+        for launch in launches:
+            if not isinstance(launch, Step):
+                jobs.append(job := import_gpu_module(_BATCHES).build(launch, self._request))
+                ran += [(step, Choice(step.problem, BATCHED, job.executable, *_IN_A_BATCH)) for step in launch]
+            elif launch in planned:
+                step, choice = planned[launch]
+                jobs.append(Job.of(step, choice.executable))
+                ran.append((step, choice))
+        return jobs, ran
+
+    def _contest(self, problem: Problem, rival: Candidate) -> Choice:
+        choice = self._planner.contest(problem, rival, next(self._given_fusions, None))
+        self._fusions.append(choice.decision)
+        return choice
+
+    def _assemble(self, jobs: Sequence[Job]) -> Executable:
+        whole_call = len(jobs) == 1 and not self._schedule.in_parts and not self._draft.constants
+        if whole_call and jobs[0].reads + jobs[0].writes == tuple(range(self._schedule.call_pointers)):
+            return jobs[0].executable
+        return assemble(jobs, self._device, self._room)

@@ -1,123 +1,251 @@
-"""The problems that make up one call, in order, and where each finds its tensors."""
+"""The problems that make up one call, in order, and where each finds its tensors. Pure."""
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import NamedTuple
 
-from tensorops.engines.chain import Buffer, Place
-from tensorops.network.arena import Arena
-from tensorops.network.paths import Path
+from tensorops.network import scaling
+from tensorops.network.layouts import Order, choose_orders
+from tensorops.network.prices import Prices
+from tensorops.network.slicing import Slicing
+from tensorops.network.steps import Step, Temporary, Tensor, make_step, product_step
+from tensorops.network.tree import Tree, volume
 from tensorops.problem import dtypes
 from tensorops.problem.dtypes import DType
-from tensorops.problem.formula import Factor, Node, Product, as_product
-from tensorops.problem.layout import Layout, packed_layout
+from tensorops.problem.formula import Factor, Product, as_product
+from tensorops.problem.layout import Layout, packed_layout, slowest_first
+from tensorops.problem.operators import UnaryOperator
 from tensorops.problem.options import Options, Precision
-from tensorops.problem.problem import Problem, pose
 from tensorops.problem.task import Task
+
+_LONGEST_PLAIN_SUM = 64
+"""Of slices. A longer one is kept in double precision."""
+_HEAVY_POINTS, _HEAVY_REUSE = 2**27, 16
+
+
+class Form(Enum):
+    RESULT = auto()
+    PARTS = auto()
+    """Sums over ranges of slices, which are put together elsewhere."""
+    SCALED_PARTS = auto()
+    """One slice at a time, with every tensor kept in range."""
 
 
 class Signature(NamedTuple):
     """All that a plan depends on in a call."""
 
     inputs: tuple[Layout, ...]
-    """The operands, and then C if the call has one."""
+    """The operands that are not constants, and then C if the call has one."""
     result: Layout
     overlapping: bool = False
     """Whether the result shares memory with an input, so that it must be written last."""
-
-
-class _Tensor(NamedTuple):
-    modes: tuple[int, ...]
-    layout: Layout
-    place: Place
+    form: Form = Form.RESULT
 
 
 @dataclass(frozen=True)
-class Step:
-    problem: Problem
-    places: tuple[Place, ...]
-    scaled: bool
-    terms: tuple[tuple[int, ...], ...]
-    """The modes of each input and of the output, as the task numbers them."""
+class Source:
+    """What a schedule is made from, besides the tree and the slicing."""
+
+    task: Task
+    signature: Signature
+    options: Options
+    prices: Prices
+    constants: Mapping[int, Layout] = field(default_factory=dict)
+
+    def tensors(self) -> tuple[list[Tensor], Tensor | None, Tensor]:
+        """The operands, C and the result."""
+        equation, (inputs, result, *_) = self.task.equation, self.signature
+        given, held = enumerate(inputs), enumerate(self.constants.values(), len(inputs) + 1)
+        placed = [next(held if position in self.constants else given) for position in range(len(equation.inputs))]
+        return (
+            [Tensor(modes, layout, spot) for modes, (spot, layout) in zip(equation.inputs, placed, strict=True)],
+            next((Tensor(equation.output, c, spot, self.task.addend_operator) for spot, c in given), None),
+            Tensor(equation.output, result, len(inputs)),
+        )
+
+
+class Body(NamedTuple):
+    """The steps for slices of one shape. If they do not write the result, the others bring it there."""
+
+    steps: list[Step]
+    start: Step | None = None
+    add: Step | None = None
+    finish: Step | None = None
 
 
 class Schedule:
-    def __init__(self, task: Task, signature: Signature, path: Path, options: Options) -> None:
-        self.steps: list[Step] = []
-        self.overlap_bytes = 0
-        self._equation, self._device, self._arena = task.equation, signature.result.device, Arena()
+    """The pointers are those of the call, of the constants, of the `held` buffers, and of the `reserved` ones."""
+
+    def __init__(self, source: Source, tree: Tree, slicing: Slicing, folded: Sequence[int] = ()) -> None:
+        """`folded` lists the steps that constants settle, which are no longer among the tree's."""
+        self._source, self._tree, self.slicing, self.path = source, tree, slicing, tree.path
+        task, signature = source.task, source.signature
+        self.held: list[int] = []
+        self.reserved: list[int] = []
+        self.factors: list[int] = []
+        """The pointers of the scaling factors, which come last."""
+        self.folding: list[Step] = []
+        self.common: list[Step] = []
+        self.bodies: dict[tuple[int, ...], Body] = {(): Body([])}
+        self.form = signature.form
+        self.in_parts = bool(slicing.lengths) or signature.form is not Form.RESULT
+        self.call_pointers = len(signature.inputs) + 1
+        self.operands, self.addend, self.result = source.tensors()
         if 0 in task.result_shape:
             return
-        terms = [*task.equation.inputs, task.equation.output]
-        inputs = [_Tensor(terms[n], layout, n) for n, layout in enumerate(signature.inputs)]
-        result = _Tensor(task.equation.output, signature.result, len(inputs))
-        formula, dtype = task.formula_for(len(inputs)), task.dtype
-        # Partial sums of half types stay in float32 between steps too; and only tensor cores multiply halves.
-        if (len(path) > 1 and not options.reduced_precision) or options.precision is Precision.STRICT:
-            dtype = dtypes.arithmetic(dtype)
-        if len(path) > 1:
-            inputs, formula = self._contract_all_but_last(inputs, formula, path, dtype)
-        if signature.overlapping:
-            staged = self._intermediate(result.modes, result.layout.dtype)
-            self.overlap_bytes = staged.layout.nbytes
-            self._add(inputs, staged, formula, dtype, scaled=True)
-            self._add([staged], result, Product((Factor(0),)).node, result.layout.dtype)
+        if len(tree.steps) == 1 and not (folded or self.in_parts):
+            inputs = [*self.operands, *filter(None, [self.addend])]
+            dtype = dtypes.arithmetic(task.dtype) if source.options.precision is Precision.STRICT else task.dtype
+            self.bodies[()].steps.append(make_step(inputs, self.result, task.formula_for(len(inputs)), dtype, True))
+            return
+        product = as_product(task.formula)
+        assert product is not None
+        self._product = product
+        self.operands = [t._replace(operator=f.operator) for t, f in zip(self.operands, product.factors, strict=True)]
+        if empty := [operand for operand in self.operands if 0 in operand.layout.shape]:
+            self.bodies[()].steps.append(product_step(product, empty[:1], self.result, task.dtype, self.addend, True))
         else:
-            self._add(inputs, result, formula, dtype, scaled=True)
+            self._schedule_tree(folded)
 
     @property
-    def buffer_bytes(self) -> int:
-        return self._arena.nbytes
+    def stages(self) -> Iterator[list[Step]]:
+        yield from (self.folding, self.common)
+        for body in self.bodies.values():
+            yield body.steps
+            yield from ([step] for step in body[1:] if step)
 
-    def _contract_all_but_last(
-        self, inputs: Sequence[_Tensor], formula: Node, path: Path, dtype: DType
-    ) -> tuple[list[_Tensor], Node]:
-        """Add every step of `path` but the last, and return that one's inputs and formula."""
-        product = as_product(formula)
-        assert product is not None
-        pool = [(inputs[factor.operand], factor) for factor in product.factors]
-        uses = Counter(mode for tensor, _ in pool for mode in set(tensor.modes)) + Counter(self._equation.output)
-        for number, positions in enumerate(path, start=1):
-            taken = [pool.pop(position) for position in sorted(positions, reverse=True)][::-1]
-            tensors = [tensor for tensor, _ in taken]
-            factors = tuple(factor._replace(operand=n) for n, (_, factor) in enumerate(taken))
-            if number == len(path):
-                break
-            uses.subtract(mode for tensor in tensors for mode in set(tensor.modes))
-            modes = [mode for mode in dict.fromkeys(m for tensor in tensors for m in tensor.modes) if uses[mode]]
-            modes.sort(key=lambda mode: not all(mode in tensor.modes for tensor in tensors))  # Batch modes first.
-            uses.update(modes)
-            intermediate = self._intermediate(modes, dtype, tensors)
-            self._add(tensors, intermediate, Product(factors).node, dtype)
-            pool.append((intermediate, Factor(0)))
-            for tensor in tensors:
-                if isinstance(tensor.place, Buffer):
-                    self._arena.release(tensor.place.offset)
-        if product.addend is None:
-            return tensors, Product(factors).node
-        return [*tensors, inputs[-1]], Product(factors, addend=product.addend._replace(operand=len(factors))).node
+    @property
+    def steps(self) -> list[Step]:
+        return [step for stage in self.stages for step in stage]
 
-    def _intermediate(self, modes: Sequence[int], dtype: DType, sources: Sequence[_Tensor] = ()) -> _Tensor:
-        extents = _extents(sources) if sources else dict(enumerate(self._equation.extents))
-        layout = packed_layout([extents[mode] for mode in modes], dtype, self._device)
-        return _Tensor(tuple(modes), layout, Buffer(self._arena.take(layout.nbytes)))
+    @property
+    def flops(self) -> int:
+        """Of one call."""
+        repeated = (
+            self.slicing.count_of(shape) * s.problem.flops for shape, body in self.bodies.items() for s in body.steps
+        )
+        return sum(step.problem.flops for step in self.common) + sum(repeated)
 
-    def _add(
-        self, inputs: Sequence[_Tensor], output: _Tensor, formula: Node, dtype: DType, scaled: bool = False
-    ) -> None:
-        if 0 not in output.layout.shape:
-            tensors = [*inputs, output]
-            problem = pose(_extents(tensors), [tensor[:2] for tensor in inputs], output[:2], formula, dtype)
-            places, terms = tuple(t.place for t in tensors), tuple(t.modes for t in tensors)
-            self.steps.append(Step(problem, places, scaled, terms))
+    def _new_pointer(self, sizes: list[int], nbytes: int) -> int:
+        sizes.append(nbytes)
+        before = self.call_pointers + len(self._source.constants) + len(self.held) + len(self.reserved)
+        return before + len(self.factors) - 1
+
+    def _schedule_tree(self, folded: Sequence[int]) -> None:
+        tree, slicing = self._tree, self.slicing
+        fixed = {node: self._order_of(operand) for node, operand in enumerate(self.operands)}
+        whole = tree.with_steps([*folded, *tree.steps])
+        self._orders = choose_orders(
+            whole, slicing.extents, fixed | {tree.root: self._order_of(self.result)}, self._source.prices
+        )
+        self._heavy = set(filter(self._is_heavy, whole.steps))
+        self._halves = self._heavy.union(*(tree.children[node] for node in self._heavy))
+        varying = slicing.varying(tree) if slicing.lengths else set(tree.steps)
+        each = dict.fromkeys(node for node in tree.steps if node in varying)
+        self._spots: dict[int, int] = {}
+        for nodes, sizes in ((tree.feeding(dict.fromkeys(tree.steps)), self.held), (tree.feeding(each), self.reserved)):
+            for node in nodes:
+                if node not in self._spots:
+                    self._spots[node] = self._new_pointer(sizes, self._tensor(node, slicing.extents).layout.nbytes)
+        if self.in_parts:
+            self._reserve_parts()
+        self._factor_of: dict[int, Tensor] = {}
+        if self._source.signature.form is Form.SCALED_PARTS:
+            layout = packed_layout((), dtypes.real_part(self.part_dtype), self.result.layout.device)
+            self._factor_of = {
+                n: Tensor((), layout._replace(alignment=layout.nbytes), self._new_pointer(self.factors, layout.nbytes))
+                for n in tree.steps
+            }
+        extents = tree.network.extents
+        self.folding = self._steps_of(folded, extents)
+        self.common = self._steps_of((node for node in tree.steps if node not in varying), extents)
+        self.bodies = {shape: self._body(each, shape) for shape in slicing.shapes()}
+
+    def _reserve_parts(self) -> None:
+        """A buffer for one slice's result and, if several add up, another for their total."""
+        arithmetic, slicing = dtypes.arithmetic(self._source.task.dtype), self.slicing
+        adds = slicing.terms > 1 and self._source.signature.form is not Form.SCALED_PARTS
+        widens = adds and slicing.terms > _LONGEST_PLAIN_SUM and dtypes.is_inexact(arithmetic)
+        self.part_dtype = dtypes.promote([arithmetic, dtypes.FLOAT64]) if widens else arithmetic
+        elements = int(volume(self._tree.network.output, slicing.extents))
+        self._spots[self._tree.root] = self.part_pointer = self._new_pointer(
+            self.reserved, elements * arithmetic.itemsize
+        )
+        if adds:
+            self.part_pointer = self._new_pointer(self.reserved, elements * self.part_dtype.itemsize)
+
+    def _order_of(self, tensor: Tensor) -> Order:
+        shape, strides = tensor.layout[:2]
+        return tuple(dict.fromkeys(tensor.modes[axis] for axis in slowest_first(strides) if shape[axis] != 1))
+
+    def _is_heavy(self, node: int) -> bool:
+        """Whether a step of a half-precision network gains so much from tensor cores that its tensors are halves."""
+        source, tree, extents = self._source, self._tree, self.slicing.extents
+        if source.task.dtype not in dtypes.HALVES or source.signature.form is Form.SCALED_PARTS:
+            return False
+        if source.options.precision is not Precision.FULL:
+            return source.options.reduced_precision
+        largest = max(volume(tree.modes[tensor], extents) for tensor in (node, *tree.children[node]))
+        return not source.prices.on_host and volume(tree.spanned(node), extents) >= max(
+            _HEAVY_POINTS, _HEAVY_REUSE * largest
+        )
+
+    def _dtype(self, half: bool) -> DType:
+        return self._source.task.dtype if half else dtypes.arithmetic(self._source.task.dtype)
+
+    def _tensor(self, node: int, extents: Sequence[int]) -> Tensor:
+        if node < len(self.operands):
+            return self._cut(self.operands[node], extents)
+        modes, half = self._orders[node], node in self._halves and node != self._tree.root
+        layout = packed_layout([extents[mode] for mode in modes], self._dtype(half), self.result.layout.device)
+        return Tensor(modes, layout, self._spots.get(node, Temporary(node, layout.nbytes)))
+
+    def _cut(self, tensor: Tensor, extents: Sequence[int]) -> Tensor:
+        """The part of one of the call's tensors that lies in a slice."""
+        if not (moves := self.moves(tensor)):
+            return tensor
+        layout, lengths = tensor.layout, self.slicing.lengths
+        shape = tuple(min(own, extents[mode]) for mode, own in zip(tensor.modes, layout.shape, strict=True))
+        alignment = math.gcd(layout.alignment, *(lengths[mode] * stride for mode, stride in moves))
+        return tensor._replace(layout=layout._replace(shape=shape, alignment=alignment))
+
+    def moves(self, tensor: Tensor) -> list[tuple[int, int]]:
+        """The (mode, stride) pairs by which a tensor's pointer moves from slice to slice."""
+        axes = zip(tensor.modes, *tensor.layout[:2], strict=True)
+        return [(mode, stride) for mode, extent, stride in axes if mode in self.slicing.lengths and extent > 1]
+
+    def _steps_of(self, nodes: Iterable[int], extents: Sequence[int]) -> list[Step]:
+        steps = []
+        for node in nodes:
+            factors = [self._tensor(child, extents) for child in self._tree.children[node]]
+            last = node == self._tree.root and not self.in_parts
+            output, dtype = self.result if last else self._tensor(node, extents), self._dtype(node in self._heavy)
+            steps.append(product_step(self._product, factors, output, dtype, self.addend if last else None, last))
+            if node in self._factor_of:
+                steps += scaling.normalising_steps(output, self._factor_of[node])
+        return steps
+
+    def _body(self, nodes: Iterable[int], shape: tuple[int, ...]) -> Body:
+        cut = dict(zip(self.slicing.lengths, shape, strict=True))
+        extents = [cut.get(mode, extent) for mode, extent in enumerate(self.slicing.extents)]
+        body = Body(self._steps_of(nodes, extents))
+        if not self.in_parts:
+            return body
+        part = total = self._tensor(self._tree.root, extents)
+        if part.spot != self.part_pointer:
+            layout = packed_layout(part.layout.shape, self.part_dtype, part.layout.device)
+            total = Tensor(part.modes, layout, self.part_pointer)
+            start, add = (product_step(self._product, [part], total, self.part_dtype, c) for c in (None, total))
+            body = body._replace(start=start, add=add)
+        if self._source.signature.form is Form.RESULT:
+            result, addend = self._cut(self.result, extents), self.addend and self._cut(self.addend, extents)
+            body = body._replace(finish=product_step(self._product, [total], result, self.part_dtype, addend, True))
+        return body
 
 
-def _extents(tensors: Sequence[_Tensor]) -> dict[int, int]:
-    """Extents among these tensors alone: a mode that they all broadcast has extent 1 here."""
-    extents: dict[int, int] = {}
-    for tensor in tensors:
-        for mode, extent in zip(tensor.modes, tensor.layout.shape, strict=True):
-            if extents.get(mode, 1) == 1:
-                extents[mode] = extent
-    return extents
+def copy_step(source: Layout, target: Layout) -> Step:
+    modes = tuple(range(len(source.shape)))
+    formula = Product((Factor(0, UnaryOperator.IDENTITY),)).node
+    return make_step([Tensor(modes, source, 0)], Tensor(modes, target, 1), formula, target.dtype)

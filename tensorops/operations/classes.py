@@ -1,17 +1,17 @@
-"""The five operations. Each states its formula and the arguments of `execute`; the lifecycle does the rest.
+"""Four of the five operations; `Contraction` has its own module.
 
-Every constructor also takes `out=` (an array or spec), `dtype=` and the options, and NumPy's interleaved
-form in place of `expr, *operands`. `out` may overlap any input.
+Each states its formula and the arguments of `execute`; the lifecycle does the rest. Every constructor also
+takes `out=` (an array or spec), `dtype=` and the options, and NumPy's interleaved form
+in place of `expr, *operands`. `out` may overlap any input.
 """
 
-import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tensorops.operations.draft import drafting
 from tensorops.operations.lifecycle import Arguments, Operation
 from tensorops.problem.choices import Choice
-from tensorops.problem.errors import InvalidTypeError, InvalidValueError, concerning
+from tensorops.problem.errors import InvalidValueError, concerning
 from tensorops.problem.formula import Apply, Factor, Product
 from tensorops.problem.notation import Subscripts, spell
 from tensorops.problem.operators import BinaryOperator, UnaryOperator
@@ -20,44 +20,6 @@ from tensorops.problem.operators import BinaryOperator, UnaryOperator
 class Nest(Choice):
     LEFT = "left"
     RIGHT = "right"
-
-
-class Contraction(Operation):
-    """D = alpha * (sum over the dropped modes of the product of the operands) + beta * C.
-
-    `conj` lists the positions of operands to conjugate. `optimize` orders three or more operands:
-    a path finder's name, a linear path, or an opt_einsum optimizer.
-    """
-
-    _scalar_names = ("alpha", "beta")
-
-    def __init__(
-        self, expr: Any, /, *operands: Any, conj: int | Iterable[int] = (), optimize: Any = "auto", **options: Any
-    ) -> None:
-        with drafting(expr, operands) as draft:
-            factors = [Factor(position) for position in range(len(draft.operands))]
-            draft.parameters["conj"] = conjugated = _positions(conj, len(factors))
-            for position in conjugated:
-                factors[position] = Factor(position, UnaryOperator.CONJ)
-            draft.optimize(optimize)
-            super().__init__(draft.state(Product(tuple(factors)).node, **options))
-
-    def execute(
-        self, *operands: Any, alpha: Any = 1, beta: Any = 0, c: Any = None, out: Any = None, stream: Any = None
-    ) -> Any:
-        """With `beta` and no `c`, C is `out`. With beta = 0, C is not read."""
-        if type(beta) is int and not beta and len(operands) == len(self._statement.operands):
-            return self._execute((operands, (alpha,)), out, stream)  # The same, in less time.
-        return self._execute(self._arguments(*operands, alpha=alpha, beta=beta, c=c, out=out), out, stream)
-
-    def _arguments(self, *operands: Any, alpha: Any = 1, beta: Any = 0, c: Any = None, out: Any) -> Arguments:
-        statement = self._statement
-        if len(operands) != len(statement.operands):
-            with concerning(statement.expression):
-                raise InvalidValueError(
-                    f"the operation takes {len(statement.operands)} operand(s), not {len(operands)}"
-                )
-        return with_addend(statement.expression, operands, alpha, beta, c, out)
 
 
 class Permutation(Operation):
@@ -192,17 +154,3 @@ def with_addend(
         with concerning(spell(expression)):
             raise InvalidValueError(f"beta={beta!r} scales C, so pass c= or out=")
     return (*operands, out if c is None else c), (alpha, beta)
-
-
-def _positions(conj: Any, count: int) -> list[int]:
-    try:
-        listed = list(conj) if isinstance(conj, Iterable) else [conj]
-        if any(isinstance(position, bool) for position in listed):
-            raise TypeError
-        positions = list(map(operator.index, listed))
-    except TypeError:
-        raise InvalidTypeError(f"conj={conj!r} must list the positions of operands, as in conj=(0,)") from None
-    for position in positions:
-        if not -count <= position < count:
-            raise InvalidValueError(f"conj names operand {position}, but there are {count} operand(s)")
-    return sorted({position % count for position in positions})

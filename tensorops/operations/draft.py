@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from tensorops.network.paths import Optimize, parse_optimize
+from tensorops.network.paths import parse_optimize
 from tensorops.operations.defaults import current_defaults
 from tensorops.operations.statement import Statement
 from tensorops.problem import dtypes
@@ -15,7 +15,7 @@ from tensorops.problem.formula import Factor, Node, Scale, find_reduce
 from tensorops.problem.layout import Layout
 from tensorops.problem.notation import Subscripts, resolve, spell, split_arguments
 from tensorops.problem.operators import UnaryOperator
-from tensorops.problem.options import Options, parse_options
+from tensorops.problem.options import Options, parse_memory_limit, parse_options
 from tensorops.problem.task import Task, infer_dtypes
 from tensorops.runtime.arrays import layout_of, library_of
 
@@ -34,13 +34,13 @@ def drafting(expr: Any, operands: Sequence[Any], count: int | None = None) -> It
 
 class Draft:
     def __init__(self, expression: str | Subscripts, operands: Sequence[Any]) -> None:
-        self.expression = expression
+        self.expression, self.arguments = expression, operands
         self.operands = tuple(layout_of(operand, position) for position, operand in enumerate(operands))
         self.shapes = tuple(layout.shape for layout in self.operands)
         self.dtypes = tuple(read_dtype(x.dtype, f"the dtype of operand {n}") for n, x in enumerate(self.operands))
         self.parameters: dict[str, Any] = {}
         self.addend_operator = UnaryOperator.IDENTITY
-        self._optimize: Optimize | None = None
+        self._network: dict[str, Any] = {}
 
     def choose(self, choices: type[Chosen], name: str, value: object) -> Chosen:
         self.parameters[name] = chosen = choices.parse(value, name)
@@ -50,8 +50,12 @@ class Draft:
         """An operand under its unary operator, times its scalar."""
         return Scale(position, (Factor(position, self.choose(UnaryOperator, name, operator)).node,))
 
-    def optimize(self, optimize: Any) -> None:
-        self._optimize = parse_optimize(optimize, len(self.operands))
+    def network(self, optimize: Any, memory_limit: Any, constants: Sequence[int] = ()) -> None:
+        self._network = {
+            "optimize": parse_optimize(optimize, self.shapes),
+            "memory_limit": parse_memory_limit(memory_limit),
+            "constants": tuple(constants),
+        }
 
     def state(self, formula: Node, /, *, out: Any = None, dtype: Any = None, **options: Any) -> Statement:
         out = _read_out(out)
@@ -69,7 +73,7 @@ class Draft:
     ) -> Statement:
         settled = Options(**dict(current_defaults()) | parse_options(options))
         expression = spell(self.expression)
-        return Statement(expression, self.parameters, task, self._optimize, settled, self.operands, out, column_major)
+        return Statement(expression, self.parameters, task, settled, self.operands, out, column_major, **self._network)
 
 
 def read_dtype(value: Any, subject: str = "dtype") -> DType:

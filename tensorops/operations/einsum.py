@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensorops.operations.cache import operation_for
-from tensorops.operations.classes import Contraction
+from tensorops.operations.contraction import Contraction
 from tensorops.operations.draft import drafting, read_dtype
 from tensorops.operations.lifecycle import Operation
 from tensorops.problem import dtypes
@@ -40,7 +40,7 @@ class _Casting(Choice):
 def einsum(*operands: Any, out: Any = None, stream: Any = None, **keywords: Any) -> Any:
     """einsum(subscripts, *operands, out=None, dtype=None, order="K", casting="safe", optimize=False)
 
-    As `numpy.einsum`, on NumPy, CuPy or PyTorch arrays; it also takes `stream` and the options.
+    As `numpy.einsum`, on NumPy, CuPy or PyTorch arrays; it also takes `stream`, `memory_limit` and the options.
     It always optimises, never returns a view of an input, and gives C or F order for `order="K"`.
     """
     expression, operands = split_arguments(operands)
@@ -101,12 +101,13 @@ class _Einsum(Contraction):
         order: Any = "K",
         casting: Any = None,
         optimize: Any = False,
+        memory_limit: Any = None,
         **options: Any,
     ) -> None:
         with drafting(expr, operands) as draft:
             order = _Order.parse("K" if order is None else order, "order")
             rule = _Casting.parse("safe" if casting is None else casting, "casting")
-            draft.optimize(optimize)
+            draft.network(optimize, memory_limit)
             equation = resolve(draft.expression, draft.shapes)
             results = [] if out is None else [read_dtype(out.dtype, "the dtype of out")]
             working = dtypes.promote([*draft.dtypes, *results]) if dtype is None else read_dtype(dtype)

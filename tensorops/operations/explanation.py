@@ -1,12 +1,10 @@
 """What was planned, and why."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tensorops.network.paths import Path
 from tensorops.network.plan import Plan
-from tensorops.network.schedule import Step
+from tensorops.network.steps import Step
 from tensorops.planning.planner import Choice
 from tensorops.problem.notation import Equation
 from tensorops.problem.sizes import format_size
@@ -22,6 +20,7 @@ class Explanation:
     engine: str
     """The engine's name; several joined by "+" if the steps differ, "none" if the result is empty."""
     flops: int
+    """Of one call: all the slices, and nothing that constants settle."""
     workspace_bytes: int
     """All the memory that a call takes beyond its result, intermediates and copies included."""
     largest_intermediate: int
@@ -36,26 +35,34 @@ class Explanation:
         return self._text
 
 
-def explain(title: str, equation: Equation, path: Path, plan: Plan, notes: Sequence[str]) -> Explanation:
-    problems = [choice.problem for choice in plan.choices]
-    engine = "+".join(dict.fromkeys(choice.decision.engine for choice in plan.choices)) or "none"
-    flops, workspace = sum(problem.flops for problem in problems), plan.executable.workspace_bytes
-    largest = max((math.prod(problem.extents[: problem.kept]) for problem in problems), default=0)
-    declined = {name: reason for choice in plan.choices for name, reason in choice.declined.items()}
+def explain(title: str, equation: Equation, plan: Plan, notes: Sequence[str]) -> Explanation:
+    schedule, choices = plan.schedule, [choice for _, choice in plan.steps]
+    engine = "+".join(dict.fromkeys(choice.decision.engine for choice in choices)) or "none"
+    flops, workspace, slices = schedule.flops, plan.executable.workspace_bytes, schedule.slicing.count
+    largest = max((step.problem.volume(step.problem.kept_modes) for step in schedule.steps), default=0)
+    declined = {name: reason for choice in choices for name, reason in choice.declined.items()}
     lines = [
         title,
         f"  {flops:,} flops, {format_size(workspace)} of workspace, largest intermediate {largest:,} elements",
     ]
-    for step, choice in zip(plan.schedule.steps[:_STEPS_SHOWN], plan.choices, strict=False):
+    if slices > 1:
+        cuts = (f"{equation.labels[mode]} by {length}" for mode, length in schedule.slicing.lengths.items())
+        lines.append(f"  {slices:,} slices ({', '.join(cuts)}), with {len(schedule.common):,} steps common to all")
+    if schedule.folding:
+        lines.append(f"  {len(schedule.folding):,} steps on constants are done already")
+    folded = set(schedule.folding)
+    left = [(step, choice) for step, choice in plan.steps if step not in folded]
+    if len(left) > _STEPS_SHOWN:
+        lines.append(f"  {len(plan.steps):,} steps in {plan.launches:,} launches, of which the costliest are:")
+        left = sorted(left, key=lambda pair: -pair[1].seconds)[: _STEPS_SHOWN // 4]
+    for step, choice in left:
         lines += _describe_step(equation, step, choice)
-    if len(problems) > _STEPS_SHOWN:
-        lines.append(f"  and {len(problems) - _STEPS_SHOWN:,} more steps")
     lines += [f"  note: {note}" for note in notes]
-    return Explanation(engine, flops, workspace, largest, list(path), 1, declined, "\n".join(lines))
+    return Explanation(engine, flops, workspace, largest, list(schedule.path), slices, declined, "\n".join(lines))
 
 
 def _describe_step(equation: Equation, step: Step, choice: Choice) -> list[str]:
-    *inputs, output = (_spell(equation, modes) for modes in step.terms)
+    *inputs, output = (_spell(equation, tensor.modes) for tensor in (*step.inputs, step.output))
     engine, candidate = choice.decision
     lines = [f"  {','.join(inputs)}->{output}: {engine} ({candidate}), chosen by {choice.basis}"]
     timings = sorted(choice.timings.items(), key=lambda item: item[1])[:_TIMINGS_SHOWN]

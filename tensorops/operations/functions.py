@@ -8,13 +8,13 @@ from typing import Any
 
 from tensorops.operations.cache import operation_for
 from tensorops.operations.classes import (
-    Contraction,
     ElementwiseBinary,
     ElementwiseTrinary,
     Permutation,
     Reduction,
     with_addend,
 )
+from tensorops.operations.contraction import Contraction
 from tensorops.operations.lifecycle import Operation
 from tensorops.problem.errors import TensorOpsError, concerning
 from tensorops.problem.notation import spell, split_arguments
@@ -25,6 +25,13 @@ def contract(
     *operands: Any, alpha: Any = 1, beta: Any = 0, c: Any = None, out: Any = None, stream: Any = None, **keywords: Any
 ) -> Any:
     """alpha * (sum of the product of the operands) + beta * C, as `contract(expr, *operands)`. See `Contraction`."""
+    if keywords and ("executor" in keywords or "progress" in keywords):
+        spreading = {name: keywords.pop(name) for name in ("executor", "progress") if name in keywords}
+        expression, arrays = split_arguments(operands)
+        with concerning(spell(expression)):
+            call = Call(with_addend(expression, arrays, alpha, beta, c, out)[0], out)
+            operation: Any = operation_for(Contraction, expression, call, len(arrays), keywords)
+        return operation.execute(*arrays, alpha=alpha, beta=beta, c=c, out=out, stream=stream, **spreading)
     return _run(Contraction, operands, (alpha, beta), out, stream, keywords, c)
 
 

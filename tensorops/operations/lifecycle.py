@@ -73,13 +73,13 @@ class Operation:
         """Describe the plan used last, planning first if there is none."""
         with concerning(self._expression), self._activity:
             page = self._book.last_used or self._planned()
-            return explain(repr(self)[1:-1], self._statement.task.equation, self._book.path, page.plan, self._notes)
+            return explain(repr(self)[1:-1], self._statement.task.equation, page.plan, self._notes)
 
     def save_plan(self, path: plan_file.File) -> None:
         """Write the decisions of the first plan as JSON, planning first if there is none."""
         with concerning(self._expression), self._activity:
-            decisions = (self._book.first or self._planned()).plan.decisions
-            saved = plan_file.SavedPlan(store.environment(self._book.request), self._book.path, decisions)
+            plan = (self._book.first or self._planned()).plan
+            saved = plan_file.SavedPlan(store.environment(self._book.request), plan.schedule.path, plan.decisions)
             plan_file.write(path, self._expression, self._identity(), saved)
 
     def load_plan(self, path: plan_file.File) -> None:
@@ -156,7 +156,11 @@ class Operation:
             inputs, scalars = self._arguments(*args, out=out, **kwargs)
         except TypeError as error:
             raise InvalidTypeError(str(error).replace("._arguments()", "")) from None
-        return self._accept(Call(inputs, out), scalars)
+        return self._accept(Call(inputs, self._out_for(inputs, out)), scalars)
+
+    def _out_for(self, inputs: Sequence[Any], out: Any) -> Any:
+        """Without inputs, nothing in a call says what kind of array the result is."""
+        return out
 
     def _accept(self, call: Call, scalars: tuple[Any, ...]) -> Call:
         for scalar in scalars:

@@ -11,15 +11,16 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from tensorops.engines.candidate import Request
-from tensorops.network.paths import Path, find_path
+from tensorops.network.paths import Finder
 from tensorops.network.plan import Plan, make_plan
-from tensorops.network.schedule import Schedule, Signature
+from tensorops.network.schedule import Signature
+from tensorops.network.tree import Path
+from tensorops.operations.drafter import Drafter
 from tensorops.operations.statement import Statement
 from tensorops.planning.planner import workspace_limit
 from tensorops.planning.store import Decision
-from tensorops.problem.errors import DeviceError, OutOfMemoryError, TensorOpsError
+from tensorops.problem.errors import DeviceError, TensorOpsError
 from tensorops.problem.options import Autotune, Workspace
-from tensorops.problem.sizes import format_size
 from tensorops.runtime.device import Device
 
 logger = logging.getLogger(__name__)
@@ -47,6 +48,7 @@ class Page:
 class PlanBook:
     def __init__(self, statement: Statement, device: Device) -> None:
         self.request = Request(device, statement.options, workspace_limit(statement.options, device))
+        self.drafter = Drafter(statement, self.request)
         self.shortcuts: dict[Hashable, Page] = {}
         """Pages by the raw layouts of calls that have been checked. Read without the lock."""
         self.first: Page | None = None
@@ -54,17 +56,15 @@ class PlanBook:
         self.promotion: Future[None] | None = None
         self._statement, self._expression = statement, statement.expression
         self._path: Path | None = None
+        self._path_is_hurried = statement.optimize is Finder.AUTO
         self._pages: dict[Signature, Page] = {}
         self._lock = threading.RLock()
 
     @property
     def path(self) -> Path:
         with self._lock:
-            statement = self._statement
-            if statement.optimize is None:
-                return (tuple(range(len(statement.operands))),)
             if self._path is None:
-                self._path = find_path(statement.task.equation, statement.optimize)
+                self._path = self.drafter.find_path()
             return self._path
 
     def page_for(self, signature: Signature, capturing: bool, shortcut: Hashable = None) -> Page:
@@ -77,7 +77,7 @@ class PlanBook:
                 logger.info("%s has run long enough to be worth tuning", self._expression)
                 page.calls_until_tuning = math.inf
                 with suppress(RuntimeError):  # Pools take no work once the main thread has ended.
-                    self.promotion = _tuner().submit(self._promote, page, self.path)
+                    self.promotion = _tuner().submit(self._promote, page)
             if shortcut is not None:
                 if len(self.shortcuts) >= _SHORTCUTS_KEPT:
                     self.shortcuts.clear()
@@ -85,12 +85,14 @@ class PlanBook:
             self.last_used = page
             return page
 
-    def _promote(self, page: Page, path: Path) -> None:
+    def _promote(self, page: Page) -> None:
         """Runs on the tuner's thread, while calls carry on with the first plan."""
         if self._pages.get(page.signature) is page and threading.main_thread().is_alive():
             try:
                 self.request.device.prepare_thread()
+                path = self.drafter.find_path(timed=True) if self._path_is_hurried else self._path
                 page.plan = self._plan(page.signature, timed=True, path=path)
+                self._path, self._path_is_hurried = path, False
             except TensorOpsError as error:
                 logger.warning("%s could not be tuned: %s", self._expression, error)
 
@@ -99,8 +101,10 @@ class PlanBook:
         options = replace(self.request.options, workspace=Workspace.MIN, autotune=Autotune.NONE)
         if options.deterministic:
             return False
+        self.drafter.forget_free_memory()
+        draft = self.drafter.draft(page.signature, page.plan.schedule.path)
         with self.request.device.active():
-            lean = make_plan(page.plan.schedule, replace(self.request, options=options), timed=False)
+            lean = make_plan(draft, replace(self.request, options=options), timed=False)
         if lean.executable.workspace_bytes >= page.plan.executable.workspace_bytes:
             return False
         logger.warning("%s takes a plan with less workspace, as memory is short", self._expression)
@@ -112,10 +116,10 @@ class PlanBook:
         _refuse_capture(capturing)
         with self._lock:
             signature, optimize = self._statement.signature, self._statement.optimize
-            path = self.path if optimize is None else find_path(self._statement.task.equation, path)
+            path = self.path if optimize is None else path
             plan = self._plan(signature, self._statement.options.autotune is Autotune.MEASURE, decisions, path)
             self.clear()
-            self._path = path
+            self._path, self._path_is_hurried = path, False
             self._pages[signature] = self.first = self.last_used = page = Page(signature, plan)
             return page
 
@@ -146,20 +150,14 @@ class PlanBook:
         return page
 
     def _strides(self, signature: Signature) -> list[tuple[int, ...]]:
-        return [layout.strides for layout in (*signature.inputs[: len(self._statement.operands)], signature.result)]
+        return [layout.strides for layout in (*signature.inputs[: len(self._statement.variables)], signature.result)]
 
     def _plan(
         self, signature: Signature, timed: bool, given: Sequence[Decision] = (), path: Path | None = None
     ) -> Plan:
-        statement, device = self._statement, self.request.device
-        schedule = Schedule(statement.task, signature, path or self.path, statement.options)
-        if schedule.buffer_bytes > device.total_memory:
-            raise OutOfMemoryError(
-                f"the intermediates need {format_size(schedule.buffer_bytes)}, "
-                f"and {device.name} has {format_size(device.total_memory)}"
-            )
-        with device.active():
-            return make_plan(schedule, self.request, timed, given)
+        draft = self.drafter.draft(signature, path or self.path)
+        with self.request.device.active():
+            return make_plan(draft, self.request, timed, given)
 
 
 def _refuse_capture(capturing: bool) -> None:
@@ -173,7 +171,8 @@ def _alignments(signature: Signature) -> int:
 
 def _calls_worth_tuning(plan: Plan, tune_seconds: float) -> float:
     """How many calls cost as much time as tuning would."""
-    costs = {choice.problem: choice.tuning_seconds for choice in plan.choices if choice.tuning_seconds < math.inf}
+    costs = {choice.problem: choice.tuning_seconds for _, choice in plan.steps if choice.tuning_seconds < math.inf}
     if not costs:
         return math.inf
-    return min(sum(costs.values()), tune_seconds) / sum(choice.seconds for choice in plan.choices)
+    seconds = sum(choice.seconds for _, choice in plan.steps) * plan.schedule.slicing.count
+    return min(sum(costs.values()), tune_seconds) / seconds

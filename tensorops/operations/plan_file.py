@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path as FilePath
 from typing import Any
 
-from tensorops.network.paths import Path, checked_path
+from tensorops.network.paths import checked_path
+from tensorops.network.tree import Path
 from tensorops.planning.store import Decision
 from tensorops.problem.errors import InvalidTypeError, InvalidValueError, MissingPlanFileError, PlanFileError
 from tensorops.problem.task import Task

@@ -19,6 +19,7 @@ from tensorops.problem.layout import (
     span,
 )
 from tensorops.problem.options import Options
+from tensorops.problem.sizes import Share
 from tensorops.problem.task import Task
 from tensorops.runtime.arrays import Call
 
@@ -29,18 +30,25 @@ class Statement:
     parameters: Mapping[str, Any]
     """The operation's own arguments, as a plan file records them."""
     task: Task
-    optimize: Optimize | None
-    """None for the operations that are always one step."""
     options: Options
     operands: tuple[Layout, ...]
     out: Layout | None
     column_major: bool = False
+    optimize: Optimize | None = None
+    """None for the operations that are always one step."""
+    memory_limit: Share | int | None = None
+    constants: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         required = self.options.required_engine
         if required and not required.serves(self.device):
             raise InvalidValueError(f"the {required} engine does not run on {self.device}")
         self.signature  # noqa: B018 - checks `out` and the devices now.
+
+    @cached_property
+    def variables(self) -> list[int]:
+        """The positions of the operands that each call brings."""
+        return sorted(set(range(len(self.operands))).difference(self.constants))
 
     @cached_property
     def device(self) -> str:
@@ -57,12 +65,13 @@ class Statement:
 
     @cached_property
     def signature(self) -> Signature:
-        return self.signature_of(self.operands, self.out)
+        return self.signature_of([self.operands[position] for position in self.variables], self.out)
 
     def signature_of(self, inputs: Sequence[Layout], out: Layout | None, overlapping: bool = False) -> Signature:
         """Check a call's layouts, and give them as the device will see them."""
         task = self.task
-        for position, (layout, shape, dtype) in enumerate(zip(inputs, task.shapes, task.dtypes, strict=False)):
+        for position, layout in zip(self.variables, inputs, strict=False):
+            shape, dtype = task.shapes[position], task.dtypes[position]
             if layout.shape != shape:
                 raise InvalidValueError(
                     f"operand {position} has shape {layout.shape}, but the operation is for {shape}"
@@ -71,11 +80,11 @@ class Statement:
                 raise InvalidTypeError(f"operand {position} is {layout.dtype}, but the operation is for {dtype}")
         if out is not None:
             self._check_out(out)
-        for addend in inputs[len(task.shapes) :]:
+        for addend in inputs[len(self.variables) :]:
             self._check_addend(addend)
-        names = [f"operand {n}" if n < len(task.shapes) else "c" for n in range(len(inputs))]
-        placed = tuple(map(self._placed, inputs, names))
-        return Signature(placed, self._placed(out or self.result, "out"), overlapping)
+        names = [*(f"operand {position}" for position in self.variables), "c"]
+        placed = tuple(map(self.placed, inputs, names))
+        return Signature(placed, self.placed(out or self.result, "out"), overlapping)
 
     def _check_out(self, out: Layout) -> None:
         task = self.task
@@ -100,7 +109,7 @@ class Statement:
         if not (dtypes.can_cast(dtype, task.dtype) and dtypes.keeps_kind(dtype, task.result_dtype)):
             raise InvalidTypeError(f"c is {dtype}, which does not fit the operation's {task.result_dtype}")
 
-    def _placed(self, layout: Layout, name: str) -> Layout:
+    def placed(self, layout: Layout, name: str) -> Layout:
         if layout.device != self.device:
             if layout.device != ANYWHERE and not (layout.device == HOST and self.options.device):
                 remedy = "; device='cuda:N' sends host arrays to a GPU" if HOST in (layout.device, self.device) else ""
@@ -112,10 +121,13 @@ class Statement:
         )
         return layout._replace(strides=strides)
 
+    def _ends_with_c(self, input_count: int) -> bool:
+        return input_count > len(self.variables) if self.constants else self.task.ends_with_c(input_count)
+
     def overlaps(self, call: Call) -> bool:
         """Whether writing the call's result could spoil an input. C may be the result itself."""
         *inputs, (result, pointer) = zip(call.layouts, call.pointers, strict=True)
-        if inputs[-1] == (result, pointer) and self.task.ends_with_c(len(inputs)):
+        if inputs[-1:] == [(result, pointer)] and self._ends_with_c(len(inputs)):
             inputs.pop()
         low, high = span(result[0], result[1], result[2].itemsize)
         for (shape, strides, dtype, _, _, _), address in inputs:

@@ -1,10 +1,12 @@
-"""The one planner: from a problem to the candidate that will run it."""
+"""The one planner: from problems to the candidates that will run them."""
 
 import logging
 import math
 import os
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from tensorops.engines.candidate import Candidate, Request
@@ -19,6 +21,13 @@ from tensorops.runtime.device import Device
 from tensorops.runtime.executable import Executable
 
 logger = logging.getLogger(__name__)
+
+_SEARCH_SECONDS, _SEARCH_SECONDS_IF_TIMED = 3.0, 15.0
+"""For a network's steps, costliest first. Those that are left take what needs no compiling."""
+_SEARCHES_IF_DETERMINISTIC = 16
+_NEGLIGIBLE_SHARE = 1e-3
+_COMPILES, _LEAST_COMPILES = 100, 2
+"""For all the problems together, and for each."""
 
 
 @dataclass(frozen=True)
@@ -45,59 +54,118 @@ def workspace_limit(options: Options, device: Device) -> int:
     return device.total_memory // (2 if options.workspace is Workspace.MAX else 4)
 
 
-def choose(problem: Problem, request: Request, tune_seconds: float | None, given: Decision | None = None) -> Choice:
-    """Follow the `given` decision if it still applies; else time for `tune_seconds`, if any; else estimate."""
-    options = request.options
-    trusts_timings = not options.deterministic
-    basis = "an earlier decision"
-    if given is None and trusts_timings and options.autotune in (Autotune.MEASURE, Autotune.INCREMENTAL):
-        given, basis = store.recall(problem, request), "the plan store"
-    if given and (choice := _recalled(problem, request, given, basis)):
-        return choice
-
-    hurried = options.autotune is Autotune.INCREMENTAL and trusts_timings and not tune_seconds
-    offers = Offers(problem, request, hurried)
-    tuning_seconds = timing.race_seconds(offers.candidates, options.tune_seconds, more=bool(offers.unasked))
-    if tune_seconds and trusts_timings and tuning_seconds < math.inf and (choice := _timed(offers, tune_seconds)):
-        store.remember(problem, request, choice.decision)
-        return choice
-    worth_trying = trusts_timings and not tune_seconds
-    return _choice(offers, *offers.build_first(), "the cost model", None, tuning_seconds if worth_trying else math.inf)
+def uses_store(options: Options) -> bool:
+    return not options.deterministic and options.autotune in (Autotune.MEASURE, Autotune.INCREMENTAL)
 
 
-def _recalled(problem: Problem, request: Request, decision: Decision, basis: str) -> Choice | None:
-    for engine in engines_for(request):
-        if engine == decision.engine:
-            offers = Offers(problem, replace(request, wanted=decision.candidate), only=engine)
-            for candidate in offers.candidates:
-                if candidate.name == decision.candidate and (executable := offers.try_build(candidate)):
-                    return _choice(offers, candidate, executable, basis)
-    return None
+class Planner:
+    """Chooses for the problems of one plan, which share its time for searching and for timing."""
 
+    def __init__(self, request: Request, timed: bool) -> None:
+        self._request, options = request, request.options
+        self._timed = timed and not options.deterministic and options.tune_seconds > 0
+        self.hurried = options.autotune is Autotune.INCREMENTAL and not options.deterministic and not self._timed
+        """Whether nothing may be compiled that need not be."""
+        self._deadline = time.monotonic() + (_SEARCH_SECONDS_IF_TIMED if self._timed else _SEARCH_SECONDS)
+        self._searches, self._total_weight = 0, 0.0
 
-def _timed(offers: Offers, budget_seconds: float) -> Choice | None:
-    problem, device = offers.problem, offers.request.device
-    entrants, scalars = timing.short_list(offers.candidates), (1,) * problem.scalar_count
-    compilers = ThreadPoolExecutor(initializer=device.prepare_thread, max_workers=os.cpu_count())
-    try:
-        compiling = {
-            candidate: compilers.submit(offers.try_build, candidate) for candidate in entrants if candidate.compiles
-        }
+    def choose(self, weights: Mapping[Problem, float], given: Mapping[Problem, Decision]) -> dict[Problem, Choice]:
+        """Follow a `given` decision if it still applies; else time, if asked to; else estimate.
 
-        def build(candidate: Candidate) -> Executable | None:
-            return compiling[candidate].result() if candidate in compiling else offers.try_build(candidate)
+        `weights` are rough times. Kernels compile on other threads while the search goes on.
+        """
+        self._total_weight += sum(weights.values())
+        chosen, entered = {}, []
+        with self._compilers() as compilers:
+            for problem in sorted(weights, key=weights.__getitem__, reverse=True):
+                share = weights[problem] / self._total_weight
+                if choice := self._recalled(problem, given.get(problem)):
+                    chosen[problem] = choice
+                    continue
+                thorough = share >= _NEGLIGIBLE_SHARE and self._may_search()
+                offers, share = Offers(problem, self._request, not thorough), share * thorough
+                if thorough and (self._timed or len(weights) > 1):
+                    offers.build_ahead(self._entrants(offers, share), compilers)
+                entered.append((offers, share))
+            return chosen | {offers.problem: self._decide(offers, share) for offers, share in entered}
 
-        with device.test_bed([(access.dtype, problem.span(access)) for access in problem.tensors]) as bed:
-            runners = timing.race(entrants, build, bed, scalars, budget_seconds)
-    except OutOfMemoryError as error:
-        logger.info("%s, so the cost model decides", error)
+    def contest(self, problem: Problem, rival: Candidate, given: Decision | None) -> Choice:
+        """Choose between the engines' candidates and a `rival` that is already built."""
+        share = min(1.0, rival.seconds / self._total_weight)
+        if choice := self._recalled(problem, given, rival):
+            return choice
+        if share < _NEGLIGIBLE_SHARE or not self._may_search(extra_share=0.5):
+            return Choice(problem, _decision(rival), rival.build(), rival.seconds, "the cost model", {})
+        offers = Offers(problem, self._request)
+        offers.candidates = sorted([rival, *offers.candidates], key=lambda candidate: candidate.seconds)
+        with self._compilers() as compilers:
+            offers.build_ahead(self._entrants(offers, share), compilers)
+            return self._decide(offers, share)
+
+    def _may_search(self, extra_share: float = 0) -> bool:
+        self._searches += 1
+        if self._request.options.deterministic:
+            return self._searches <= _SEARCHES_IF_DETERMINISTIC
+        in_time = time.monotonic() < self._deadline + extra_share * _SEARCH_SECONDS
+        return not self.hurried and (self._searches == 1 or in_time)
+
+    @contextmanager
+    def _compilers(self) -> Iterator[ThreadPoolExecutor]:
+        compilers = ThreadPoolExecutor(os.cpu_count(), initializer=self._request.device.prepare_thread)
+        try:
+            yield compilers
+        finally:
+            compilers.shutdown(cancel_futures=True)
+
+    def _entrants(self, offers: Offers, share: float) -> list[Candidate]:
+        if not self._timed:
+            return offers.candidates[:1]
+        hopeful = timing.short_list(offers.candidates)
+        spared = [candidate for candidate in hopeful if candidate.compiles][
+            max(_LEAST_COMPILES, int(share * _COMPILES)) :
+        ]
+        return [candidate for candidate in hopeful if candidate not in spared]
+
+    def _recalled(self, problem: Problem, given: Decision | None, rival: Candidate | None = None) -> Choice | None:
+        request, basis = self._request, "an earlier decision"
+        if given is None and uses_store(request.options):
+            given, basis = store.recall(problem, request), "the plan store"
+        if given and rival and given.candidate == rival.name:
+            return Choice(problem, given, rival.build(), rival.seconds, basis, {})
+        for engine in engines_for(request):
+            if given and engine == given.engine:
+                offers = Offers(problem, replace(request, wanted=given.candidate), only=engine)
+                for candidate in offers.candidates:
+                    if candidate.name == given.candidate and (executable := offers.try_build(candidate)):
+                        return _choice(offers, candidate, executable, basis)
         return None
-    finally:
-        compilers.shutdown(cancel_futures=True)
-    if not runners:
-        return None
-    timings = {_decision(runner.candidate): runner.seconds for runner in runners}
-    return _choice(offers, runners[0].candidate, runners[0].executable, f"timing {len(runners)} candidates", timings)
+
+    def _decide(self, offers: Offers, share: float) -> Choice:
+        options = self._request.options
+        tuning_seconds = timing.race_seconds(offers.candidates, options.tune_seconds, more=bool(offers.unasked))
+        if self._timed and share and tuning_seconds < math.inf and (choice := self._race(offers, share)):
+            store.remember(offers.problem, self._request, choice.decision)
+            return choice
+        worth_trying = not options.deterministic and not self._timed
+        return _choice(
+            offers, *offers.build_first(), "the cost model", None, tuning_seconds if worth_trying else math.inf
+        )
+
+    def _race(self, offers: Offers, share: float) -> Choice | None:
+        problem, entrants = offers.problem, self._entrants(offers, share)
+        seconds = share * self._request.options.tune_seconds
+        if share < 1:  # A step's share may be shorter than one compile.
+            offers.wait_for_builds()
+        try:
+            with self._request.device.test_bed([(a.dtype, problem.span(a)) for a in problem.tensors]) as bed:
+                runners = timing.race(entrants, offers.try_build, bed, (1,) * problem.scalar_count, seconds)
+        except OutOfMemoryError as error:
+            logger.info("%s, so the cost model decides", error)
+            return None
+        if not runners:
+            return None
+        timings, basis = {_decision(r.candidate): r.seconds for r in runners}, f"timing {len(runners)} candidates"
+        return _choice(offers, runners[0].candidate, runners[0].executable, basis, timings)
 
 
 def _decision(candidate: Candidate) -> Decision:

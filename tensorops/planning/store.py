@@ -1,10 +1,11 @@
-"""The automatic store: one small JSON file for each problem that has been timed."""
+"""The automatic store: one small JSON file for each problem that has been timed, and for each path found."""
 
 import hashlib
 import json
 import logging
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from tensorops.engines.candidate import Request
 from tensorops.engines.offers import engine_module, engines_for
@@ -13,6 +14,8 @@ from tensorops.runtime.files import cache_folder, write_atomically
 from tensorops.version import __version__
 
 logger = logging.getLogger(__name__)
+
+Stored = TypeVar("Stored")
 
 
 class Decision(NamedTuple):
@@ -28,24 +31,32 @@ def environment(request: Request) -> dict[str, str]:
     return described
 
 
-def _entry(problem: Problem, request: Request) -> Path:
+def _entry(subject: object, request: Request) -> Path:
     options = request.options
     settings = (options.precision, options.required_engine, options.algorithm, options.jit, options.workspace)
-    key = repr((problem, settings, environment(request)))
+    key = repr((subject, settings, environment(request)))
     return cache_folder() / "plans" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
 
 
-def recall(problem: Problem, request: Request) -> Decision | None:
+def read(subject: object, request: Request, parse: Callable[[Any], Stored]) -> Stored | None:
+    """The entry for a `subject`, whose repr identifies it."""
     try:
-        entry = json.loads(_entry(problem, request).read_bytes())
-        return Decision(str(entry["engine"]), str(entry["candidate"]))
+        return parse(json.loads(_entry(subject, request).read_bytes()))
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return None
 
 
-def remember(problem: Problem, request: Request, decision: Decision) -> None:
-    entry = _entry(problem, request)
+def write(subject: object, request: Request, content: object) -> None:
+    entry = _entry(subject, request)
     try:
-        write_atomically(entry, json.dumps(decision._asdict()).encode())
+        write_atomically(entry, json.dumps(content).encode())
     except OSError as error:
         logger.warning("a tuned plan could not be stored in %s: %s", entry.parent, error)
+
+
+def recall(problem: Problem, request: Request) -> Decision | None:
+    return read(problem, request, lambda entry: Decision(str(entry["engine"]), str(entry["candidate"])))
+
+
+def remember(problem: Problem, request: Request, decision: Decision) -> None:
+    write(problem, request, decision._asdict())

@@ -90,7 +90,7 @@ def parse_options(given: Mapping[str, object]) -> dict[str, Any]:
     return {name: _PARSERS[name](value, name) for name, value in given.items()}
 
 
-def _flag(value: object, name: str) -> bool:
+def parse_flag(value: object, name: str) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise InvalidValueError(f"{name}={value!r} is not True or False")
     return bool(value)
@@ -110,10 +110,18 @@ def _seconds(value: Any, name: str) -> float:
     return float(value)
 
 
+def _size(value: Any) -> Share | int | None:
+    return int(value) if _is_amount(value) else parse_size(value) if isinstance(value, str) else None
+
+
+def parse_memory_limit(value: Any) -> Share | int | None:
+    if value is not None and _size(value) is None:
+        raise InvalidValueError(f"memory_limit={value!r} is not a limit such as 2**30, '8GiB' or '50%'")
+    return _size(value)
+
+
 def _workspace(value: Any, name: str) -> Workspace | Share | int:
-    if _is_amount(value):
-        return int(value)
-    if isinstance(value, str) and (size := parse_size(value)) is not None:
+    if (size := _size(value)) is not None:
         return size
     try:
         return Workspace.parse(value, name)
@@ -126,10 +134,10 @@ _PARSERS: dict[str, Callable[[Any, str], object]] = {
     "tune_seconds": _seconds,
     "workspace": _workspace,
     "algorithm": Algorithm.parse,
-    "jit": _flag,
+    "jit": parse_flag,
     "engine": lambda value, name: None if value is None else Engine.parse(value, name),
     "precision": Precision.parse,
-    "deterministic": _flag,
-    "blocking": _flag,
+    "deterministic": parse_flag,
+    "blocking": parse_flag,
     "device": lambda value, _: None if value is None else parse_device(value),
 }

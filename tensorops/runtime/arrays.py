@@ -56,6 +56,13 @@ class Library(ABC):
         """A new packed array and its address, from the current stream. Raises MemoryError."""
         raise InvalidTypeError(f"{self.name} cannot be allocated, so pass out=")
 
+    def cached_bytes(self, device: int) -> int:
+        """What its pool holds of a GPU's memory and does not use."""
+        return 0
+
+    def release_cached(self, device: int) -> None:  # noqa: B027
+        """Return that memory to the driver."""
+
     def current_stream(self, device: int) -> int:
         return gpu_library().current_stream(device)
 
@@ -112,6 +119,11 @@ _BY_TYPE: dict[type, Library] = {
 def gpu_library() -> Library:
     """The library whose allocator and streams serve raw pointers and operands sent from the host."""
     return _adapter("cupy")
+
+
+def loaded_libraries() -> list[Library]:
+    """Those that the program has imported, of the ones that may use a GPU."""
+    return [_adapter(package) for package in _ADAPTERS if package in sys.modules]
 
 
 def _adapter(package: str) -> Library:

@@ -34,6 +34,13 @@ class _CuPy(Library):
         memory = cupy.cuda.alloc(math.prod(shape) * dtype.itemsize)
         return cupy.ndarray(shape, dtype, memory, strides), memory.ptr
 
+    def cached_bytes(self, device: int) -> int:
+        nbytes: int = cupy.get_default_memory_pool().free_bytes()
+        return nbytes
+
+    def release_cached(self, device: int) -> None:
+        cupy.get_default_memory_pool().free_all_blocks()
+
     def current_stream(self, device: int) -> int:
         handle: int = cupy.cuda.get_current_stream(device).ptr
         return handle

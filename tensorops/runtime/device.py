@@ -9,13 +9,15 @@ from functools import cache
 from types import ModuleType
 from typing import Any, NamedTuple, Protocol, Self
 
+import numpy as np
+
 from tensorops.problem import dtypes
 from tensorops.problem.dtypes import DType
 from tensorops.problem.errors import DeviceError
 from tensorops.problem.layout import HOST
 from tensorops.runtime.activity import Activity
 from tensorops.runtime.arrays import Call
-from tensorops.runtime.executable import Executable, Launch, Scalars
+from tensorops.runtime.executable import Composite, Executable, Launch, Scalars
 
 
 @dataclass(frozen=True)
@@ -80,11 +82,48 @@ class Binding(NamedTuple):
     """Waits for the launches so far, where they outlast their calls."""
 
 
+@dataclass(eq=False)
+class Block:
+    """Memory on a device, which is freed with this object."""
+
+    pointer: int
+    owner: object = None
+
+
 class Device(ABC):
     name: str
     model: str
     total_memory: int
     rates: Rates
+    has_graphs = False
+
+    @abstractmethod
+    def free_memory(self) -> int:
+        """In bytes, counting what the array libraries have set aside and do not use."""
+
+    @abstractmethod
+    def hold(self, nbytes: int, purpose: str) -> Block:
+        """Memory that outlives a call, ready for use on any stream."""
+
+    @abstractmethod
+    def own_stream(self) -> AbstractContextManager[int]:
+        """A stream of this thread's for work outside any call. Leaving the block waits for that work."""
+
+    @abstractmethod
+    def write(self, pointer: int, array: np.ndarray) -> None:
+        """Copy a contiguous host array to `pointer`, and wait."""
+
+    @abstractmethod
+    def read(self, pointer: int, array: np.ndarray) -> None:
+        """Fill a contiguous host array from `pointer`, after the work on `own_stream`, and wait."""
+
+    @abstractmethod
+    def await_inputs(self, call: Call, stream: Any) -> None:
+        """Wait for the work that a call's operands come from."""
+
+    def replaying(self, parts: Composite, dependencies: Sequence[set[int]]) -> Executable:
+        """The same as one graph, if the device `has_graphs`. Each part waits only for its `dependencies`."""
+        return parts
 
     @abstractmethod
     def active(self) -> AbstractContextManager[object]:

@@ -23,6 +23,14 @@ class Executable(Protocol):
         """Fix the arguments of a call. `pointers` are those of the inputs and then of the output."""
 
 
+class Composite(Executable, Protocol):
+    """An executable made of parts, which can also be launched one at a time."""
+
+    def part_launcher(
+        self, number: int, pointers: Sequence[int], scalars: Scalars, workspace: int, stream: int
+    ) -> Launch: ...
+
+
 class HostAddress(int):
     """The address of a host array, which lives as long as this number."""
 

@@ -11,17 +11,21 @@ from functools import partial
 from typing import Any
 
 import cupy
+import numpy as np
 from cupy.cuda import driver, runtime
 
 from tensorops.problem.dtypes import DType
 from tensorops.problem.errors import DeviceError, InvalidValueError
+from tensorops.problem.sizes import format_size
 from tensorops.runtime import streams
 from tensorops.runtime.activity import Activity
-from tensorops.runtime.arrays import Call, allocate_workspace, gpu_library
-from tensorops.runtime.device import Binding, Chip, Device, TestBed
-from tensorops.runtime.executable import Executable
+from tensorops.runtime.arrays import Call, allocate_workspace, gpu_library, loaded_libraries
+from tensorops.runtime.device import Binding, Block, Chip, Device, TestBed
+from tensorops.runtime.executable import Composite, Executable
 from tensorops.runtime.gpu_test_bed import GpuTestBed
-from tensorops.runtime.streams import DEFAULT, PER_THREAD, Event, Keeper, OwnedStream, stream_handle
+from tensorops.runtime.graphs import Recorder, Replay
+from tensorops.runtime.handles import release_with
+from tensorops.runtime.streams import DEFAULT, PER_THREAD, Event, Keeper, OwnedStream, allocate_in_order, stream_handle
 
 _FORKED = (
     "CUDA cannot be used in a process forked after CUDA started; "
@@ -32,6 +36,8 @@ _CUDA_ERRORS = (runtime.CUDARuntimeError, driver.CUDADriverError)
 
 
 class Gpu(Device):
+    has_graphs = True
+
     def __init__(self, index: int) -> None:
         self.index, self.name = index, f"cuda:{index}"
         try:
@@ -41,6 +47,7 @@ class Gpu(Device):
             with cupy.cuda.Device(index) as device:
                 self.total_memory = runtime.memGetInfo()[1]
                 self._context = driver.ctxGetCurrent()
+                self._recorder = Recorder()
                 self.chip = Chip.describe(device.attributes, int(device.compute_capability))
             self.model = runtime.getDeviceProperties(index)["name"].decode()
         except runtime.CUDARuntimeError as error:
@@ -74,6 +81,65 @@ class Gpu(Device):
     def _failure(self, error: Exception) -> DeviceError:
         return DeviceError(f"CUDA failed on {self.name}: {error}")
 
+    def free_memory(self) -> int:
+        with self.active():
+            free: int = runtime.memGetInfo()[0]
+            return free + sum(library.cached_bytes(self.index) for library in loaded_libraries())
+
+    def hold(self, nbytes: int, purpose: str) -> Block:
+        """From the driver, so that no library's pool can hand it on while another stream still reads it."""
+        if not nbytes:
+            return Block(0)
+        with self.own_stream() as stream:
+            if nbytes > runtime.memGetInfo()[0] // 2:
+                for library in loaded_libraries():
+                    library.release_cached(self.index)
+            block = Block(
+                allocate_in_order(
+                    nbytes, stream, f"the {purpose} needs {format_size(nbytes)}, which {self.name} does not have free"
+                )
+            )
+        # Work on the default stream is not tracked, so the release is ordered after it.
+        release_with(block, self._release, block.pointer)
+        return block
+
+    def _release(self, pointer: int) -> None:
+        with self.active():
+            runtime.freeAsync(pointer, DEFAULT)
+
+    @contextmanager
+    def own_stream(self) -> Iterator[int]:
+        with self.active():
+            stream = self._thread_stream("own")
+            try:
+                yield stream
+            finally:
+                Event(stream).wait()
+
+    def _thread_stream(self, purpose: str) -> int:
+        if not hasattr(self._thread, purpose):
+            setattr(self._thread, purpose, OwnedStream())
+        handle: int = getattr(self._thread, purpose).handle
+        return handle
+
+    def write(self, pointer: int, array: np.ndarray) -> None:
+        with self.own_stream() as stream:
+            runtime.memcpyAsync(pointer, array.ctypes.data, array.nbytes, runtime.memcpyHostToDevice, stream)
+
+    def read(self, pointer: int, array: np.ndarray) -> None:
+        with self.own_stream() as stream:
+            runtime.memcpyAsync(array.ctypes.data, pointer, array.nbytes, runtime.memcpyDeviceToHost, stream)
+
+    def await_inputs(self, call: Call, stream: Any) -> None:
+        with self.active():
+            if self.is_capturing(call, stream):
+                raise DeviceError("a call that passes through the host cannot be captured in a CUDA graph")
+            for producer in {self.stream_for(call, stream), *self._producers(call)}:
+                Event(producer).wait()
+
+    def replaying(self, parts: Composite, dependencies: Sequence[set[int]]) -> Executable:
+        return Replay(parts, dependencies, self._recorder)
+
     def stream_for(self, call: Call | None, stream: Any) -> int:
         if stream is not None:
             return stream_handle(stream)
@@ -102,7 +168,7 @@ class Gpu(Device):
                 self._follow_producers(call, target)
                 with call.library.using_stream(target, self.index):
                     self._launch(executable, call, target)
-            self._track(call, given, target, blocking, activity)
+            self._track([*_owners(call)[:given], (executable, 0)], target, blocking, activity)
         except _CUDA_ERRORS as error:
             raise self._failure(error) from error
 
@@ -115,12 +181,12 @@ class Gpu(Device):
     def _workspace(self, executable: Executable, call: Call) -> tuple[Any, int]:
         return allocate_workspace(call.library_on(self.name), executable.workspace_bytes, self.name)
 
-    def _track(self, call: Call, given: int, stream: int, blocking: bool, activity: Activity) -> None:
+    def _track(self, owners: list[tuple[object, int]], stream: int, blocking: bool, activity: Activity) -> None:
         if streams.is_capturing(stream):
             return
         if blocking:
             return Event(stream).wait()
-        event = self.keeper.keep(_owners(call)[:given], stream)
+        event = self.keeper.keep(owners, stream)
         # By thread too, so that a slower one cannot replace a later event with its own.
         activity.mark((stream, threading.get_ident()), event)
 
@@ -148,10 +214,8 @@ class Gpu(Device):
     @contextmanager
     def _take_over(self, call: Call, stream: int | None, ready: list[Event]) -> Iterator[int]:
         with self.active():
-            if not hasattr(self._thread, "stream"):
-                self.prepare_thread()
-                self._thread.stream = OwnedStream()
-            target: int = self._thread.stream.handle if stream is None else stream
+            self.prepare_thread()
+            target = self._thread_stream("calls") if stream is None else stream
             for event in ready:
                 event.hold_back(target)
             call.other_libraries = []
@@ -168,7 +232,7 @@ class Gpu(Device):
             launch = executable.launcher(call.pointers, call.scalars, address, target)
         # CuPy destroys a stream with its last reference, and the current one may be a temporary.
         stream_objects = (stream, cupy.cuda.get_current_stream(self.index))
-        owners = [*_owners(call), (workspace, executable.workspace_bytes), ((launch, stream_objects), 0)]
+        owners = [*_owners(call), (workspace, executable.workspace_bytes), ((executable, launch, stream_objects), 0)]
 
         def launch_here() -> None:
             if self.is_current():
@@ -207,6 +271,14 @@ class Gpu(Device):
 
     def test_bed(self, tensors: Sequence[tuple[DType, tuple[int, int]]]) -> AbstractContextManager[TestBed]:
         return GpuTestBed(tensors)
+
+
+def identities() -> list[str]:
+    """What tells this process's GPUs apart, however another process numbers them."""
+    try:
+        return [runtime.deviceGetPCIBusId(index).replace(":", "-") for index in range(runtime.getDeviceCount())]
+    except runtime.CUDARuntimeError as error:
+        raise DeviceError(f"no GPU is usable ({error})") from error
 
 
 @dataclass

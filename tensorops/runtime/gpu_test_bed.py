@@ -12,9 +12,7 @@ from tensorops.problem.layout import FULL_ALIGNMENT
 from tensorops.problem.sizes import round_up
 from tensorops.runtime.executable import Executable, Launch, Scalars
 from tensorops.runtime.host import sample_bytes
-from tensorops.runtime.streams import Event, OwnedStream
-
-_OUT_OF_MEMORY = 2
+from tensorops.runtime.streams import Event, OwnedStream, allocate_in_order
 
 
 class GpuTestBed:
@@ -41,12 +39,7 @@ class GpuTestBed:
         Event(self._stream.handle).wait()
 
     def _allocate(self, nbytes: int) -> int:
-        try:
-            pointer: int = runtime.mallocAsync(nbytes, self._stream.handle)
-        except runtime.CUDARuntimeError as error:
-            if error.status != _OUT_OF_MEMORY:
-                raise
-            raise OutOfMemoryError("tuning's scratch does not fit") from error
+        pointer = allocate_in_order(nbytes, self._stream.handle, "tuning's scratch does not fit")
         self._allocated.append(pointer)
         return pointer
 

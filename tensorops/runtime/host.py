@@ -1,5 +1,6 @@
 """The CPU as a device. Work runs on the calling thread, so it has ended when a call returns."""
 
+import ctypes
 import os
 import platform
 import time
@@ -15,10 +16,10 @@ from threadpoolctl import threadpool_info
 from tensorops.problem import dtypes
 from tensorops.problem.dtypes import DType
 from tensorops.problem.errors import InvalidValueError, OutOfMemoryError
-from tensorops.problem.layout import HOST
+from tensorops.problem.layout import HOST, Layout
 from tensorops.runtime.activity import Activity
-from tensorops.runtime.arrays import NUMPY, Call, allocate_workspace
-from tensorops.runtime.device import Binding, Device, Rates
+from tensorops.runtime.arrays import NUMPY, Call, allocate, allocate_workspace
+from tensorops.runtime.device import Binding, Block, Device, Rates
 from tensorops.runtime.executable import Executable, Launch, Scalars
 
 
@@ -38,6 +39,25 @@ class Host(Device):
             plain_flops=2e9,
             launch_seconds=2e-6,
         )
+
+    def free_memory(self) -> int:
+        return psutil.virtual_memory().available
+
+    def hold(self, nbytes: int, purpose: str) -> Block:
+        array, pointer = allocate(NUMPY, Layout((nbytes,), (1,), dtypes.BYTE, HOST), purpose)
+        return Block(pointer, array)
+
+    def own_stream(self) -> AbstractContextManager[int]:
+        return nullcontext(0)
+
+    def write(self, pointer: int, array: np.ndarray) -> None:
+        ctypes.memmove(pointer, array.ctypes.data, array.nbytes)
+
+    def read(self, pointer: int, array: np.ndarray) -> None:
+        ctypes.memmove(array.ctypes.data, pointer, array.nbytes)
+
+    def await_inputs(self, call: Call, stream: Any) -> None:
+        _refuse(stream)
 
     def active(self) -> AbstractContextManager[object]:
         return nullcontext()
@@ -86,9 +106,13 @@ class _Owning:
         self.launch()
 
 
-def _prepare(executable: Executable, call: Call, stream: Any) -> Launch:
+def _refuse(stream: Any) -> None:
     if stream is not None:
         raise InvalidValueError("a stream was given, but the operands are on the CPU; add device='cuda:0'")
+
+
+def _prepare(executable: Executable, call: Call, stream: Any) -> Launch:
+    _refuse(stream)
     call.allocate_result()
     workspace, address = allocate_workspace(NUMPY, executable.workspace_bytes, HOST)
     return _Owning(executable.launcher(call.pointers, call.scalars, address, 0), (call.storages(), workspace))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from cuda.bindings import driver
 from cupy.cuda import runtime
 
-from tensorops.problem.errors import InvalidTypeError
+from tensorops.problem.errors import InvalidTypeError, OutOfMemoryError
 from tensorops.runtime.handles import release_with
 
 DEFAULT, _LEGACY, PER_THREAD = 0, 1, 2
@@ -45,6 +45,16 @@ def follows(stream: int, earlier: int) -> bool:
 def allow_calls_during_capture() -> None:
     """Without this, waiting on our own threads would spoil a graph that any other thread is capturing."""
     driver.cuThreadExchangeStreamCaptureMode(driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+
+
+def allocate_in_order(nbytes: int, stream: int, complaint: str) -> int:
+    try:
+        pointer: int = runtime.mallocAsync(nbytes, stream)
+    except runtime.CUDARuntimeError as error:
+        if error.status != driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            raise
+        raise OutOfMemoryError(complaint) from error
+    return pointer
 
 
 class OwnedStream:

@@ -27,6 +27,8 @@ FOOTPRINTS = (2**28, 2**23, 2**21, 2**19)
 SMALL_PROBLEM_POINTS = 2**12
 """Up to this size, comparing lowerings would cost more than any of them."""
 
+_NEAR_THE_FLOOR, _PLANNING_SECONDS = 1.6, 30e-6
+"""A brief search ends at the first candidate within this factor of the floor, and these seconds."""
 _LEAST_SCRATCH = 2**14
 _LOOP_FOOTPRINT = 2**21
 _LOOP_POINTS = 2**17
@@ -42,15 +44,27 @@ def versions() -> dict[str, str]:
 def candidates(problem: Problem, request: Request) -> list[Candidate]:
     host, tiler, limit = cast(Host, request.device), Tiler(problem), request.workspace_limit
     request = replace(request, workspace_limit=max(limit, _LEAST_SCRATCH))
+    brief = request.brief and request.wanted is None
+    request = replace(request, brief=brief)
     offered: dict[str, Candidate] = {}
+    good_enough = _NEAR_THE_FLOOR * _floor(problem, host) + _PLANNING_SECONDS
     for name, block, method in _lowerings(problem, tiler, request):
-        for threads in {1, 1 if block == problem.extents else host.threads}:
+        for threads in sorted({1, 1 if block == problem.extents else host.threads}, reverse=brief):
             tiled = Tiled(problem, block, method, threads)
-            if tiled.workspace_bytes <= request.workspace_limit or not offered:
+            if tiled.workspace_bytes <= request.workspace_limit or (threads == 1 and not offered):
                 label = f"{name}, tiles {'x'.join(map(str, block)) or 1}, {tiled.threads} thread(s)"
                 seconds = _estimate(problem, tiler, block, tiled, host)
                 offered[label] = Candidate(Engine.CPU, label, seconds, partial(_built, tiled, limit))
+                if brief and tiled.workspace_bytes <= request.workspace_limit:
+                    if seconds <= good_enough:
+                        return [offered[label]]
+                    break
     return list(offered.values())
+
+
+def _floor(problem: Problem, host: Host) -> float:
+    flops = host.rates.matrix_flops.get(dtypes.arithmetic(problem.dtype), host.rates.plain_flops)
+    return problem.traffic / host.rates.bytes_per_second + problem.flops / flops
 
 
 def _built(tiled: Tiled, limit: int) -> Executable:
@@ -83,7 +97,7 @@ def _lowerings(problem: Problem, tiler: Tiler, request: Request) -> Iterator[tup
         blocks = tiler.shrinking(start, problem.reduced_modes)
         start = next(block for block in blocks if math.prod(block[problem.kept :]) <= ufuncs.LONGEST_PLAIN_SUM)
     for name, method in methods.items():
-        for block in tiler.shrinking(start, range(len(start))):
+        for block in tiler.shrinking(start, range(len(start)), _LOOP_FOOTPRINT if request.brief else None):
             cached = tiler.footprint(block) <= _loop_footprint(request) and (method or math.prod(block) <= _LOOP_POINTS)
             if (cached and Tiled(problem, block, method).workspace_bytes <= request.workspace_limit) or max(
                 block, default=1
@@ -101,18 +115,7 @@ def _matmuls(
 ) -> Iterator[tuple[str, Block, Method]]:
     host = cast(Host, request.device)
     rate = host.rates.matrix_flops[dtypes.arithmetic(problem.dtype)]
-    # Packing is left out where no tile is small enough for it, but BLAS on the tensors themselves never is.
-    blocks = {problem.extents: False}
-    footprints = list(FOOTPRINTS[-1:] if request.frugal else FOOTPRINTS)
-    if request.workspace_limit < footprints[-1]:
-        footprints.append(request.workspace_limit // 2)
-    for block in tiler.shrinking(problem.extents, range(len(problem.extents))):
-        while footprints and tiler.footprint(block) <= footprints[0]:
-            blocks[block] = True
-            footprints.pop(0)
-        if not footprints:
-            break
-    for block, may_pack in blocks.items():
+    for block, may_pack in _matmul_blocks(problem, tiler, request):
         script = Script(problem, block, frozenset())
         found: list[Matmul] = []
         for packs in sorted(map(Packs._make, itertools.product((False, True)[: 1 + may_pack], repeat=3)), key=sum):
@@ -125,6 +128,23 @@ def _matmuls(
                     break
                 if may_pack and len(found) == 1 and (transposed := matmul.with_long_rows(script)):
                     yield f"transposed matmul {transposed.packs.name}", block, transposed.write
+
+
+def _matmul_blocks(problem: Problem, tiler: Tiler, request: Request) -> Iterator[tuple[Block, bool]]:
+    """Packing is left out where no tile is small enough for it, but BLAS on the tensors themselves never is."""
+    footprints = list(FOOTPRINTS[-1:] if request.frugal else FOOTPRINTS[1:2] if request.brief else FOOTPRINTS)
+    if request.workspace_limit < footprints[-1]:
+        footprints.append(request.workspace_limit // 2)
+    if tiler.footprint(problem.extents) > footprints[0]:
+        yield problem.extents, False
+    for block in tiler.shrinking(
+        problem.extents, range(len(problem.extents)), footprints[0] if request.brief else None
+    ):
+        if tiler.footprint(block) <= footprints[0]:
+            yield block, True
+            footprints = [footprint for footprint in footprints if footprint < tiler.footprint(block)]
+        if not footprints:
+            break
 
 
 def _needless(matmul: Matmul, simpler: Matmul) -> bool:

@@ -20,39 +20,51 @@ def tile_count(problem: Problem, block: Block, modes: Sequence[int]) -> int:
 
 class Tiler:
     def __init__(self, problem: Problem) -> None:
-        self._problem = problem
+        self._extents = problem.extents
         self._tensors = [
-            (access, [mode for mode in reversed(slowest_first(access.strides)) if access.strides[mode]])
+            (
+                access,
+                [mode for mode in reversed(slowest_first(access.strides)) if access.strides[mode]],
+                problem.nbytes(access),
+            )
             for access in problem.tensors
         ]
+        self._measured: dict[Block, tuple[float, int]] = {}
 
     def footprint(self, block: Block) -> int:
-        return sum(access.dtype.itemsize * math.prod(block[mode] for mode in modes) for access, modes in self._tensors)
+        return self._measure(block)[1]
 
     def traffic(self, block: Block) -> float:
         """The bytes that all the tiles move, with a charge for each run. A small, uncut tensor is read once."""
-        extents, total = self._problem.extents, 0.0
-        for access, modes in self._tensors:
-            run = access.dtype.itemsize
-            for mode in modes:
-                if abs(access.strides[mode]) != run:
-                    break
-                run *= block[mode]
-            visits = 1
-            if self._problem.nbytes(access) > _STAYS_CACHED_BYTES or any(block[m] < extents[m] for m in modes):
-                visits = tile_count(self._problem, block, [mode for mode in range(len(block)) if mode not in modes])
-            total += visits * self._problem.nbytes(access) * (1 + _RUN_START_BYTES / run)
-        return total
+        return self._measure(block)[0]
 
-    def shrinking(self, block: Block, modes: Sequence[int]) -> Iterator[Block]:
-        """`block`, and then ever smaller ones, each with the one of `modes` halved that costs least."""
+    def _measure(self, block: Block) -> tuple[float, int]:
+        if block not in self._measured:
+            counts = list(map(ceil_div, self._extents, block))
+            tiles, traffic, footprint = math.prod(counts), 0.0, 0
+            for access, modes, nbytes in self._tensors:
+                run = size = access.dtype.itemsize
+                pieces = 1
+                for mode in modes:
+                    if run == size == abs(access.strides[mode]):
+                        run *= block[mode]
+                    size, pieces = size * block[mode], pieces * counts[mode]
+                visits = tiles // pieces if nbytes > _STAYS_CACHED_BYTES or pieces > 1 else 1
+                traffic, footprint = traffic + visits * nbytes * (1 + _RUN_START_BYTES / run), footprint + size
+            self._measured[block] = traffic, footprint
+        return self._measured[block]
+
+    def shrinking(self, block: Block, modes: Sequence[int], towards: int | None = None) -> Iterator[Block]:
+        """`block`, and then ever smaller ones, each with the one of `modes` cut that costs least.
+
+        A cut halves its mode. While the footprint is far above `towards`, it takes a quarter.
+        """
         while True:
             yield block
-            halved = [(*block[:m], ceil_div(block[m], 2), *block[m + 1 :]) for m in modes if block[m] > 1]
-            if not halved:
+            traffic, footprint = self._measure(block)
+            parts = 4 if towards and footprint > 8 * towards else 2
+            cut = [(*block[:m], ceil_div(block[m], parts), *block[m + 1 :]) for m in modes if block[m] > 1]
+            if not cut:
                 return
-            traffic, footprint = self.traffic(block), self.footprint(block)
-            block = min(
-                halved,
-                key=lambda new: (self.traffic(new) / traffic - 1) / max(1 - self.footprint(new) / footprint, 1e-3),
-            )
+            prices = [(more / traffic - 1) / max(1 - less / footprint, 1e-3) for more, less in map(self._measure, cut)]
+            block = cut[prices.index(min(prices))]

@@ -1,0 +1,66 @@
+"""Running neighbouring steps as one problem of three factors or more, where that spares a large intermediate."""
+
+from collections.abc import Callable, Mapping
+
+from tensorops.engines.candidate import Candidate, Request
+from tensorops.engines.chain import Buffer, Chain, Link
+from tensorops.network.steps import Step, Temporary, product_step
+from tensorops.planning.planner import Choice
+from tensorops.problem.layout import HOST
+from tensorops.problem.options import Engine
+from tensorops.problem.problem import Problem
+
+APART = "the steps apart"
+_MOST_FACTORS = 5
+_SMALLEST_SAVED, _LEAST_SHARE_SAVED = 2**23, 0.2
+
+Planned = tuple[Step, Choice]
+
+
+def fuse(
+    planned: Mapping[Step, Planned], request: Request, contest: Callable[[Problem, Candidate], Choice]
+) -> dict[Step, Planned]:
+    """What runs in place of each step. One that has become part of a later step is left out."""
+    fused, writers = dict(planned), {step.output.spot: step for step in planned}
+    for step, choice in planned.values():
+        earlier = [writers[t.spot] for t in step.inputs if isinstance(t.spot, Temporary) and t.spot in writers]
+        if writer := max(earlier, key=lambda other: other.output.layout.nbytes, default=None):
+            first, theirs = fused[writer]
+            if _is_promising(first, step, theirs.seconds + choice.seconds, request):
+                joined = _joined(first, step)
+                won = contest(joined.problem, _apart(joined, fused[writer], (step, choice)))
+                if won.decision.candidate != APART:
+                    del fused[writer]
+                    fused[step] = (joined, won)
+    return fused
+
+
+def _is_promising(first: Step, second: Step, seconds: float, request: Request) -> bool:
+    between = first.output.layout.nbytes
+    return (
+        between >= _SMALLEST_SAVED
+        and 2 * between / request.device.rates.bytes_per_second >= _LEAST_SHARE_SAVED * seconds
+        and between <= request.workspace_limit  # Else the steps apart cannot enter the contest.
+        and len(first.inputs) + len(second.inputs) - 1 <= _MOST_FACTORS
+        and first.problem.dtype == second.problem.dtype
+        and request.device.name != HOST
+    )
+
+
+def _joined(first: Step, second: Step) -> Step:
+    """The factors stand in the order in which the steps multiply them."""
+    product = second.problem.product
+    assert product is not None
+    factors, (addend, *_) = second.inputs[: len(product.factors)], (*second.inputs[len(product.factors) :], None)
+    others = [tensor for tensor in factors if tensor.spot != first.output.spot]
+    return product_step(product, [*first.inputs, *others], second.output, second.problem.dtype, addend, second.scaled)
+
+
+def _apart(joined: Step, *pair: Planned) -> Candidate:
+    positions = {tensor.spot: position for position, tensor in enumerate((*joined.inputs, joined.output))}
+    links = [
+        Link(choice.executable, tuple(positions.get(t.spot, Buffer(0)) for t in (*step.inputs, step.output)), scalars)
+        for (step, choice), scalars in zip(pair, [(1,), None], strict=True)
+    ]
+    chain, seconds = Chain(links, pair[0][0].output.layout.nbytes), sum(choice.seconds for _, choice in pair)
+    return Candidate(Engine(pair[1][1].decision.engine), APART, seconds, lambda: chain)

@@ -1,0 +1,115 @@
+"""A network's result in parts that pass through the host: for executors, progress bars and scaled results."""
+
+import math
+from collections.abc import Generator, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorops.network import scaling
+from tensorops.network.schedule import Form
+from tensorops.network.sliced import Sliced
+from tensorops.network.slicing import Slicing
+from tensorops.problem import dtypes
+from tensorops.problem.formula import as_product
+from tensorops.problem.operators import Array
+from tensorops.problem.task import Task
+from tensorops.runtime.device import Device
+
+_RANGES = 256
+
+
+class Part(NamedTuple):
+    """The sum of some slices is `values` times two to the `exponent`."""
+
+    values: Array
+    exponent: float = 0
+
+    def plus(self, other: "Part", task: Task) -> "Part":
+        product, exponent = as_product(task.formula), max(self.exponent, other.exponent)
+        assert product is not None
+        total = np.empty_like(self.values, _wide(self.values.dtype))
+        with np.errstate(all="ignore"):
+            product.reduction.numpy(self.at(exponent), other.at(exponent), out=total, dtype=total.dtype)
+        return Part(total, exponent)
+
+    def at(self, exponent: float) -> Array:
+        """The values for an exponent that is no smaller."""
+        same = exponent == self.exponent
+        return self.values if same else scaling.times_power_of_two(self.values, self.exponent - exponent)
+
+
+Parts = Generator[tuple[range, Part], None, None]
+"""Ranges of slices, each with its sum."""
+
+
+def _wide(dtype: dtypes.DType) -> dtypes.DType:
+    return dtypes.promote([dtype, dtypes.FLOAT64]) if dtypes.is_inexact(dtype) else dtype
+
+
+def ranges_of(slicing: Slicing) -> Iterator[range]:
+    """The slices in a few hundred ranges, each within one part of the result."""
+    length = max(1, slicing.count // _RANGES)
+    for first in range(0, slicing.count, slicing.terms):
+        terms = range(first, first + slicing.terms)
+        yield from (terms[start : start + length] for start in range(0, len(terms), length))
+
+
+def _window(task: Task, slicing: Slicing, number: int) -> tuple[range, ...]:
+    ranges = slicing.ranges(number)
+    return tuple(ranges.get(mode, range(task.equation.extents[mode])) for mode in task.equation.output)
+
+
+class PartRunner:
+    """Does the work common to all slices at once, and holds it in its own workspace. For one thread at a time."""
+
+    def __init__(self, task: Task, sliced: Sliced, device: Device, operands: Sequence[int]) -> None:
+        self._task, self._sliced, self._device, self._pointers = task, sliced, device, [*operands, 0]
+        self._workspace = device.hold(sliced.workspace_bytes, "workspace")
+        with device.own_stream() as stream:
+            sliced.run_common(self._pointers, self._workspace.pointer, stream)
+
+    def sum(self, numbers: range) -> Part:
+        if self._sliced.schedule.form is Form.PARTS:
+            return self._run(numbers)
+        total = self._run(numbers[:1])
+        for number in numbers[1:]:
+            total = total.plus(self._run(range(number, number + 1)), self._task)
+        return total
+
+    def _run(self, numbers: range) -> Part:
+        schedule, workspace = self._sliced.schedule, self._workspace.pointer
+        values = np.empty([*map(len, _window(self._task, schedule.slicing, numbers.start))], schedule.part_dtype)
+        factors = np.empty(len(schedule.factors), values.real.dtype)
+        with self._device.own_stream() as stream:
+            self._device.read(self._sliced.run_sum(numbers, self._pointers, workspace, stream), values)
+        if not schedule.factors:
+            return Part(values)
+        self._device.read(workspace + self._sliced.factors_offset, factors)
+        return Part(values, scaling.exponent_of(factors))
+
+
+class Collector:
+    """Takes parts in any order, and adds them in the order of their slices, so that the sum can be repeated."""
+
+    def __init__(self, task: Task, slicing: Slicing) -> None:
+        self._task, self._slicing, self._next = task, slicing, 0
+        self._early: dict[int, tuple[range, Part]] = {}
+        self._sums: dict[int, Part] = {}
+
+    def add(self, numbers: range, part: Part) -> None:
+        self._early[numbers.start] = (numbers, part)
+        while self._next in self._early:
+            numbers, part = self._early.pop(self._next)
+            first, self._next = numbers.start - numbers.start % self._slicing.terms, numbers.stop
+            self._sums[first] = self._sums[first].plus(part, self._task) if first in self._sums else part
+
+    def whole(self) -> Part:
+        if len(self._sums) == 1:
+            return self._sums.pop(0)
+        exponent = max((part.exponent for part in self._sums.values()), default=-math.inf)
+        values = np.empty(self._task.result_shape, self._sums[0].values.dtype)
+        while self._sums:
+            first, part = self._sums.popitem()
+            values[tuple(slice(r.start, r.stop) for r in _window(self._task, self._slicing, first))] = part.at(exponent)
+        return Part(values, exponent)

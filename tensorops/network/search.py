@@ -1,0 +1,226 @@
+"""Finding a path: several libraries' finders within a time budget, judged by predicted time."""
+
+import importlib.util
+import logging
+import math
+import os
+import random
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import opt_einsum
+
+from tensorops.network.paths import Finder, Given, Optimize, ask, checked_path, input_order
+from tensorops.network.prices import Prices
+from tensorops.network.slicing import YEAR_SECONDS, Forecast, Slicing
+from tensorops.network.tree import Network, Path, Tree, volume
+from tensorops.problem.errors import InvalidPathError
+
+logger = logging.getLogger(__name__)
+
+_MOST_FOR_DP, _MOST_FOR_OUTER_PRODUCTS = 8, 6
+_MOST_FOR_CUTENSORNET = 1500
+_MOST_USES = 128
+"""Greedy finders try every pair of operands on a mode, so they are not told of modes with more."""
+_LEAST_SECONDS_FOR_COTENGRA, _LEAST_SECONDS_FOR_CUTENSORNET = 0.05, 1.0
+_MOST_STARTS, _STARTS_SHARE = 64, 0.3
+_RIVALS = 3
+_SUBTREES_A_ROUND = 24
+_IDLE_ROUNDS = 12
+_GREEDY_SECONDS_AN_OPERAND, _SUBTREE_SECONDS = 4e-4, 6e-3
+
+
+@dataclass(frozen=True)
+class Budget:
+    most_seconds: float
+    calls: int
+    """The search stops once it has taken as long as the best path so far would for this many calls."""
+    repeatable: bool = False
+    """Whether work is counted instead of timed."""
+
+
+def find_path(network: Network, optimize: Optimize, prices: Prices, memory: float, budget: Budget) -> Path:
+    if isinstance(optimize, Given):
+        return optimize.path
+    if len(network.terms) <= 2 or 0 in network.extents or optimize is Finder.INPUT_ORDER:
+        return input_order(len(network.terms))
+    if optimize is Finder.CUTENSORNET:
+        return _ask_cutensornet(network, memory)
+    if optimize is Finder.AUTO:
+        return _Search(network, prices, memory, budget).with_all()
+    if optimize is Finder.COTENGRA:
+        return _Search(network, prices, memory, budget).with_cotengra()
+    return ask(opt_einsum.paths.get_path_fn(optimize.value) if isinstance(optimize, Finder) else optimize, network)
+
+
+class _Search:
+    def __init__(self, network: Network, prices: Prices, memory: float, budget: Budget) -> None:
+        self._network, self._prices, self._memory, self._budget = network, prices, memory, budget
+        uses = network.uses()
+        told = frozenset(mode for mode, count in uses.items() if 1 < count <= _MOST_USES)
+        self._told = replace(network, terms=tuple(term & told for term in network.terms), output=network.output & told)
+        self._start, self._counted = time.monotonic(), 0.0
+        self._random = random.Random(0)
+        self._found: list[Forecast] = []
+
+    # Judging
+
+    def _consider(self, path: Path) -> None:
+        tree = Tree(self._network, path)
+        varying = tree.above(set(range(len(self._network.terms))) - self._network.constants)
+        most_kept = self._memory / self._prices.itemsize / 2
+        left = (n for n in tree.steps if n in varying or volume(tree.modes[n], tree.network.extents) > most_kept)
+        forecast = Forecast(tree.with_steps(left), Slicing(self._network), self._prices)
+        if self._found and forecast.seconds >= self._found[0].seconds:
+            self._found.append(forecast)
+        else:
+            self._found = sorted([*self._found, forecast.within(self._memory)], key=self._standing)
+
+    def _standing(self, forecast: Forecast) -> tuple[bool, float]:
+        return forecast.seconds < YEAR_SECONDS and forecast.peak > self._memory, forecast.seconds
+
+    @property
+    def _allowed(self) -> float:
+        best = self._found[0]
+        at_stake = best.seconds if best.slicing.lengths else best.work
+        return min(self._budget.most_seconds, self._budget.calls * at_stake)
+
+    @property
+    def _share_spent(self) -> float:
+        spent = self._counted if self._budget.repeatable else time.monotonic() - self._start
+        return spent / self._allowed if self._allowed else math.inf
+
+    # opt_einsum
+
+    def with_all(self) -> Path:
+        count = len(self._network.terms)
+        self._consider(input_order(count))
+        self._consider(self._ask_by_number(opt_einsum.paths.greedy))
+        if 1 < len(self._network.constants) < count:
+            self._consider(self._constants_first())
+        if count <= _MOST_FOR_DP:
+            self._consider(self._ask_dp())
+        elif self._allowed > _LEAST_SECONDS_FOR_COTENGRA:
+            return self.with_cotengra(self._start_cutensornet())
+        return self._found[0].tree.path
+
+    def _ask_by_number(self, finder: Callable[..., Any], terms: Sequence[frozenset[int]] = ()) -> Path:
+        """Modes as numbers, because the order of a set of strings changes from process to process."""
+        told = self._told
+        terms = terms or told.terms
+        return checked_path(finder(list(terms), told.output, dict(enumerate(told.extents))), len(terms))
+
+    def _ask_dp(self) -> Path:
+        objective, tree = self._prices.objective, Tree(self._told, self._found[0].tree.path)
+        factor, extents = int(objective.partition("-")[2]), self._told.extents
+        known = sum(volume(tree.spanned(n), extents) + factor * volume(tree.modes[n], extents) for n in tree.steps)
+        outer = len(self._told.terms) <= _MOST_FOR_OUTER_PRODUCTS
+        return self._ask_by_number(opt_einsum.DynamicProgramming(objective, known + 1, search_outer=outer))
+
+    def _constants_first(self) -> Path:
+        """No finder knows that a step on constants is free."""
+        terms, constants = self._told.terms, sorted(self._network.constants)
+        others = [term for position, term in enumerate(terms) if position not in self._network.constants]
+        joined = frozenset[int]().union(*(terms[n] for n in constants)) & self._told.output.union(*others)
+        rest = self._ask_by_number(opt_einsum.paths.greedy, [*others, joined])
+        return checked_path([constants, *rest], len(terms))
+
+    # cotengra
+
+    def with_cotengra(self, elsewhere: Future[Path] | None = None) -> Path:
+        """Greedy starts, and then subtree reconfiguration of the best few, of which ever fewer go on."""
+        for _ in range(min(_MOST_STARTS, len(self._told.terms))):
+            if self._found and self._share_spent >= _STARTS_SHARE:
+                break
+            self._counted += _GREEDY_SECONDS_AN_OPERAND * len(self._told.terms)
+            self._consider(self._random_greedy())
+        rivals = [self._as_cotengra(found) for found in sorted(self._found, key=self._standing)[:_RIVALS]]
+        idle = 0
+        while (share := self._share_spent) < 1 and (idle < _IDLE_ROUNDS or elsewhere):
+            if elsewhere and elsewhere.done():
+                rivals += self._adopt(elsewhere)
+                elsewhere = None
+            rivals.sort(key=lambda rival: rival.get_score())
+            before = self._found[0]
+            for rival in rivals[: math.ceil(1.5 * _RIVALS * (1 - share) ** 2)]:
+                if self._share_spent < 1:
+                    self._reconfigure(rival)
+            idle = 0 if self._found[0].seconds < 0.999 * before.seconds else idle + 1
+            if self._found[0].slicing.lengths and self._found[0] is not before:
+                rivals = [self._as_cotengra(self._found[0])]  # From here on, what counts is the cost of a slice.
+        if elsewhere and elsewhere.done():
+            self._adopt(elsewhere)
+        return self._found[0].tree.path
+
+    def _random_greedy(self) -> Path:
+        from cotengra.pathfinders.path_basic import optimize_random_greedy_track_flops
+
+        told, seed = self._told, self._random.getrandbits(32)
+        terms, extents = [sorted(term) for term in told.terms], dict(enumerate(told.extents))
+        try:
+            path, _ = optimize_random_greedy_track_flops(terms, sorted(told.output), extents, ntrials=1, seed=seed)
+        except OverflowError:
+            return input_order(len(terms))
+        return checked_path(path, len(terms))
+
+    def _as_cotengra(self, forecast: Forecast) -> Any:
+        import cotengra
+
+        told, extents = self._told, dict(enumerate(forecast.slicing.extents))
+        terms, objective = [sorted(term) for term in told.terms], self._prices.objective
+        return cotengra.ContractionTree.from_path(
+            terms, sorted(told.output), extents, path=forecast.tree.path, objective=objective, track_flops=True
+        )
+
+    def _reconfigure(self, tree: Any) -> None:
+        self._counted += _SUBTREES_A_ROUND * _SUBTREE_SECONDS
+        seed = self._random.getrandbits(32)
+        tree.subtree_reconfigure_(subtree_search="random", select="random", maxiter=_SUBTREES_A_ROUND, seed=seed)
+        self._consider(checked_path(tree.get_path(), len(self._told.terms)))
+
+    # cuTensorNet
+
+    def _start_cutensornet(self) -> Future[Path] | None:
+        """It runs without the GIL, beside cotengra. It cannot be interrupted, so a late answer is dropped."""
+        worth_it = self._allowed > _LEAST_SECONDS_FOR_CUTENSORNET and len(self._told.terms) <= _MOST_FOR_CUTENSORNET
+        if worth_it and not self._budget.repeatable and importlib.util.find_spec("cuquantum"):
+            pool = ThreadPoolExecutor(1, thread_name_prefix="tensorops-paths")
+            with suppress(RuntimeError):  # Pools take no work once the main thread has ended.
+                return pool.submit(_ask_cutensornet, self._network, self._memory)
+        return None
+
+    def _adopt(self, answer: Future[Path]) -> list[Any]:
+        try:
+            self._consider(answer.result())
+        except InvalidPathError as error:
+            logger.info("%s", error)
+            return []
+        return [self._as_cotengra(found) for found in self._found if found.tree.path is answer.result()]
+
+
+def _ask_cutensornet(network: Network, memory: float) -> Path:
+    try:
+        from cuquantum.tensornet import contract_path
+    except ImportError as error:
+        raise InvalidPathError(
+            f"cuTensorNet did not load ({error}). Run: pip install cuquantum-python-cu13 (or -cu12)"
+        ) from error
+    arguments: list[Any] = []
+    for term in map(sorted, network.terms):
+        arguments += [np.broadcast_to(np.zeros(()), [network.extents[mode] for mode in term]), term]
+    threads = max(1, min(8, (os.cpu_count() or 1) - 1))
+    try:
+        path, _ = contract_path(
+            *arguments,
+            sorted(network.output & frozenset[int]().union(*network.terms)),
+            options={"memory_limit": int(max(2**30, min(memory, 2**50)))},
+            optimize={"samples": threads, "threads": threads},
+        )
+    except Exception as error:  # Its layers share no narrower type.
+        raise InvalidPathError(f"cuTensorNet found no path: {error}") from error
+    return checked_path(path, len(network.terms))

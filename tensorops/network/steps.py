@@ -1,0 +1,71 @@
+"""One problem of a schedule, with the tensors that it reads and writes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+from tensorops.problem.dtypes import DType
+from tensorops.problem.formula import Factor, Node, Product
+from tensorops.problem.layout import Layout
+from tensorops.problem.operators import UnaryOperator
+from tensorops.problem.problem import Problem, pose
+
+
+class Temporary(NamedTuple):
+    """An intermediate that has no place in the arena yet."""
+
+    node: int
+    nbytes: int
+
+
+Spot = int | Temporary
+"""An int is a position among the pointers."""
+
+
+class Tensor(NamedTuple):
+    modes: tuple[int, ...]
+    layout: Layout
+    spot: Spot
+    operator: UnaryOperator = UnaryOperator.IDENTITY
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    problem: Problem
+    inputs: tuple[Tensor, ...]
+    output: Tensor
+    scaled: bool = False
+    """Whether it takes the call's scalars. The others take ones."""
+
+
+def make_step(inputs: Sequence[Tensor], output: Tensor, formula: Node, dtype: DType, scaled: bool = False) -> Step:
+    numbers: dict[int, int] = {}
+    local = tuple((tuple(numbers.setdefault(m, len(numbers)) for m in t.modes), t.layout) for t in (*inputs, output))
+    return Step(_pose(local, formula, dtype), tuple(inputs), output, scaled)
+
+
+def product_step(
+    like: Product,
+    factors: Sequence[Tensor],
+    output: Tensor,
+    dtype: DType,
+    addend: Tensor | None = None,
+    scaled: bool = False,
+) -> Step:
+    """A sum of products by the rules of `like`."""
+    product = like._replace(
+        factors=tuple(Factor(position, factor.operator) for position, factor in enumerate(factors)),
+        addend=addend and Factor(len(factors), addend.operator),
+    )
+    return make_step([*factors, addend] if addend else factors, output, product.node, dtype, scaled)
+
+
+@lru_cache(maxsize=256)
+def _pose(tensors: tuple[tuple[tuple[int, ...], Layout], ...], formula: Node, dtype: DType) -> Problem:
+    extents: dict[int, int] = {}  # Among these tensors alone: a mode that they all broadcast has extent 1 here.
+    for modes, layout in tensors:
+        for mode, extent in zip(modes, layout.shape, strict=True):
+            if extents.get(mode, 1) == 1:
+                extents[mode] = extent
+    return pose(extents, tensors[:-1], tensors[-1], formula, dtype)

@@ -1,0 +1,196 @@
+"""The contraction of one operand or thousands."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorops.network import scaling
+from tensorops.network.constants import Constants
+from tensorops.network.executors import check_executor
+from tensorops.network.schedule import Form
+from tensorops.operations.classes import with_addend
+from tensorops.operations.copies import PLAIN_OPTIONS, copy_all
+from tensorops.operations.draft import drafting
+from tensorops.operations.in_parts import InParts
+from tensorops.operations.lifecycle import Arguments, Operation
+from tensorops.problem import dtypes
+from tensorops.problem.errors import InvalidTypeError, InvalidValueError, concerning
+from tensorops.problem.formula import Factor, Product
+from tensorops.problem.layout import HOST, Layout, packed_layout, slowest_first
+from tensorops.problem.operators import UnaryOperator
+from tensorops.problem.options import parse_flag
+from tensorops.problem.spec import RawTensor, TensorSpec
+from tensorops.runtime.arrays import Call, allocate
+
+
+class Contraction(Operation):
+    """D = alpha * (sum over the dropped modes of the product of the operands) + beta * C.
+
+    `conj` lists the positions of operands to conjugate. Those in `constants` are copied now, and left out
+    of every call. `optimize` orders three or more operands: a path finder's name, a linear path, an
+    opt_einsum optimizer or a cotengra tree. Slicing keeps intermediates and workspace within `memory_limit`.
+    """
+
+    _scalar_names = ("alpha", "beta")
+    _in_parts: InParts | None = None
+
+    def __init__(
+        self,
+        expr: Any,
+        /,
+        *operands: Any,
+        conj: int | Iterable[int] = (),
+        optimize: Any = "auto",
+        constants: int | Iterable[int] | None = (),
+        memory_limit: int | str | None = None,
+        **options: Any,
+    ) -> None:
+        with drafting(expr, operands) as draft:
+            factors = [Factor(position) for position in range(len(draft.operands))]
+            draft.parameters["conj"] = conjugated = positions_in("conj", conj, len(factors))
+            for position in conjugated:
+                factors[position] = Factor(position, UnaryOperator.CONJ)
+            fixed = positions_in("constants", () if constants is None else constants, len(factors))
+            # A function passes layouts, and reads every operand on every call.
+            fixed = [position for position in fixed if not isinstance(draft.arguments[position], Layout)]
+            draft.network(optimize, memory_limit, fixed)
+            super().__init__(draft.state(Product(tuple(factors)).node, **options))
+            if fixed:
+                self._copy_constants({position: draft.arguments[position] for position in fixed})
+
+    def _copy_constants(self, arrays: dict[int, Any]) -> None:
+        statement, layouts = self._statement, {}
+        for position, array in arrays.items():
+            if isinstance(array, TensorSpec):
+                raise InvalidTypeError(f"operand {position} is a constant, so it must be an array and not a TensorSpec")
+            given = statement.operands[position]
+            statement.placed(given, f"operand {position}")
+            order = slowest_first(given.strides)
+            layouts[position] = packed_layout(given.shape, dtypes.native(given.dtype), statement.device, order)
+        self._book.drafter.constants = constants = Constants(layouts, self._device)
+        copy_all(zip(arrays.values(), constants.tensors.values(), strict=True), statement.device)
+        if not statement.variables:  # No call will say what kind the result is.
+            call = Call([next(iter(arrays.values()))])
+            self._result_kind = call.library, statement.device if call.layouts[0][3] == statement.device else HOST
+
+    def execute(
+        self,
+        *operands: Any,
+        alpha: Any = 1,
+        beta: Any = 0,
+        c: Any = None,
+        out: Any = None,
+        stream: Any = None,
+        executor: Any = None,
+        progress: bool = False,
+    ) -> Any:
+        """With `beta` and no `c`, C is `out`. With beta = 0, C is not read.
+
+        `executor` spreads the slices over a Dask client or a concurrent.futures executor, and `progress`
+        shows a bar. With either, the slices' results are put together on the host, and the call waits for them.
+        """
+        if executor is not None or progress is not False:
+            arguments = self._arguments(*operands, alpha=alpha, beta=beta, c=c, out=out)
+            return self._execute_in_parts(arguments, out, stream, Form.PARTS, executor, progress)[0]
+        if type(beta) is int and not beta and 0 < len(operands) == len(self._statement.variables):
+            return self._execute((operands, (alpha,)), out, stream)  # The same, in less time.
+        arguments = self._arguments(*operands, alpha=alpha, beta=beta, c=c, out=out)
+        return self._execute(arguments, self._out_for(arguments[0], out), stream)
+
+    def execute_scaled(
+        self,
+        *operands: Any,
+        alpha: Any = 1,
+        out: Any = None,
+        stream: Any = None,
+        executor: Any = None,
+        progress: bool = False,
+    ) -> tuple[Any, int]:
+        """(mantissa, exponent) such that D = mantissa * 10**exponent, for values beyond the dtype's range.
+
+        The mantissa's largest magnitude is from 1 to 10, unless it is all zero. The call waits for the result.
+        """
+        if not dtypes.is_inexact(dtype := self._statement.task.result_dtype):
+            with concerning(self._expression):
+                raise InvalidTypeError(
+                    f"a scaled result needs floating point, but this one is {dtype}; pass dtype=float"
+                )
+        arguments = self._arguments(*operands, alpha=alpha, out=out)
+        return self._execute_in_parts(arguments, out, stream, Form.SCALED_PARTS, executor, progress)
+
+    def _arguments(self, *operands: Any, alpha: Any = 1, beta: Any = 0, c: Any = None, out: Any) -> Arguments:
+        statement = self._statement
+        if len(operands) != len(statement.variables):
+            besides = f" besides its {len(statement.constants)} constant(s)" if statement.constants else ""
+            with concerning(statement.expression):
+                raise InvalidValueError(
+                    f"the operation takes {len(statement.variables)} operand(s){besides}, not {len(operands)}"
+                )
+        return with_addend(statement.expression, operands, alpha, beta, c, out)
+
+    def _out_for(self, inputs: Sequence[Any], out: Any) -> Any:
+        if inputs or out is not None:
+            return out
+        library, device = self._result_kind
+        with concerning(self._expression), self._device.active():
+            return allocate(library, self._statement.result._replace(device=device), "result")[0]
+
+    def _execute_in_parts(
+        self, arguments: Arguments, out: Any, stream: Any, form: Form, executor: Any, progress: Any
+    ) -> tuple[Any, int]:
+        statement, task = self._statement, self._statement.task
+        with concerning(self._expression), self._activity:
+            progress = parse_flag(progress, "progress")
+            if executor is not None:
+                check_executor(executor)
+            call = self._accept(Call(arguments[0], self._out_for(arguments[0], out)), arguments[1])
+            if 0 in task.equation.extents or (form is Form.PARTS and executor is None and not progress):
+                return self._run(call, stream), 0
+            self._needs_transfers(call)
+            self._allocate_result(call)
+            self._device.await_inputs(call, stream)
+            self._in_parts = self._in_parts or InParts(statement, self._book.drafter, self._device)
+            total = self._in_parts.sum(self._all_operands(call), self._book.path, form, executor, progress)
+            (values, exponent), scalars = (total.values, 0), dict(zip(self._scalar_names, call.scalars, strict=False))
+            if form is Form.SCALED_PARTS:
+                values, exponent = scaling.in_base_ten(*total, scalars.pop("alpha"))
+            if "beta" in scalars:
+                scalars["c"] = call.arrays[-2]
+            return self._finish(np.asarray(values), call.arrays[-1], stream, scalars), exponent
+
+    def _all_operands(self, call: Call) -> list[RawTensor]:
+        constants, given = self._book.drafter.constants, zip(call.layouts, call.pointers, strict=True)
+        tensors = {
+            n: RawTensor(Layout(*fields), pointer)
+            for n, (fields, pointer) in zip(self._statement.variables, given, strict=False)
+        }
+        tensors |= constants.tensors if constants else {}
+        return [tensors[position] for position in range(len(tensors))]
+
+    def _finish(self, total: np.ndarray, out: Any, stream: Any, scalars: dict[str, Any]) -> Any:
+        modes = range(total.ndim)
+        with Contraction(total, modes, modes, out=out, device=self._device.name, **PLAIN_OPTIONS) as finishing:
+            return finishing.execute(total, out=out, stream=stream, **scalars)
+
+    def close(self) -> None:
+        """Wait for the work in flight and free everything. Later use raises; closing again does nothing."""
+        try:
+            super().close()
+        finally:
+            self._in_parts = self._book.drafter.constants = None
+
+
+def positions_in(name: str, given: Any, count: int) -> list[int]:
+    try:
+        listed = list(given) if isinstance(given, Iterable) else [given]
+        if any(isinstance(position, bool) for position in listed):
+            raise TypeError
+        positions = list(map(operator.index, listed))
+    except TypeError:
+        raise InvalidTypeError(f"{name}={given!r} must list the positions of operands, as in {name}=(0,)") from None
+    for position in positions:
+        if not -count <= position < count:
+            raise InvalidValueError(f"{name} names operand {position}, but there are {count} operand(s)")
+    return sorted({position % count for position in positions})

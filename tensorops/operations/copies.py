@@ -1,0 +1,24 @@
+"""Copying operands between any library, layout and device, for an operation's own use."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from tensorops.operations.classes import Permutation
+from tensorops.problem.layout import HOST
+from tensorops.runtime.arrays import layout_of
+
+PLAIN_OPTIONS: dict[str, Any] = {"autotune": "incremental", "engine": None, "algorithm": "default", "jit": False}
+"""They outrank the user's defaults, and compile nothing that need not be."""
+
+
+def copy_all(pairs: Iterable[tuple[Any, Any]], device: str) -> None:
+    """Copy each source to its target, and wait. Either may be on the host or on `device`."""
+    copiers: dict[object, Permutation] = {}
+    for source, target in pairs:
+        layouts = layout_of(source, 0), layout_of(target, 0)
+        if layouts not in copiers:
+            modes, place = range(len(layouts[0].shape)), device if device in [x.device for x in layouts] else HOST
+            copiers[layouts] = Permutation(
+                source, modes, modes, out=target, device=place, blocking=True, **PLAIN_OPTIONS
+            )
+        copiers[layouts].execute(source, out=target)

@@ -1,0 +1,113 @@
+"""Finding a path, and following the user's."""
+
+import subprocess
+import sys
+
+import cotengra
+import numpy as np
+import opt_einsum
+import pytest
+
+import tensorops as to
+from tensorops.network import search
+from tests.support.networks import exact, grid, interleaved
+
+GRID = grid(np.random.default_rng(0), 5, 6)
+LABELLED = [[opt_einsum.get_symbol(mode) for mode in term] for term in GRID[1]]
+EXTENTS = {label: 6 for term in LABELLED for label in term}
+
+
+def explained(**keywords):
+    with to.Contraction(*interleaved(*GRID), **{"tune_seconds": 0.3} | keywords) as operation:
+        assert operation.execute(*GRID[0]) == pytest.approx(exact(*GRID))
+        return operation.explain()
+
+
+def test_the_path_is_one_that_opt_einsum_follows():
+    explanation = explained()
+    _, info = opt_einsum.contract_path(*interleaved(*GRID), optimize=explanation.path)
+    assert (explanation.flops, explanation.largest_intermediate) == (info.opt_cost, info.largest_intermediate)
+
+
+def test_the_search_improves_on_its_starts():
+    assert explained(deterministic=True, tune_seconds=1).flops < min(
+        explained(optimize=o).flops for o in ("greedy", "input-order")
+    )
+
+
+def test_time_counts_and_not_flops():
+    """Joining the two gates costs more flops, but spares a pass over the state."""
+    specs = [to.TensorSpec(shape, "float64") for shape in [(10**7, 2, 3), (2, 2), (3, 3)]]
+    assert to.Contraction("nab,ac,bd->ncd", *specs).explain().path[0] == (1, 2)
+    assert to.Contraction("nab,ac,bd->ncd", *specs, optimize="dp").explain().path[0] != (1, 2)
+
+
+@pytest.mark.parametrize(
+    "optimize",
+    ["cotengra", " Input Order", cotengra.GreedyOptimizer(), opt_einsum.RandomGreedy(max_repeats=4)],
+    ids=lambda o: o if isinstance(o, str) else type(o).__name__,
+)
+def test_finders(optimize):
+    assert explained(optimize=optimize).slices == 1
+
+
+def test_a_cotengra_tree_gives_its_path_and_its_slices():
+    tree = cotengra.array_contract_tree(LABELLED, (), EXTENTS, optimize="greedy", canonicalize=False).slice(
+        target_slices=30
+    )
+    explanation = explained(optimize=tree)
+    assert (explanation.path, explanation.slices) == ([tuple(sorted(step)) for step in tree.get_path()], tree.nslices)
+    with pytest.raises(ValueError, match="tree is for 25 operands with 80 axes, but these are 3 with 3"):
+        to.einsum("i,i,i", *np.ones((3, 2)), optimize=tree)
+
+
+def test_cutensornet():
+    pytest.importorskip("cuquantum.tensornet")
+    assert explained(optimize="cutensornet").flops <= explained(optimize="greedy").flops
+
+
+def test_without_cutensornet_only_naming_it_is_an_error(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuquantum.tensornet", None)
+    assert explained(tune_seconds=0.7).slices == 1
+    with pytest.raises(ValueError, match="pip install cuquantum-python"):
+        explained(optimize="cutensornet")
+
+
+def test_a_measured_operation_stores_its_path(monkeypatch):
+    path = explained(autotune="measure").path
+    monkeypatch.delattr(search, "_Search")
+    assert explained(autotune="incremental").path == path
+
+
+def test_a_deterministic_path_is_the_same_in_another_process():
+    program = (
+        "import numpy as np, tensorops as to; from tests.support.networks import *;"
+        "network = interleaved(*grid(np.random.default_rng(0), 5, 6));"
+        "print(to.Contraction(*network, deterministic=True, tune_seconds=0.3).explain().path)"
+    )
+    assert (
+        subprocess.check_output([sys.executable, "-c", program], text=True) == f"{explained(deterministic=True).path}\n"
+    )
+
+
+def test_small_networks_do_not_load_cotengra():
+    program = (
+        "import sys, numpy as np, tensorops as to; to.einsum('ab,bc,cd,de', *np.ones((4, 99, 99)));"
+        "assert 'cotengra' not in sys.modules"
+    )
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+
+
+def test_a_mode_that_thousands_share():
+    rows = np.full((3000, 4), 1.0) + np.eye(3000, 4)
+    assert to.einsum(*interleaved(rows, [[0]] * 3000, [])) == 8
+
+
+def test_a_sliced_plan_is_saved_and_loaded(tmp_path):
+    with to.Contraction(*interleaved(*GRID), memory_limit="100KiB", tune_seconds=0.3) as saved:
+        saved.save_plan(tmp_path / "plan.json")
+        with to.Contraction(*interleaved(*GRID), memory_limit="100KiB") as loaded:
+            loaded.load_plan(tmp_path / "plan.json")
+            assert loaded.explain() == saved.explain()
+            assert "note" not in str(loaded.explain())
+            assert loaded.execute(*GRID[0]) == saved.execute(*GRID[0])
