@@ -1,6 +1,7 @@
 """Time tensorops beside its peers in one process, and check every result."""
 
 import argparse
+import importlib
 import json
 import os
 import sys
@@ -8,10 +9,11 @@ import tempfile
 from pathlib import Path
 
 import tensorops as to
-from bench import compare, memory, overhead, planning, suites
+from bench import compare, memory, overhead, paths, planning, suites
 from tensorops.problem.sizes import parse_size
 
-ALL_SUITES = [*suites.NAMES, "overhead", "memory", "planning"]
+ALL_SUITES = [*suites.NAMES, "overhead", "memory", "planning", "networks", "paths", "slicing"]
+NETWORK_PEERS = ["cuquantum", "cuquantum-known", "torch", "graph"]
 
 
 def names(text: str) -> list[str]:
@@ -44,13 +46,13 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         (arguments.suites, ALL_SUITES),
         (arguments.dtype, suites.DTYPES),
         (arguments.autotune, list(to.Autotune)),
-        (arguments.peers or [], compare.PEER_NAMES[arguments.device]),
+        (arguments.peers or [], [*compare.PEER_NAMES[arguments.device], *NETWORK_PEERS]),
     ]:
         if unknown := set(given) - set(known):
             parser.error(f"{', '.join(sorted(unknown))}: not one of {', '.join(known)}")
-    if "overhead" in arguments.suites and arguments.device == "cpu":
-        parser.error("the overhead suite needs --device cuda")
-    tables = [name for name in arguments.suites if name in suites.NAMES]
+    for name in {"overhead", "networks", "slicing"}.intersection(arguments.suites) if arguments.device == "cpu" else ():
+        parser.error(f"the {name} suite needs --device cuda")
+    tables = [name for name in arguments.suites if name in [*suites.NAMES, "networks"]]
     if tables and not any(suites.load(name, arguments.only) for name in tables):
         parser.error(f"no case matches {', '.join(arguments.only)}")
     return arguments
@@ -67,11 +69,18 @@ def main(argv: list[str] | None = None) -> int:
             figures["memory"] = memory.run(arguments.device, arguments.cycles)
         if "planning" in arguments.suites:
             figures["planning"] = planning.run(arguments.device)
+        if "paths" in arguments.suites:
+            figures["paths"] = paths.run(arguments)
+        if "networks" in arguments.suites:
+            figures["networks"] = importlib.import_module("bench.networks").run(arguments)
+        if "slicing" in arguments.suites:
+            figures["slicing"] = importlib.import_module("bench.networks").run_sliced(arguments)
         if set(arguments.suites) & set(suites.NAMES):
             figures |= compare.run(arguments)
     if arguments.json:
         arguments.json.write_text(json.dumps(figures, indent=1))
-    return int(any(case["wrong"] for table in figures.get("tables", []) for case in table["cases"]))
+    cases = [case for table in figures.get("tables", []) for case in table["cases"]]
+    return int(any(case["wrong"] for case in [*cases, *figures.get("networks", []), *figures.get("slicing", [])]))
 
 
 if __name__ == "__main__":

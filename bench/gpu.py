@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from weakref import finalize
 
 import cupy
@@ -56,19 +56,25 @@ def our_call(operation, arrays: list[cupy.ndarray], case: Case) -> Callable:
     return partial(operation.execute, *arrays, out=_poisoned_result(case, arrays[0].dtype))
 
 
+_cutensor_handle = cache(cutensor.create)
+
+
+def _new_workspace(nbytes: int) -> torch.Tensor:
+    return torch.empty(nbytes, dtype=torch.uint8, device="cuda")
+
+
 class DirectCutensor:
     """cuTENSOR with its default plan, on the expression as written. `launch` is the bare library call."""
 
-    def __init__(self, case: Case, arrays: list[cupy.ndarray]) -> None:
-        dtype, cleanup = arrays[0].dtype, ExitStack()
+    def __init__(self, case: Case, arrays: list[cupy.ndarray], out=None, stream=0, workspace=_new_workspace) -> None:
+        dtype, cleanup, handle = arrays[0].dtype, ExitStack(), _cutensor_handle()
         finalize(self, cleanup.close)
 
         def own(handle: int, destroy: Callable) -> int:
             cleanup.callback(destroy, handle)
             return handle
 
-        handle = own(cutensor.create(), cutensor.destroy)
-        self.out = _poisoned_result(case, dtype)
+        self.out = _poisoned_result(case, dtype) if out is None else out
         code = {"float32": 0, "float64": 1, "float16": 2, "complex64": 4, "complex128": 5}[dtype.name]
         tensors = []
         for term, x in zip(case.terms, [*arrays, self.out], strict=True):
@@ -96,15 +102,15 @@ class DirectCutensor:
             handle, operation, preference, cutensor.WorksizePreference.WORKSPACE_DEFAULT
         )
         plan = own(cutensor.create_plan(handle, operation, preference, nbytes), cutensor.destroy_plan)
-        self._workspace = torch.empty(nbytes, dtype=torch.uint8, device="cuda")
+        self._workspace = workspace(nbytes)
         self._scalars = np.array([1, 0], np.result_type(dtype, "float32"))
         alpha, beta, out = self._scalars.ctypes.data, self._scalars[1:].ctypes.data, self.out.data.ptr
         head = (handle, plan, alpha, *(array.data.ptr for array in arrays))
         if permutes:
-            self.launch = partial(cutensor.permute, *head, out, 0)
+            self.launch = partial(cutensor.permute, *head, out, stream)
         else:
             execute = cutensor.reduce if len(arrays) == 1 else cutensor.contract
-            self.launch = partial(execute, *head, beta, out, out, self._workspace.data_ptr(), nbytes, 0)
+            self.launch = partial(execute, *head, beta, out, out, self._workspace.data_ptr(), nbytes, stream)
 
     def __call__(self) -> cupy.ndarray:
         self.launch()

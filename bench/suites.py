@@ -2,10 +2,14 @@
 
 import json
 import math
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from itertools import pairwise
 from pathlib import Path
+
+import tensorops as to
 
 NAMES = ["tccg", "irregular", "reduce", "transpose"]
 DTYPES = ["float16", "float32", "float64", "complex64", "complex128"]
@@ -56,6 +60,42 @@ class Case:
         return self
 
 
-def load(name: str, patterns: list[str]) -> list[Case]:
+@dataclass(frozen=True)
+class Network:
+    name: str
+    about: str
+    dtype: str
+    inputs: list[list[int]]
+    output: list[int]
+    sizes: list[int]
+    known_path: list[list[int]]
+    known_macs: int
+    known_largest: int
+
+    def shape_of(self, modes: list[int]) -> tuple[int, ...]:
+        return tuple(self.sizes[mode] for mode in modes)
+
+    def interleaved(self, operands: list) -> list:
+        return [*(item for pair in zip(operands, self.inputs, strict=True) for item in pair), self.output]
+
+    def specs(self, device: str) -> list:
+        return self.interleaved([to.TensorSpec(self.shape_of(term), self.dtype, device=device) for term in self.inputs])
+
+    def steps(self, path: list) -> Iterator[tuple[list[int], list[int], list[int], list[int]]]:
+        """For each step, the positions that it takes, their modes and its result's, in order of appearance."""
+        pool, uses = list(self.inputs), Counter(mode for term in (*self.inputs, self.output) for mode in term)
+        for positions in map(sorted, path):
+            second, first = pool.pop(positions[1]), pool.pop(positions[0])
+            uses.subtract(first + second)
+            pool.append([mode for mode in dict.fromkeys(first + second) if uses[mode]] if pool else self.output)
+            uses.update(pool[-1])
+            yield positions, first, second, pool[-1]
+
+    def multiply_adds(self, path: list) -> int:
+        return sum(math.prod(self.shape_of({*first, *second})) for _, first, second, _ in self.steps(path))
+
+
+def load(name: str, patterns: list[str]) -> list:
     table = json.loads((Path(__file__).parent / "suites" / f"{name}.json").read_text())
-    return [Case(**case) for case in table["cases"] if any(fnmatch(case["name"], pattern) for pattern in patterns)]
+    kind = Network if name == "networks" else Case
+    return [kind(**case) for case in table["cases"] if any(fnmatch(case["name"], pattern) for pattern in patterns)]

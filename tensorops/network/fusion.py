@@ -36,12 +36,14 @@ def fuse(
 
 
 def _is_promising(first: Step, second: Step, seconds: float, request: Request) -> bool:
-    between = first.output.layout.nbytes
+    """If timed, any three factors are, for the sake of cuTENSOR's trinary contraction."""
+    between, factors = first.output.layout.nbytes, len(first.inputs) + len(second.inputs) - second.problem.scalar_count
+    saves_time = 2 * between / request.device.rates.bytes_per_second >= _LEAST_SHARE_SAVED * seconds
     return (
         between >= _SMALLEST_SAVED
-        and 2 * between / request.device.rates.bytes_per_second >= _LEAST_SHARE_SAVED * seconds
+        and (saves_time or (factors == 3 and not request.brief))
         and between <= request.workspace_limit  # Else the steps apart cannot enter the contest.
-        and len(first.inputs) + len(second.inputs) - 1 <= _MOST_FACTORS
+        and factors <= _MOST_FACTORS
         and first.problem.dtype == second.problem.dtype
         and request.device.name != HOST
     )

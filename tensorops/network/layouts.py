@@ -17,7 +17,9 @@ Order = tuple[int, ...]
 
 _SMALLEST_SEARCHED = 2**14
 _KEPT_BY_COST = 2
-_RUN_BYTES = 256
+_RUN_BYTES, _RUN_START_BYTES = 256, 64
+_WITHOUT_TILES = 8
+"""How many times slower the arithmetic is."""
 _LEAST_MATRIX_SIDE = 64
 _SUMMED, _BATCH = 0b011, 0b111
 """Which tensors of a step have a mode, as bits: the two inputs, and then the result."""
@@ -47,7 +49,8 @@ class _Chooser:
         # Tensors that all list their modes by when they end never need transposing.
         last = tree.last_steps()
         self.ranks: dict[int, tuple[float, int, int]] = {}
-        for node in sorted(fixed, key=lambda node: (node == tree.root, self.sizes[node])):
+        self.parents = {child: node for node in tree.steps for child in tree.children[node]}
+        for node in [*filter(fixed.__contains__, self.parents), tree.root]:  # The last to have a mode decides.
             for place, mode in enumerate(fixed[node]):
                 self.ranks[mode] = (math.inf if node == tree.root else last[mode], node, place)
 
@@ -83,7 +86,7 @@ class _Chooser:
     def _extend(self, options: Sequence[_Option], node: int) -> list[_Option]:
         """The best few ways to have `node`, from those to have the stem below it."""
         children = self._children(node)
-        by_end = [self.orders[node]] if node in self.orders else self._by_end(self.tree.modes[node])
+        by_end = [self.orders[node]] if node in self.orders else self._by_end(node)
         if max(self.sizes[node], self.sizes[children[0]]) < _SMALLEST_SEARCHED:
             return [_Option(options[0].seconds, by_end[0], options[0])]
         best: dict[Order, _Option] = {}
@@ -97,15 +100,22 @@ class _Chooser:
         ranked = sorted(best.values(), key=lambda option: option.seconds)
         return [option for place, option in enumerate(ranked) if place < _KEPT_BY_COST or option.order in by_end]
 
-    def _by_end(self, modes: Modes) -> list[Order]:
-        """The modes that end first as the slowest, and as the fastest."""
-        order = sorted(modes, key=self.ranks.__getitem__)
-        return [tuple(order), tuple(sorted(order, key=lambda mode: -self.ranks[mode][0]))]
+    def _by_end(self, node: int) -> list[Order]:
+        """The modes that end first as the slowest, and as the fastest; and both with any batch modes in front."""
+        rising = sorted(self.tree.modes[node], key=self.ranks.__getitem__)
+        orders = [rising, sorted(rising, key=lambda mode: -self.ranks[mode][0])]
+        if batch := self._batch(node) | self._batch(self.parents[node]):
+            orders += [sorted(order, key=lambda mode: mode not in batch) for order in orders]
+        return list(map(tuple, orders))
+
+    def _batch(self, node: int) -> Modes:
+        children = self.tree.children[node]
+        return self.tree.modes[node].intersection(*(self.tree.modes[c] for c in children)) if children[1:] else Modes()
 
     def _natural(self, node: int, main: Order) -> Iterator[Order]:
         """What a matrix product gives: the new modes last, first, or in the place of those that are summed."""
         modes, side = self.tree.modes[node], self._children(node)[-1]
-        theirs = self.orders.get(side) or self._by_end(self.tree.modes[side])[0]
+        theirs = self.orders.get(side) or self._by_end(side)[0]
         new = tuple(mode for mode in theirs if mode in modes and mode not in main)
         old = tuple(mode for mode in main if mode in modes)
         batch = len(list(itertools.takewhile(theirs.__contains__, old)))
@@ -122,6 +132,9 @@ class _Chooser:
         large = [order for order, size in zip(orders, sizes, strict=True) if order and 8 * size >= max(sizes)]
         moving = sum(sizes) * self.prices.element * (1 + self._awkwardness(large, holders) + _FOR_EACH_RUN * len(runs))
         arithmetic = volume(holders, self.extents) * self.prices.multiply_add
+        if spoilt := max(self._batch_in_run(order, holders) for order in [(), *large]):
+            # Tiles for tensor cores do not span batch modes, so it is short runs or plain multiply-adds.
+            return min(moving * (1 + spoilt) + arithmetic, moving + arithmetic * _WITHOUT_TILES)
         if len(orders) == 3 and not self._is_gemm(orders, holders, runs):
             moving, arithmetic = moving * (1 + self.prices.on_host), arithmetic * (1 + _FOR_NO_GEMM)
         return moving + arithmetic
@@ -141,6 +154,17 @@ class _Chooser:
         fastest = {order[-1] for order in large}
         crossed = len(fastest) > 1 and any(holders[mode] == _BATCH for mode in fastest)
         return _FOR_CROSSED_BATCH * crossed + _FOR_WIDER_TILES * sum(math.log2(max(1, n / run)) for n in sides.values())
+
+    def _batch_in_run(self, order: Order, holders: Mapping[int, int]) -> float:
+        """The share by which memory is slower if the runs of a tensor end at its fastest batch mode."""
+        run = self.prices.itemsize
+        for mode in reversed(order):
+            if run >= _RUN_BYTES:
+                break
+            if holders[mode] == _BATCH:
+                return _RUN_START_BYTES / run
+            run *= self.extents[mode]
+        return 0
 
     def _is_gemm(self, orders: Sequence[Order], holders: Mapping[int, int], runs: Sequence[Order]) -> bool:
         """Whether BLAS can run the step in place, on matrices that are not much smaller than they could be."""

@@ -85,6 +85,15 @@ def input_order(count: int) -> Path:
     return ((0,),) if count == 1 else ((0, 1), *((0, left - 1) for left in range(count - 1, 1, -1)))
 
 
+def input_order_from_both_ends(count: int) -> Path:
+    """The two halves can run side by side. The first is a whole number of pairs, as bras and kets come in."""
+    first = count // 4 * 2
+    forwards = ((0, 1), *((0, count - done) for done in range(2, first)))
+    left = count - first
+    backwards = ((left - 2, left - 1), *((n - 3, n - 1) for n in range(left, 2, -1)))
+    return (*forwards, *backwards, (0, 1))
+
+
 def ask(finder: Callable[..., Any], network: Network) -> Path:
     """The path that an opt_einsum optimizer finds."""
     symbol = opt_einsum.get_symbol

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import opt_einsum
 
-from tensorops.network.paths import Finder, Given, Optimize, ask, checked_path, input_order
+from tensorops.network.paths import Finder, Given, Optimize, ask, checked_path, input_order, input_order_from_both_ends
 from tensorops.network.prices import Prices
 from tensorops.network.slicing import YEAR_SECONDS, Forecast, Slicing
 from tensorops.network.tree import Network, Path, Tree, volume
@@ -101,6 +101,8 @@ class _Search:
         count = len(self._network.terms)
         self._consider(input_order(count))
         self._consider(self._ask_by_number(opt_einsum.paths.greedy))
+        if count > _MOST_FOR_DP and not self._prices.on_host:
+            self._consider(input_order_from_both_ends(count))
         if 1 < len(self._network.constants) < count:
             self._consider(self._constants_first())
         if count <= _MOST_FOR_DP:

@@ -1,9 +1,14 @@
 """A contraction of two operands, seen as a batch of matrix products."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
+from tensorops.problem.formula import Factor, Product
+from tensorops.problem.layout import packed_strides
 from tensorops.problem.operators import UnaryOperator
-from tensorops.problem.problem import Problem
+from tensorops.problem.problem import Access, Problem
+
+_PAIR = Product((Factor(0), Factor(1))).node
 
 
 class Pairing(NamedTuple):
@@ -34,3 +39,19 @@ def pairing_of(problem: Problem) -> Pairing | None:
     columns = tuple(mode for mode in problem.kept_modes if right[mode] and not left[mode])
     batch = tuple(mode for mode in problem.kept_modes if mode not in rows and mode not in columns)
     return Pairing(0, 1, rows, columns, tuple(problem.reduced_modes), batch)
+
+
+def in_pairs(problem: Problem) -> list[Problem]:
+    """A product of several factors as steps from left to right, over the same modes, with packed intermediates."""
+    product = problem.product
+    assert product is not None
+    tensors = [problem.inputs[factor.operand] for factor in product.factors]
+    steps, left = [], tensors[0]
+    for number, right in enumerate(tensors[1:], start=2):
+        spanned = list(dict.fromkeys(left.modes + right.modes))
+        kept = [m for m in spanned if any(later.strides[m] for later in (*tensors[number:], problem.output))]
+        result = Access(problem.dtype, packed_strides(problem.extents, problem.dtype.itemsize, kept))
+        extents = tuple(extent if mode in spanned else 1 for mode, extent in enumerate(problem.extents))
+        steps.append(replace(problem, extents=extents, inputs=(left, right), output=result, formula=_PAIR))
+        left = result
+    return steps

@@ -11,6 +11,7 @@ from tensorops.engines.cutensor.plans import Variant, build
 from tensorops.engines.packing import Packing
 from tensorops.problem import dtypes
 from tensorops.problem.options import Algorithm, Autotune, Engine, Options
+from tensorops.problem.pairing import in_pairs
 from tensorops.problem.problem import Problem
 from tensorops.runtime.executable import Executable
 
@@ -24,6 +25,7 @@ _MEMORY_SLOWDOWN = {Kind.CONTRACTION: 2.4, Kind.REDUCTION: 1.3}
 _ELEMENTWISE_SLOWDOWN = 1.1
 _ARITHMETIC_SLOWDOWN = 1.08
 _RANKED_SLOWDOWN = 1.45
+_TRINARY_SLOWDOWN = 1.1
 
 
 def versions() -> dict[str, str]:
@@ -84,6 +86,10 @@ def _variants(kind: Kind, options: Options) -> list[Variant]:
 
 def _estimate(problem: Problem, lowered: Lowered, request: Request) -> float:
     rates = request.device.rates
+    if lowered.kind is Kind.TRINARY_CONTRACTION:
+        return _TRINARY_SLOWDOWN * sum(
+            _estimate(p, replace(lowered, kind=Kind.CONTRACTION), request) for p in in_pairs(problem)
+        )
     flops = rates.matrix_flops[problem.dtype if lowered.kind is Kind.CONTRACTION else dtypes.arithmetic(problem.dtype)]
     if request.options.reduced_precision and dtypes.real_part(problem.dtype) == dtypes.FLOAT32:
         flops = rates.matrix_flops[dtypes.FLOAT16] / 2

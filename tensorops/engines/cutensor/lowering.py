@@ -25,6 +25,7 @@ _REDUCED_COMPUTE = {
 
 class Kind(Enum):
     CONTRACTION = "contraction"
+    TRINARY_CONTRACTION = "contraction_trinary"
     REDUCTION = "reduction"
     PERMUTATION = "permutation"
     BINARY = "elementwise_binary"
@@ -74,7 +75,7 @@ def lower(problem: Problem, options: Options) -> Lowered:
     if problem.dtype not in TYPE_CODES:
         raise DeclinedError(f"it has no {problem.dtype} arithmetic")
     product = problem.product
-    if product and len(product.factors) <= 2 and (len(product.factors) == 2 or problem.reduced_modes):
+    if product and len(product.factors) <= 3 and (len(product.factors) == 2 or problem.reduced_modes):
         lowered = _lower_sum(problem, product, options)
     else:
         lowered = _lower_elementwise(problem)
@@ -120,7 +121,10 @@ def _lower_sum(problem: Problem, product: Product, options: Options) -> Lowered:
     if addend.operator is not UnaryOperator.IDENTITY:
         raise DeclinedError("its contractions apply no operator to C")
     compute = _REDUCED_COMPUTE.get(problem.dtype, {}).get(options.precision, compute)
-    return Lowered(Kind.CONTRACTION, problem.extents, operands, problem.output, (), compute)
+    if len(factors) == 3 and (problem.dtype in dtypes.HALVES or summed_alone):
+        raise DeclinedError("its trinary contraction is not for half types, or for a mode summed in one operand")
+    kind = Kind.CONTRACTION if len(factors) == 2 else Kind.TRINARY_CONTRACTION
+    return Lowered(kind, problem.extents, operands, problem.output, (), compute)
 
 
 def _lower_elementwise(problem: Problem) -> Lowered:

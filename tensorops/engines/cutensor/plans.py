@@ -25,6 +25,7 @@ from tensorops.runtime.handles import release_with
 _DTYPES = {code: dtype for dtype, code in TYPE_CODES.items()}
 _EXECUTE = {
     Kind.CONTRACTION: cutensor.contract,
+    Kind.TRINARY_CONTRACTION: cutensor.contract_trinary,
     Kind.REDUCTION: cutensor.reduce,
     Kind.PERMUTATION: cutensor.permute,
     Kind.BINARY: cutensor.elementwise_binary_execute,
@@ -78,7 +79,7 @@ class _Plan:
         self.workspace_bytes = _read(cutensor.plan_get_attribute, handle, plan, required, np.uint64)
         self._scalar_dtype = _DTYPES[code]
         self._execute = _EXECUTE[lowered.kind]
-        self._takes_workspace = lowered.kind in (Kind.CONTRACTION, Kind.REDUCTION)
+        self._takes_workspace = lowered.kind in (Kind.CONTRACTION, Kind.TRINARY_CONTRACTION, Kind.REDUCTION)
         self._arrange = itemgetter(*_argument_order(lowered))
         self._executing = threading.Lock()  # Nor does it promise that one plan can run from two threads.
 

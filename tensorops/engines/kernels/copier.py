@@ -6,10 +6,8 @@ Each thread's offsets are one computed start plus constants.
 
 import math
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
-
-import numpy as np
 
 from tensorops.engines.kernels import costs
 from tensorops.engines.kernels.direct import WARP, WIDEST_ACCESS
@@ -129,15 +127,22 @@ class Copier:
     @cached_property
     def cycles(self) -> float:
         """What one tile costs the first-level cache and shared memory, which are one unit."""
-        lanes = np.arange(min(WARP, math.prod(self.spread)))
-        shared, tensor = np.zeros_like(lanes), np.zeros_like(lanes)
-        for n, (axis, spread) in enumerate(zip(self.axes, self.spread, strict=True)):
-            lanes, position = divmod(lanes, spread)
-            shared += position * self._step(n) * axis.strides[0]
-            tensor += position * self._step(n) * axis.strides[1]
+        shared, tensor = (
+            _lane_offsets(self.spread, tuple(self._step(n) * axis.strides[side] for n, axis in enumerate(self.axes)))
+            for side in (0, 1)
+        )
         banks = self.elements // self.shared_elements * costs.bank_cycles(shared, self.shared_elements * self._sizes[0])
         each = banks + costs.lines_touched(tensor, self.elements * self._sizes[1]) / 2
         return self.turns * ceil_div(math.prod(self.spread), WARP) * each
+
+
+@lru_cache(maxsize=4096)
+def _lane_offsets(spread: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
+    offsets = [0]
+    for count, stride in zip(spread, strides, strict=True):
+        if len(offsets) < WARP:
+            offsets = [offset + n * stride for n in range(min(count, WARP)) for offset in offsets]
+    return tuple(offsets[:WARP])
 
 
 @cache

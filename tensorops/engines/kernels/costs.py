@@ -1,6 +1,7 @@
 """How NVIDIA's multiprocessors behave, as far as the kernels' cost models need to know."""
 
-import numpy as np
+from collections.abc import Sequence
+from functools import lru_cache
 
 from tensorops.problem import dtypes
 from tensorops.problem.problem import Problem
@@ -27,22 +28,25 @@ def resident_blocks(threads: int, registers: float) -> int:
     )
 
 
-def lines_touched(addresses: np.ndarray, width: int) -> float:
+def lines_touched(addresses: Sequence[int], width: int) -> float:
     """The cycles that the first-level cache spends on one warp's access."""
-    return max(len(np.unique(addresses // LINE)), len(np.unique(addresses)) * width / LINE, width / 8)
+    return max(len({address // LINE for address in addresses}), len(set(addresses)) * width / LINE, width / 8)
 
 
-def bank_cycles(addresses: np.ndarray, width: int) -> int:
+@lru_cache(maxsize=4096)
+def bank_cycles(addresses: tuple[int, ...], width: int) -> int:
     """The cycles that shared memory spends on one warp's access. It serves 128 bytes' worth of lanes at a time."""
     width = max(width, 4)
     lanes, cycles = LINE // width, 0
     for start in range(0, len(addresses), lanes):
-        cycles += np.bincount(np.unique(addresses[start : start + lanes] // width) % lanes).max()
-    return int(cycles)
+        banks = [word % lanes for word in {address // width for address in addresses[start : start + lanes]}]
+        cycles += max(map(banks.count, banks))
+    return cycles
 
 
 def multiply_add_slots(problem: Problem, chip: Chip) -> float:
     """The issue slots that one multiply-add takes outside the tensor cores."""
     real = dtypes.real_part(dtypes.arithmetic(problem.dtype))
     slowdown = chip.double_slowdown if real == dtypes.FLOAT64 else 2 if real.kind != "f" else 1
-    return slowdown * (5 if problem.dtype.kind == "c" else 1)
+    factors = len(problem.product.factors) if problem.product else 2
+    return max(1, factors - 1) * slowdown * (5 if problem.dtype.kind == "c" else 1)

@@ -187,7 +187,7 @@ class _Search:
             starts = _offsets(element, arrangement.kept, access) + _offsets(position, arrangement.reduced, access)
             starts = starts if looped else starts[member == 0]
             width, times = accesses[0][1] * access.dtype.itemsize, turns if looped else 1 / teams.splits
-            lines += times * len(accesses) * THREADS / WARP * costs.lines_touched(starts[:WARP], width)
+            lines += times * len(accesses) * THREADS / WARP * costs.lines_touched(starts[:WARP].tolist(), width)
             if index == len(problem.inputs):  # Stores are not merged in the first-level cache.
                 touched = (
                     len(accesses) * len(starts) / len(starts[:WARP]) * len(np.unique(starts[:WARP] // costs.SECTOR))

@@ -48,7 +48,7 @@ def search(
     finder = _Search(problem, method, chip, workspace_limit)
     if wanted is not None:
         tiling = Tiling.named(wanted, problem, pairing)
-        return list(finder.estimates(tiling)) if tiling and finder.allows(tiling) else []
+        return list(finder.estimates(finder.layout(tiling))) if tiling and finder.allows(tiling) else []
     outlines = sorted(
         itertools.chain(finder.outlines(pairing), finder.outlines(pairing.transposed())), key=lambda pair: pair[0]
     )
@@ -62,6 +62,11 @@ def partial_problem(problem: Problem) -> Problem:
     output = problem.packed(problem.output, dtypes.arithmetic(problem.dtype))
     output = output._replace(alignment=math.gcd(output.alignment, problem.nbytes(output)))
     return replace(problem, inputs=problem.inputs[:2], output=output, formula=Product(problem.product.factors).node)
+
+
+@lru_cache(maxsize=64)
+def _fastest_first(strides: tuple[int, ...]) -> list[int]:
+    return sorted((mode for mode, stride in enumerate(strides) if stride), key=lambda mode: abs(strides[mode]))
 
 
 class _Search:
@@ -90,7 +95,7 @@ class _Search:
     def _waste(self, access: Access, block: Sequence[int]) -> float:
         """Bytes moved for each one wanted. A run costs a little to start, and more if it ends within a sector."""
         run, extents = access.dtype.itemsize, self.problem.extents
-        for mode in sorted(access.modes, key=lambda mode: abs(access.strides[mode])):
+        for mode in _fastest_first(access.strides):
             if abs(access.strides[mode]) == run:
                 run *= block[mode]
                 if block[mode] < extents[mode]:
@@ -214,16 +219,23 @@ class _Search:
     def completions(self, outline: Tiling) -> Iterator[Estimate]:
         problem, steps = self.problem, self._counts(outline)[1]
         orders = (False, True) if 4 * problem.nbytes(problem.output) > problem.traffic else (False,)
-        follows_result = min(orders, key=lambda order: self._copying(replace(outline, follows_result=order)))
+        layouts = [TileLayout(problem, replace(outline, follows_result=order), self.method) for order in orders]
+        base = min(layouts, key=self._copying)
         for persistent, stages in itertools.product((True, False), (2, 3, 4)):
             if persistent or stages <= max(2, steps):
-                tiling = replace(outline, persistent=persistent, stages=stages, follows_result=follows_result)
-                if resident := self._resident(tiling, TileLayout(problem, tiling, self.method).shared_bytes):
-                    yield from self.estimates(replace(tiling, splits=self._splits(tiling, resident)))
+                layout = base.pipelined(replace(base.tiling, persistent=persistent, stages=stages))
+                if resident := self._resident(layout.tiling, layout.shared_bytes):
+                    splits = self._splits(layout.tiling, resident)
+                    yield from self.estimates(
+                        layout if splits == 1 else self.layout(replace(layout.tiling, splits=splits))
+                    )
 
-    def estimates(self, tiling: Tiling) -> Iterator[Estimate]:
+    def layout(self, tiling: Tiling) -> TileLayout:
+        return TileLayout(self.partial if tiling.splits > 1 else self.problem, tiling, self.method)
+
+    def estimates(self, layout: TileLayout) -> Iterator[Estimate]:
         """One, unless the tiling does not fit a multiprocessor."""
-        layout = TileLayout(self.partial if tiling.splits > 1 else self.problem, tiling, self.method)
+        tiling = layout.tiling
         if resident := self._resident(tiling, layout.shared_bytes):
             loads = list(zip(layout.loaders, layout.reloads, strict=True))
             copying = sum(loader.cycles * share for loader, share in loads)
@@ -232,8 +244,7 @@ class _Search:
             seconds = costs.overlapped(*parts) + costs.LAUNCH_SECONDS * (1.5 if tiling.splits == 1 else 3)
             yield Estimate(seconds, layout, resident)
 
-    def _copying(self, tiling: Tiling) -> float:
-        layout = TileLayout(self.problem, tiling, self.method)
+    def _copying(self, layout: TileLayout) -> float:
         loading = sum(loader.cycles * share for loader, share in zip(layout.loaders, layout.reloads, strict=True))
         return layout.steps * loading + layout.staging[0]
 

@@ -9,8 +9,6 @@ from functools import cached_property
 from itertools import takewhile
 from typing import NamedTuple, Self
 
-import numpy as np
-
 from tensorops.engines.kernels import costs
 from tensorops.engines.kernels.copier import Copier
 from tensorops.engines.kernels.direct import WARP, WIDEST_ACCESS
@@ -122,6 +120,12 @@ class TileLayout:
         self.steps = ceil_div(counter_size(self.step_digits), tiling.splits)
         self.work = counter_size(self.tile_digits) * tiling.splits
 
+    def pipelined(self, tiling: Tiling) -> "TileLayout":
+        """For a tiling that differs only in its stages and persistence, and so has the same copiers."""
+        other = TileLayout(self.problem, tiling, self.method)
+        other.loaders, other.staging = self.loaders, self.staging
+        return other
+
     def _order(self, modes: Sequence[int], first: Access, second: Access) -> list[int]:
         """Slowest first, by the tensor that has its fastest mode among them."""
         leader = second if _fastest(second) in modes and _fastest(first) not in modes else first
@@ -197,7 +201,7 @@ class TileLayout:
         """The result's matrix in shared memory, and its copier, for the pitch that takes the fewest cycles."""
         problem, dtype = self.problem, self._staged_dtype
         contiguous = int(_fastest(problem.output) not in self._row_order)
-        sizes, lanes = (self.rows, self.columns), np.arange(WARP)
+        sizes = (self.rows, self.columns)
         addend = problem.inputs[self.product.addend.operand] if self.product.addend else None
         pair = 2 if contiguous and dtype.itemsize < WIDEST_ACCESS else 1
         unit, options = max(pair, WIDEST_ACCESS // dtype.itemsize), []
@@ -208,7 +212,8 @@ class TileLayout:
             copier = Copier(
                 problem.extents, self.tiling.block, problem.output, matrix.access, self.tiling.threads, addend
             )
-            addresses = (lanes // 4 * matrix.strides[0] + lanes % 4 * 2 * matrix.strides[1]) * dtype.itemsize
+            down, across = (stride * dtype.itemsize for stride in matrix.strides)
+            addresses = tuple(lane // 4 * down + lane % 4 * 2 * across for lane in range(WARP))
             writing = self.rows * self.columns / pair / WARP * costs.bank_cycles(addresses, pair * dtype.itemsize)
             options.append((writing + copier.cycles, matrix, copier))
         return min(options, key=lambda option: option[0])
