@@ -27,14 +27,16 @@ if "--save" in sys.argv:
     with to.Contraction(EXPR, *specs, autotune="measure", tune_seconds=2) as tuned:
         tuned.save_plan(PLAN)
 
+# Integrals in density-fitted form, (pq|rs) = sum over L of B[L,p,q] B[L,r,s], so that the answer is known.
 rng = np.random.default_rng(0)
-integrals, orbitals = xp.asarray(rng.random((N,) * 4)), xp.asarray(np.linalg.qr(rng.random((N, N)))[0].copy())
+factors, orbitals = xp.asarray(rng.random((50, N, N))), xp.asarray(np.linalg.qr(rng.random((N, N)))[0].copy())
+integrals = xp.tensordot(factors, factors, (0, 0))
 
 with to.Contraction(EXPR, *specs) as transform:
     transform.load_plan(PLAN)  # A plan from another machine gives its path, and logs that the rest is planned again.
     transformed = transform.execute(integrals, *[orbitals] * 4)
     print(transform.explain())
 
-# An orthogonal transform keeps the norm.
-assert xp.isclose(xp.linalg.norm(transformed.ravel()), xp.linalg.norm(integrals.ravel()))
+rotated = orbitals.T @ factors @ orbitals
+assert xp.allclose(transformed, xp.tensordot(rotated, rotated, (0, 0)))
 print("The results agree.")

@@ -1,13 +1,16 @@
 """Networks give the right answer, however they are ordered, sliced, batched and fused."""
 
+import dataclasses
 import functools
 import gc
+import itertools
 import tracemalloc
 
 import numpy as np
 import pytest
 
 import tensorops as to
+from tensorops.network import fusion
 from tests.support import cases
 from tests.support.candidates import each_candidate
 from tests.support.networks import chain, exact, grid, interleaved, tangle
@@ -275,21 +278,24 @@ def test_a_network_in_the_users_graph(memory_limit):
         ("ab,bc,cd->ad", {"a": 300_000, "b": 8, "c": 6, "d": 8}),
     ],
 )
-def test_fused_steps(expr, extents):
+def test_fused_steps(expr, extents, monkeypatch):
     import cupy
+
+    from tensorops.engines import kernels
 
     rng = np.random.default_rng(0)
     arrays = [rng.normal(size=[extents[m] for m in term]) for term in expr.split("->")[0].split(",")]
     placed, expected = [cupy.asarray(array) for array in arrays], np.einsum(expr, *arrays, optimize=True)
-    optimize, seen = "auto" if len(arrays) > 3 else "input-order", set()
-    for turn in each_candidate():
-        with to.Contraction(expr, *placed, optimize=optimize) as operation:
+    apart, engines = fusion._apart, set()
+    monkeypatch.setattr(fusion, "_apart", lambda *steps: dataclasses.replace(apart(*steps), seconds=np.inf))
+    monkeypatch.setattr(kernels, "SHORT_LIST", 2)
+    for _ in itertools.islice(each_candidate(), 5):
+        with to.Contraction(expr, *placed, optimize="dp" if len(arrays) > 3 else "input-order") as operation:
             result = operation.execute(*placed, alpha=2, beta=-1, c=cupy.asarray(expected))
             np.testing.assert_allclose(result.get(), expected, atol=1e-11, err_msg=str(operation.explain()))
-            seen |= {len(step.inputs) for step, _ in operation._book.first.plan.steps}
-        if turn == 3:
-            break
-    assert max(seen) > 3
+            steps = operation._book.first.plan.steps
+            engines |= {choice.decision.engine for step, choice in steps if len(step.problem.product.factors) > 2}
+    assert engines >= ({"kernels", "cutensor"} if len(arrays) == 3 else {"kernels"})
 
 
 @pytest.mark.gpu

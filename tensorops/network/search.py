@@ -1,6 +1,6 @@
 """Finding a path: several libraries' finders within a time budget, judged by predicted time."""
 
-import importlib.util
+import importlib
 import logging
 import math
 import os
@@ -31,7 +31,8 @@ _LEAST_SECONDS_FOR_COTENGRA, _LEAST_SECONDS_FOR_CUTENSORNET = 0.05, 1.0
 _MOST_STARTS, _STARTS_SHARE = 64, 0.3
 _RIVALS = 3
 _SUBTREES_A_ROUND = 24
-_IDLE_ROUNDS = 12
+_FIRST_PATIENCE, _PATIENCE = 2, 12
+"""Rounds without a gain: before there has been any, and after."""
 _GREEDY_SECONDS_AN_OPERAND, _SUBTREE_SECONDS = 4e-4, 6e-3
 
 
@@ -108,7 +109,7 @@ class _Search:
         if count <= _MOST_FOR_DP:
             self._consider(self._ask_dp())
         elif self._allowed > _LEAST_SECONDS_FOR_COTENGRA:
-            return self.with_cotengra(self._start_cutensornet())
+            return self.with_cotengra(and_cutensornet=True)
         return self._found[0].tree.path
 
     def _ask_by_number(self, finder: Callable[..., Any], terms: Sequence[frozenset[int]] = ()) -> Path:
@@ -134,16 +135,20 @@ class _Search:
 
     # cotengra
 
-    def with_cotengra(self, elsewhere: Future[Path] | None = None) -> Path:
+    def with_cotengra(self, and_cutensornet: bool = False) -> Path:
         """Greedy starts, and then subtree reconfiguration of the best few, of which ever fewer go on."""
+        loading = time.monotonic()
+        importlib.import_module("cotengra")
+        elsewhere = self._start_cutensornet() if and_cutensornet else None
+        self._start += time.monotonic() - loading  # Or a cold disk would leave no time to search.
         for _ in range(min(_MOST_STARTS, len(self._told.terms))):
             if self._found and self._share_spent >= _STARTS_SHARE:
                 break
             self._counted += _GREEDY_SECONDS_AN_OPERAND * len(self._told.terms)
             self._consider(self._random_greedy())
         rivals = [self._as_cotengra(found) for found in sorted(self._found, key=self._standing)[:_RIVALS]]
-        idle = 0
-        while (share := self._share_spent) < 1 and (idle < _IDLE_ROUNDS or elsewhere):
+        patience = _FIRST_PATIENCE
+        while (share := self._share_spent) < 1 and (patience > 0 or elsewhere):
             if elsewhere and elsewhere.done():
                 rivals += self._adopt(elsewhere)
                 elsewhere = None
@@ -152,7 +157,7 @@ class _Search:
             for rival in rivals[: math.ceil(1.5 * _RIVALS * (1 - share) ** 2)]:
                 if self._share_spent < 1:
                     self._reconfigure(rival)
-            idle = 0 if self._found[0].seconds < 0.999 * before.seconds else idle + 1
+            patience = _PATIENCE if self._found[0].work < 0.999 * before.work else patience - 1
             if self._found[0].slicing.lengths and self._found[0] is not before:
                 rivals = [self._as_cotengra(self._found[0])]  # From here on, what counts is the cost of a slice.
         if elsewhere and elsewhere.done():
@@ -190,9 +195,10 @@ class _Search:
     def _start_cutensornet(self) -> Future[Path] | None:
         """It runs without the GIL, beside cotengra. It cannot be interrupted, so a late answer is dropped."""
         worth_it = self._allowed > _LEAST_SECONDS_FOR_CUTENSORNET and len(self._told.terms) <= _MOST_FOR_CUTENSORNET
-        if worth_it and not self._budget.repeatable and importlib.util.find_spec("cuquantum"):
-            pool = ThreadPoolExecutor(1, thread_name_prefix="tensorops-paths")
-            with suppress(RuntimeError):  # Pools take no work once the main thread has ended.
+        if worth_it and not self._budget.repeatable:
+            with suppress(ImportError, RuntimeError):  # Pools take no work once the main thread has ended.
+                importlib.import_module("cuquantum.tensornet")
+                pool = ThreadPoolExecutor(1, thread_name_prefix="tensorops-paths")
                 return pool.submit(_ask_cutensornet, self._network, self._memory)
         return None
 
@@ -220,7 +226,7 @@ def _ask_cutensornet(network: Network, memory: float) -> Path:
         path, _ = contract_path(
             *arguments,
             sorted(network.output & frozenset[int]().union(*network.terms)),
-            options={"memory_limit": int(max(2**30, min(memory, 2**50)))},
+            options={"blocking": True, "memory_limit": int(max(2**30, min(memory, 2**50)))},
             optimize={"samples": threads, "threads": threads},
         )
     except Exception as error:  # Its layers share no narrower type.

@@ -21,7 +21,7 @@ from tensorops.problem.options import Autotune
 from tensorops.problem.sizes import Share, format_size
 
 _SHARE_OF_FREE_MEMORY = 0.8
-_SEARCH_PER_TUNE_SECOND = 1.5
+_SEARCH_PER_TUNE_SECOND = 4 / 3
 _CALLS_EXPECTED, _CALLS_EXPECTED_IF_HURRIED = 30_000, 10
 _FEWEST_STORED_OPERANDS = 9
 

@@ -1,5 +1,6 @@
 """The one planner: from problems to the candidates that will run them."""
 
+import bisect
 import logging
 import math
 import os
@@ -22,7 +23,7 @@ from tensorops.runtime.executable import Executable
 
 logger = logging.getLogger(__name__)
 
-_SEARCH_SECONDS, _SEARCH_SECONDS_IF_TIMED = 3.0, 15.0
+_SEARCH_SECONDS, _SEARCH_SECONDS_IF_TIMED = 2.5, 15.0
 """For a network's steps, costliest first. Those that are left take what needs no compiling."""
 _SEARCHES_IF_DETERMINISTIC = 16
 _NEGLIGIBLE_SHARE = 1e-3
@@ -84,7 +85,7 @@ class Planner:
                     continue
                 thorough = share >= _NEGLIGIBLE_SHARE and self._may_search()
                 offers, share = Offers(problem, self._request, not thorough), share * thorough
-                if thorough and (self._timed or len(weights) > 1):
+                if self._timed or len(weights) > 1:
                     offers.build_ahead(self._entrants(offers, share), compilers)
                 entered.append((offers, share))
             return chosen | {offers.problem: self._decide(offers, share) for offers, share in entered}
@@ -94,10 +95,10 @@ class Planner:
         share = min(1.0, rival.seconds / self._total_weight)
         if choice := self._recalled(problem, given, rival):
             return choice
-        if share < _NEGLIGIBLE_SHARE or not self._may_search(extra_share=0.5):
+        if share < _NEGLIGIBLE_SHARE or not self._may_search(extra_share=0.3):
             return Choice(problem, _decision(rival), rival.build(), rival.seconds, "the cost model", {})
         offers = Offers(problem, self._request)
-        offers.candidates = sorted([rival, *offers.candidates], key=lambda candidate: candidate.seconds)
+        bisect.insort_left(offers.candidates, rival, key=lambda candidate: candidate.seconds)
         with self._compilers() as compilers:
             offers.build_ahead(self._entrants(offers, share), compilers)
             return self._decide(offers, share)
@@ -118,7 +119,7 @@ class Planner:
             compilers.shutdown(cancel_futures=True)
 
     def _entrants(self, offers: Offers, share: float) -> list[Candidate]:
-        if not self._timed:
+        if not (self._timed and share):
             return offers.candidates[:1]
         hopeful = timing.short_list(offers.candidates)
         spared = [candidate for candidate in hopeful if candidate.compiles][

@@ -36,8 +36,13 @@ class Runner:
         return min(self.samples)
 
     def sample(self, bed: TestBed) -> None:
-        repeats = min(_MOST_REPEATS, math.ceil(_SAMPLE_SECONDS / self.seconds)) if self.samples else 1
+        repeats = self._repeats() if self.samples else 1
         self.samples.append(max(bed.seconds(self.launch, repeats), 1e-9))
+        if len(self.samples) > 1 and self._repeats() > 2 * repeats:  # Too few to hide the first launch's delay.
+            self.sample(bed)
+
+    def _repeats(self) -> int:
+        return min(_MOST_REPEATS, math.ceil(_SAMPLE_SECONDS / self.seconds))
 
 
 def race(

@@ -16,10 +16,12 @@ struct alignas(16) Step {
 #if BLOCKS > 1
 #define TEAM __cluster_dims__(BLOCKS, 1, 1)
 INLINE void arrive() { asm volatile("barrier.cluster.arrive.aligned;" ::: "memory"); }
+INLINE void arrive_idle() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
 INLINE void depart() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 #else
 #define TEAM
 INLINE void arrive() {}
+INLINE void arrive_idle() {}
 INLINE void depart() { asm volatile("barrier.sync 0;" ::: "memory"); }
 #endif
 
@@ -28,7 +30,8 @@ INLINE void catch_up(int& wave, int target) {
     if (wave == target) return;
     __syncwarp();
     depart();
-    while (++wave < target) { arrive(); depart(); }
+    #pragma unroll 1
+    while (++wave < target) { arrive_idle(); depart(); }
 }
 
 // The offsets in both operands of the next few terms.
@@ -58,12 +61,12 @@ template <class Kind> INLINE void run_item(const Arguments& arguments, const Ste
         #pragma unroll
         for (int n = 0; n < TERMS_A_TURN; n++) {
             const int4 pair = now.pair[n / 2];
-            values[n] = Kind::nothing();
-            if (turn * TERMS_A_TURN + n < step.terms)
-                values[n] = Kind::term(a + (n % 2 ? pair.z : pair.x), b + (n % 2 ? pair.w : pair.y));
+            // Terms beyond the last repeat the first, as a branch would make each load wait for the one before.
+            values[n] = Kind::term(a + (n % 2 ? pair.z : pair.x), b + (n % 2 ? pair.w : pair.y));
         }
         #pragma unroll
-        for (int n = 0; n < TERMS_A_TURN; n++) total = Kind::add(total, values[n]);
+        for (int n = 0; n < TERMS_A_TURN; n++)
+            total = Kind::add(total, turn * TERMS_A_TURN + n < step.terms ? values[n] : Kind::nothing());
     }
     for (int distance = 16; distance >= width; distance /= 2) total = Kind::add(total, from_lane_above(total, distance));
     if (member == 0 && wanted == output) Kind::store(result, total);

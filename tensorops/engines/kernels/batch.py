@@ -1,5 +1,6 @@
 """The batch kernel, which runs many tiny steps of a network in one launch. This writes its source and its table."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -8,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorops.engines.candidate import Request
-from tensorops.engines.kernels import source
+from tensorops.engines.kernels import costs, source
 from tensorops.engines.kernels.direct import WARP
 from tensorops.engines.kernels.source import Entry, Program, c_type
 from tensorops.problem import formula as tree
@@ -94,6 +95,18 @@ def _offsets(problem: Problem, modes: Sequence[int]) -> np.ndarray:
     return rows
 
 
+def _lane_order(problem: Problem) -> Sequence[int]:
+    """The order of the outputs, slowest mode first, in which neighbouring lanes touch the fewest cache lines."""
+
+    def lines(order: Sequence[int]) -> float:
+        fastest = next((order[n:] for n in reversed(range(len(order))) if problem.volume(order[n:]) >= WARP), order)
+        a, b, result, _ = _offsets(problem, fastest)[: WARP // _split(problem).sharing_lanes].T.tolist()
+        return _TERMS_A_TURN * (costs.lines_touched(a, 1) + costs.lines_touched(b, 1)) + costs.lines_touched(result, 1)
+
+    tensors = (problem.output, *problem.inputs) if _split(problem).items > 1 else (problem.output,)
+    return min((sorted(problem.kept_modes, key=lambda m: -(abs(t.strides[m]) or math.inf)) for t in tensors), key=lines)
+
+
 class _Table:
     """Rows of four ints: the head, a schedule entry for each step, the offsets of each problem, and the steps."""
 
@@ -118,7 +131,7 @@ class _Table:
         return self._rows - len(self._pieces[-1])
 
     def _describe(self, problem: Problem) -> list[int]:
-        outputs, lanes, kept = problem.volume(problem.kept_modes), _split(problem).sharing_lanes, problem.kept_modes
+        outputs, lanes, kept = problem.volume(problem.kept_modes), _split(problem).sharing_lanes, _lane_order(problem)
         middle = min(range(problem.kept + 1), key=lambda n: problem.volume(kept[:n]) + problem.volume(kept[n:]))
         fast, terms = _offsets(problem, kept[middle:]), _offsets(problem, problem.reduced_modes)[:, :2]
         # The kernel reads one turn ahead.
@@ -146,7 +159,7 @@ def generate(members: Sequence[Member], workspace_bytes: int, architecture: int)
 constexpr int THREADS = {_THREADS}, TERMS_A_TURN = {_TERMS_A_TURN}, WORKSPACE_SLOT = {WORKSPACE + 1};
 {source.header("batch")}
 {structs}
-extern "C" __global__ void TEAM __launch_bounds__(THREADS) batch(const __grid_constant__ Arguments arguments) {{
+extern "C" __global__ void TEAM __launch_bounds__(THREADS, 1) batch(const __grid_constant__ Arguments arguments) {{
     run_batch<{", ".join(f"Kind{number}" for number in range(len(kinds)))}>(arguments);
 }}
 """
