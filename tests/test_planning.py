@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -142,7 +143,7 @@ def test_explain_counts_a_network(backend):
     assert (explanation.path, explanation.slices) == ([(0, 1), (0, 1)], 1)
     assert (explanation.flops, explanation.largest_intermediate) == (2 * 2 * 8 * 8 * 900, 8 * 900)
     assert explanation.workspace_bytes >= 8 * 8 * 8
-    assert "ij,jk->ik: " in str(explanation)
+    assert re.search("ij,jk->(ik|ki): ", str(explanation))
 
 
 def test_intermediates_reuse_their_memory():

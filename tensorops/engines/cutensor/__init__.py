@@ -26,6 +26,8 @@ _ELEMENTWISE_SLOWDOWN = 1.1
 _ARITHMETIC_SLOWDOWN = 1.08
 _RANKED_SLOWDOWN = 1.45
 _TRINARY_SLOWDOWN = 1.1
+_ODD_SLOWDOWN = 1.15
+"""Where strides rule out wide accesses."""
 
 
 def versions() -> dict[str, str]:
@@ -94,4 +96,7 @@ def _estimate(problem: Problem, lowered: Lowered, request: Request) -> float:
     if request.options.reduced_precision and dtypes.real_part(problem.dtype) == dtypes.FLOAT32:
         flops = rates.matrix_flops[dtypes.FLOAT16] / 2
     moving = problem.traffic / rates.bytes_per_second * _MEMORY_SLOWDOWN.get(lowered.kind, _ELEMENTWISE_SLOWDOWN)
-    return rates.launch_seconds + math.hypot(moving, problem.flops / flops * _ARITHMETIC_SLOWDOWN)
+    seconds = math.hypot(moving, problem.flops / flops * _ARITHMETIC_SLOWDOWN)
+    largest = max(problem.tensors, key=problem.nbytes)
+    odd = lowered.kind is Kind.CONTRACTION and any(n % 16 for n in largest.strides if n != largest.dtype.itemsize)
+    return rates.launch_seconds + seconds * (_ODD_SLOWDOWN if odd else 1)

@@ -22,7 +22,7 @@ _RUN_BYTES = ((256, 256), (256, 128), (128, 128))
 _MOST_TILE_BYTES = 2**15
 _MOST_TURNS = 16
 _BLOCKS_PER_MULTIPROCESSOR = 16
-_RUN_START_BYTES = 28
+_SLOWDOWN, _RUN_START_BYTES = 1.12, 24
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Crossing:
 
     def seconds(self, chip: Chip) -> float:
         run = min(_run_bytes(self.problem.tensors[index], self.block) for index in (self.leader, *self.crossed))
-        moving = self.problem.traffic * (1 + _RUN_START_BYTES / run) / chip.rates.bytes_per_second
+        moving = self.problem.traffic * (_SLOWDOWN + _RUN_START_BYTES / run) / chip.rates.bytes_per_second
         return moving + costs.LAUNCH_SECONDS * (2 if self.problem.reduced_modes else 1)
 
 
