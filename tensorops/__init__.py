@@ -19,9 +19,13 @@ from tensorops.operations.functions import (
     permute,
     reduce,
 )
+from tensorops.operations.map_form import Coordinate
+from tensorops.operations.mapping import Map, map
 from tensorops.problem.errors import TensorOpsError
 from tensorops.problem.operators import BinaryOperator, UnaryOperator
 from tensorops.problem.options import Algorithm, Autotune, Engine, Precision, Workspace
+from tensorops.problem.reductions import Reducer
+from tensorops.problem.semirings import Semiring
 from tensorops.problem.spec import TensorSpec
 from tensorops.version import __version__
 
@@ -30,13 +34,17 @@ __all__ = [
     "Autotune",
     "BinaryOperator",
     "Contraction",
+    "Coordinate",
     "ElementwiseBinary",
     "ElementwiseTrinary",
     "Engine",
+    "Map",
     "Nest",
     "Permutation",
     "Precision",
+    "Reducer",
     "Reduction",
+    "Semiring",
     "TensorOpsError",
     "TensorSpec",
     "UnaryOperator",
@@ -50,6 +58,7 @@ __all__ = [
     "einsum_async",
     "elementwise_binary",
     "elementwise_trinary",
+    "map",
     "permute",
     "reduce",
 ]

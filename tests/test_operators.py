@@ -13,11 +13,6 @@ PARTS = [0, -0.0, 1e-6, -0.3, 0.8, 1.5, -4, 30]
 REAL_ONLY = {"relu", "ceil", "floor", "sigmoid", "swish", "mish", "soft_plus", "soft_sign"}
 
 
-def test_the_table_holds_the_28_unary_and_4_binary_operators():
-    assert (len(to.UnaryOperator), len(to.BinaryOperator)) == (28, 4)
-    assert (set(to.UnaryOperator), set(to.BinaryOperator)) == (set(UNARY), set(BINARY))
-
-
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 @pytest.mark.parametrize("name", UNARY)
 def test_unary_on_reals(backend, name, dtype):

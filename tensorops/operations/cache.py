@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+from tensorops.operations.choosing import holds_functions, with_functions_recorded
 from tensorops.operations.defaults import Settings, current_defaults
 from tensorops.operations.lifecycle import Operation
 from tensorops.problem import dtypes
@@ -13,6 +14,10 @@ from tensorops.problem.options import Autotune
 from tensorops.runtime.arrays import Call, LayoutFields
 
 CAPACITY = 1024
+
+
+class _UnrecordedError(Exception):
+    """A function must not stand in a key. Finding that out on a miss costs the hits nothing."""
 
 
 def clear_cache() -> None:
@@ -32,8 +37,12 @@ def operation_for(
             try:
                 hash(tuple(keywords.values()))
             except TypeError:
-                return _operation.__wrapped__(*key, **keywords)
-    return _operation(*key, **keywords)
+                return _operation.__wrapped__(*key, **with_functions_recorded(keywords))
+    try:
+        return _operation(*key, **keywords)
+    except _UnrecordedError:
+        pass
+    return _operation(*key, **with_functions_recorded(keywords))
 
 
 def _frozen(value: Any) -> Any:
@@ -51,6 +60,8 @@ def _operation(
     /,
     **keywords: Any,
 ) -> Operation:
+    if holds_functions(keywords):
+        raise _UnrecordedError
     layouts = [Layout(*layout) for layout in fields]
     if "autotune" not in dict(defaults):
         keywords.setdefault("autotune", Autotune.INCREMENTAL)

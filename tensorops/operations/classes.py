@@ -1,7 +1,7 @@
 """The five operations. Each states its formula and the arguments of `execute`; the lifecycle does the rest.
 
 Every constructor also takes `out=` (an array or spec), `dtype=` and the options, and NumPy's interleaved
-form in place of `expr, *operands`. `out` may overlap any input.
+form in place of `expr, *operands`. `out` may overlap any input. An operator is a name, or a function to trace.
 """
 
 import operator
@@ -14,7 +14,7 @@ from tensorops.problem.choices import Choice
 from tensorops.problem.errors import InvalidTypeError, InvalidValueError, concerning
 from tensorops.problem.formula import Apply, Factor, Product
 from tensorops.problem.notation import Subscripts, spell
-from tensorops.problem.operators import BinaryOperator, UnaryOperator
+from tensorops.problem.operators import UnaryOperator
 
 
 class Nest(Choice):
@@ -61,12 +61,13 @@ class Contraction(Operation):
 
 
 class Permutation(Operation):
-    """D = alpha * op_a(A), with the modes in the result's order."""
+    """D = alpha * op_a(A), with the modes in the result's order, converted to any type."""
 
     _scalar_names = ("alpha",)
 
-    def __init__(self, expr: Any, /, *operands: Any, op_a: str = "identity", **options: Any) -> None:
+    def __init__(self, expr: Any, /, *operands: Any, op_a: Any = "identity", **options: Any) -> None:
         with drafting(expr, operands, count=1) as draft:
+            draft.converts = True
             super().__init__(draft.state(draft.term(0, "op_a", op_a), **options))
 
     def execute(self, a: Any, alpha: Any = 1, *, out: Any = None, stream: Any = None) -> Any:
@@ -86,16 +87,14 @@ class Reduction(Operation):
         expr: Any,
         /,
         *operands: Any,
-        op: str = "add",
-        op_a: str = "identity",
-        op_c: str = "identity",
+        op: Any = "add",
+        op_a: Any = "identity",
+        op_c: Any = "identity",
         **options: Any,
     ) -> None:
         with drafting(expr, operands, count=1) as draft:
-            product = Product(
-                (Factor(0, draft.choose(UnaryOperator, "op_a", op_a)),), draft.choose(BinaryOperator, "op", op)
-            )
-            draft.addend_operator = draft.choose(UnaryOperator, "op_c", op_c)
+            product = Product((Factor(0, draft.operator("op_a", op_a)),), draft.reduction("op", op))
+            draft.addend_operator = draft.operator("op_c", op_c)
             super().__init__(draft.state(product.node, **options))
 
     def execute(
@@ -118,14 +117,16 @@ class ElementwiseBinary(Operation):
         expr: Any,
         /,
         *operands: Any,
-        op_ac: str = "add",
-        op_a: str = "identity",
-        op_c: str = "identity",
+        op_ac: Any = "add",
+        op_a: Any = "identity",
+        op_c: Any = "identity",
+        on_zero: Any = None,
         **options: Any,
     ) -> None:
         with drafting(expr, operands, count=2) as draft:
             terms = draft.term(0, "op_a", op_a), draft.term(1, "op_c", op_c)
-            super().__init__(draft.state(Apply(draft.choose(BinaryOperator, "op_ac", op_ac), terms), **options))
+            (joining,) = draft.binary_operators(on_zero, op_ac=op_ac)
+            super().__init__(draft.state(Apply(joining, terms), **options))
 
     def execute(self, a: Any, c: Any, alpha: Any = 1, gamma: Any = 1, *, out: Any = None, stream: Any = None) -> Any:
         return self._execute(self._arguments(a, c, alpha, gamma, out=out), out, stream)
@@ -147,17 +148,18 @@ class ElementwiseTrinary(Operation):
         expr: Any,
         /,
         *operands: Any,
-        op_ab: str = "add",
-        op_abc: str = "add",
-        op_a: str = "identity",
-        op_b: str = "identity",
-        op_c: str = "identity",
+        op_ab: Any = "add",
+        op_abc: Any = "add",
+        op_a: Any = "identity",
+        op_b: Any = "identity",
+        op_c: Any = "identity",
         nest: str = "left",
+        on_zero: Any = None,
         **options: Any,
     ) -> None:
         with drafting(expr, operands, count=3) as draft:
             a, b, c = draft.term(0, "op_a", op_a), draft.term(1, "op_b", op_b), draft.term(2, "op_c", op_c)
-            inner, outer = draft.choose(BinaryOperator, "op_ab", op_ab), draft.choose(BinaryOperator, "op_abc", op_abc)
+            inner, outer = draft.binary_operators(on_zero, op_ab=op_ab, op_abc=op_abc)
             left = draft.choose(Nest, "nest", nest) is Nest.LEFT
             formula = Apply(outer, (Apply(inner, (a, b)), c) if left else (a, Apply(inner, (b, c))))
             super().__init__(draft.state(formula, **options))

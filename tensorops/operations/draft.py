@@ -5,18 +5,21 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from tensorops.network.paths import Optimize, parse_optimize
+from tensorops.operations import choosing
 from tensorops.operations.defaults import current_defaults
 from tensorops.operations.statement import Statement
 from tensorops.problem import dtypes
 from tensorops.problem.choices import Choice
 from tensorops.problem.dtypes import DType
 from tensorops.problem.errors import InvalidTypeError, InvalidValueError, concerning
-from tensorops.problem.formula import Factor, Node, Scale, find_reduce
+from tensorops.problem.formula import Node, Scale, as_product, find_reduce, operand_under
+from tensorops.problem.inference import infer_types
 from tensorops.problem.layout import Layout
 from tensorops.problem.notation import Subscripts, resolve, spell, split_arguments
-from tensorops.problem.operators import UnaryOperator
+from tensorops.problem.operators import BinaryOperator, UnaryOperator
 from tensorops.problem.options import Options, parse_options
-from tensorops.problem.task import Task, infer_dtypes
+from tensorops.problem.semirings import UNDISTRIBUTIVE, Algebra, Semiring, under_semiring
+from tensorops.problem.task import Task
 from tensorops.runtime.arrays import layout_of, library_of
 
 Chosen = TypeVar("Chosen", bound=Choice)
@@ -39,44 +42,80 @@ class Draft:
         self.shapes = tuple(layout.shape for layout in self.operands)
         self.dtypes = tuple(read_dtype(x.dtype, f"the dtype of operand {n}") for n, x in enumerate(self.operands))
         self.parameters: dict[str, Any] = {}
-        self.addend_operator = UnaryOperator.IDENTITY
+        self.addend_operator: Any = UnaryOperator.IDENTITY
+        self.converts = False
+        """Whether the result may be stored in any type."""
+        self._true_division = False
+        self._semiring: Semiring | Algebra | None = None
         self._optimize: Optimize | None = None
 
     def choose(self, choices: type[Chosen], name: str, value: object) -> Chosen:
         self.parameters[name] = chosen = choices.parse(value, name)
         return chosen
 
+    def operator(self, name: str, value: object, arity: int = 1) -> Any:
+        """A row of the table, or a recipe that takes its types in `state`."""
+        return self._noted(name, choosing.read_operator(value, name, arity))
+
+    def binary_operators(self, on_zero: object, **values: object) -> list[Any]:
+        """`on_zero` is the result of each `safe_div` among them for a zero divisor."""
+        operators = {name: self.operator(name, value, 2) for name, value in values.items()}
+        if on_zero is None:
+            return list(operators.values())
+        if BinaryOperator.SAFE_DIV not in operators.values():
+            raise InvalidValueError(f"on_zero is for 'safe_div', which is not given as {' or '.join(values)}")
+        self._true_division = True
+        return [self._noted(name, choosing.with_value_on_zero(one, on_zero)) for name, one in operators.items()]
+
+    def reduction(self, name: str, value: object) -> Any:
+        return self._noted(name, choosing.read_reduction(value, name))
+
+    def semiring(self, value: object) -> None:
+        if value is not None:
+            self._semiring = self._noted("semiring", choosing.read_semiring(value))
+
+    def _noted(self, name: str, choice: Any) -> Any:
+        self.parameters[name] = choosing.spelled(choice)
+        return choice
+
     def term(self, position: int, name: str, operator: object) -> Node:
         """An operand under its unary operator, times its scalar."""
-        return Scale(position, (Factor(position, self.choose(UnaryOperator, name, operator)).node,))
+        return Scale(position, (operand_under(self.operator(name, operator), position),))
 
     def optimize(self, optimize: Any) -> None:
         self._optimize = parse_optimize(optimize, len(self.operands))
 
     def state(self, formula: Node, /, *, out: Any = None, dtype: Any = None, **options: Any) -> Statement:
-        out = _read_out(out)
+        out = read_out(out)
         equation = resolve(self.expression, self.shapes, sums=find_reduce(formula) is not None)
         requested = (
             read_dtype(dtype) if dtype is not None else read_dtype(out.dtype, "the dtype of out") if out else None
         )
-        types = infer_dtypes(formula, self.addend_operator, self.dtypes, requested)
-        return self.state_task(
-            Task(equation, self.shapes, self.dtypes, formula, self.addend_operator, *types), out, options
-        )
+        if self._semiring and (product := as_product(formula)):
+            typed = under_semiring(self._semiring, product, equation, self.dtypes, requested)
+            self._optimize = None if self._semiring in UNDISTRIBUTIVE else self._optimize
+        else:
+            # Behind a recipe, `safe_div` cannot lift integers itself.
+            operands = BinaryOperator.SAFE_DIV.signature(self.dtypes).arguments if self._true_division else self.dtypes
+            typed = infer_types(formula, self.addend_operator, equation, operands, requested, self.converts)
+        return self.state_task(Task(equation, self.shapes, self.dtypes, *typed), out, options)
 
     def state_task(
         self, task: Task, out: Layout | None, options: Mapping[str, Any], column_major: bool = False
     ) -> Statement:
-        settled = Options(**dict(current_defaults()) | parse_options(options))
-        expression = spell(self.expression)
+        expression, settled = spell(self.expression), settled_options(options)
         return Statement(expression, self.parameters, task, self._optimize, settled, self.operands, out, column_major)
+
+
+def settled_options(options: Mapping[str, Any]) -> Options:
+    return Options(**dict(current_defaults()) | parse_options(options))
 
 
 def read_dtype(value: Any, subject: str = "dtype") -> DType:
     return dtypes.native(dtypes.parse_dtype(value, subject))
 
 
-def _read_out(out: Any) -> Layout | None:
+def read_out(out: Any) -> Layout | None:
     if out is not None and not isinstance(out, Layout) and library_of(out) is None:
         raise InvalidTypeError(f"out must be an array or a TensorSpec, not {type(out).__name__}")
     return None if out is None else layout_of(out, -1)

@@ -13,7 +13,7 @@ from tensorops.problem.layout import (
     ANYWHERE,
     HOST,
     Layout,
-    overlaps_itself,
+    check_writable,
     packed_layout,
     slowest_first,
     span,
@@ -35,6 +35,8 @@ class Statement:
     operands: tuple[Layout, ...]
     out: Layout | None
     column_major: bool = False
+    names: tuple[str, ...] = ()
+    """What errors call the operands, if not by their positions here."""
 
     def __post_init__(self) -> None:
         required = self.options.required_engine
@@ -62,18 +64,16 @@ class Statement:
     def signature_of(self, inputs: Sequence[Layout], out: Layout | None, overlapping: bool = False) -> Signature:
         """Check a call's layouts, and give them as the device will see them."""
         task = self.task
-        for position, (layout, shape, dtype) in enumerate(zip(inputs, task.shapes, task.dtypes, strict=False)):
+        names = self.names or [f"operand {n}" if n < len(task.shapes) else "c" for n in range(len(inputs))]
+        for name, layout, shape, dtype in zip(names, inputs, task.shapes, task.dtypes, strict=False):
             if layout.shape != shape:
-                raise InvalidValueError(
-                    f"operand {position} has shape {layout.shape}, but the operation is for {shape}"
-                )
+                raise InvalidValueError(f"{name} has shape {layout.shape}, but the operation is for {shape}")
             if dtypes.native(layout.dtype) != dtype:
-                raise InvalidTypeError(f"operand {position} is {layout.dtype}, but the operation is for {dtype}")
+                raise InvalidTypeError(f"{name} is {layout.dtype}, but the operation is for {dtype}")
         if out is not None:
             self._check_out(out)
         for addend in inputs[len(task.shapes) :]:
             self._check_addend(addend)
-        names = [f"operand {n}" if n < len(task.shapes) else "c" for n in range(len(inputs))]
         placed = tuple(map(self._placed, inputs, names))
         return Signature(placed, self._placed(out or self.result, "out"), overlapping)
 
@@ -83,12 +83,7 @@ class Statement:
             raise InvalidValueError(f"out has shape {out.shape}, but the result has shape {task.result_shape}")
         if dtypes.native(out.dtype) != task.result_dtype:
             raise InvalidTypeError(f"out is {out.dtype}, but the operation's result is {task.result_dtype}")
-        if out.pending:
-            raise InvalidValueError(f"out is a lazy {out.pending[0]} view, which cannot be written")
-        if overlaps_itself(out):
-            raise InvalidValueError(
-                f"out overlaps itself: its shape is {out.shape} and its strides {out.strides} bytes"
-            )
+        check_writable(out)
 
     def _check_addend(self, addend: Layout) -> None:
         task, dtype = self.task, dtypes.parse_dtype(addend.dtype, "the dtype of c")
@@ -98,7 +93,8 @@ class Statement:
         ):
             raise InvalidValueError(f"c has shape {addend.shape}, but the result has shape {shape}")
         if not (dtypes.can_cast(dtype, task.dtype) and dtypes.keeps_kind(dtype, task.result_dtype)):
-            raise InvalidTypeError(f"c is {dtype}, which does not fit the operation's {task.result_dtype}")
+            narrowest = task.result_dtype if dtypes.keeps_kind(task.result_dtype, task.dtype) else task.dtype
+            raise InvalidTypeError(f"c is {dtype}, which does not fit the operation's {narrowest}")
 
     def _placed(self, layout: Layout, name: str) -> Layout:
         if layout.device != self.device:
@@ -115,7 +111,9 @@ class Statement:
     def overlaps(self, call: Call) -> bool:
         """Whether writing the call's result could spoil an input. C may be the result itself."""
         *inputs, (result, pointer) = zip(call.layouts, call.pointers, strict=True)
-        if inputs[-1] == (result, pointer) and self.task.ends_with_c(len(inputs)):
+        if self.task.in_place:
+            inputs = [one for n, one in enumerate(inputs) if n not in self.task.in_place or one != (result, pointer)]
+        elif inputs[-1] == (result, pointer) and self.task.ends_with_c(len(inputs)):
             inputs.pop()
         low, high = span(result[0], result[1], result[2].itemsize)
         for (shape, strides, dtype, _, _, _), address in inputs:

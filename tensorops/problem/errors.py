@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from numpy.linalg import LinAlgError
+
 
 class TensorOpsError(Exception):
     """Base of every error that tensorops raises."""
@@ -33,6 +35,18 @@ class InvalidValueError(TensorOpsError, ValueError):
 
 class InvalidTypeError(TensorOpsError, TypeError):
     """An argument is of the wrong kind, or a dtype does not suit the operation."""
+
+
+class ScalarOverflowError(InvalidValueError, OverflowError):
+    """A Python integer does not fit the type that it must take."""
+
+
+class InvalidIndexError(TensorOpsError, IndexError):
+    """An index is out of range."""
+
+
+class DecompositionError(TensorOpsError, LinAlgError):
+    """A matrix is singular, or its decomposition failed."""
 
 
 class InvalidPathError(InvalidValueError, RuntimeError):

@@ -1,25 +1,48 @@
 """What is computed for each element of a result, as a tree.
 
-All five operations are trees of these nodes, with at most one `Reduce`.
+All operations are trees of these nodes, with at most one `Reduce`.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from tensorops.problem.dtypes import DType, promote, real_part
-from tensorops.problem.operators import BinaryOperator, Operator, UnaryOperator
+from tensorops.problem.dtypes import BOOL, DType, Number, arithmetic, promote, real_part
+from tensorops.problem.function import Action, Function
+from tensorops.problem.operators import Binary, BinaryOperator, UnaryOperator
 
 
 @dataclass(frozen=True)
 class Load:
+    """An operand's element, converted to `dtype` or else to the problem's."""
+
     index: int
+    dtype: DType | None = None
     arguments: tuple[()] = ()
 
 
 @dataclass(frozen=True)
 class Constant:
-    value: int
+    value: Number
+    dtype: DType | None = None
+    arguments: tuple[()] = ()
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A scalar operand. In a formula that has these, a call's scalars are 64-bit words that hold their bits."""
+
+    word: int
+    dtype: DType
+    arguments: tuple[()] = ()
+
+
+@dataclass(frozen=True)
+class Position:
+    """The sum over the modes of coordinate times step."""
+
+    steps: tuple[int, ...]
+    dtype: DType
     arguments: tuple[()] = ()
 
 
@@ -27,27 +50,40 @@ class Constant:
 class Apply:
     """An operator on its arguments. A binary one folds over any number of them."""
 
-    operator: Operator
+    operator: Action
     arguments: tuple["Node", ...]
 
 
 @dataclass(frozen=True)
 class Scale:
-    """The call's scalar number `scalar`, times the argument. As in BLAS, a zero scalar gives zero."""
+    """The call's scalar number `scalar`, times the argument. As in BLAS, a zero scalar gives `zero`."""
 
     scalar: int
     arguments: tuple["Node"]
+    zero: Number = 0
 
 
 @dataclass(frozen=True)
 class Reduce:
     """The argument, folded over all the modes that the result lacks."""
 
-    operator: BinaryOperator
+    operator: Binary | Function
     arguments: tuple["Node"]
+    empty: Number | None = None
+    """The result of reducing nothing, if that is not the operator's own identity."""
+    multiply: Binary | Function | None = None
+    """Under a semiring, its multiplication."""
+    extents: tuple[tuple[int, int], ...] = ()
+    """(mode, extent) for reduced modes that no tensor may span. Only a task's formula has these."""
+
+    @property
+    def identity(self) -> Number | None:
+        return self.operator.identity if self.empty is None else self.empty
 
 
-Node = Load | Constant | Apply | Scale | Reduce
+Node = Load | Constant | Parameter | Position | Apply | Scale | Reduce
+
+WORD_BYTES = 8
 
 
 class Factor(NamedTuple):
@@ -58,54 +94,69 @@ class Factor(NamedTuple):
 
     @property
     def node(self) -> Node:
-        load = Load(self.operand)
-        return load if self.operator is UnaryOperator.IDENTITY else Apply(self.operator, (load,))
+        return operand_under(self.operator, self.operand)
+
+
+def operand_under(operator: Action, operand: int) -> Node:
+    return Load(operand) if operator is UnaryOperator.IDENTITY else Apply(operator, (Load(operand),))
 
 
 class Product(NamedTuple):
-    """alpha * reduction(product of factors) + beta * addend: contractions, reductions and copies."""
+    """alpha * reduction(product of factors) + beta * addend: contractions, reductions and copies.
+
+    Under a semiring, `multiply` joins the factors, `reduction` adds the addend too, and the scalars are 0 or 1.
+    """
 
     factors: tuple[Factor, ...]
-    reduction: BinaryOperator = BinaryOperator.ADD
+    reduction: Binary | Function = BinaryOperator.ADD
     addend: Factor | None = None
+    multiply: Binary | Function | None = None
+    """None for ordinary arithmetic."""
+    identity: Number | None = None
+    """A semiring's sum of nothing."""
 
     @property
     def node(self) -> Node:
         factors = tuple(factor.node for factor in self.factors)
-        body = factors[0] if len(factors) == 1 else Apply(BinaryOperator.MUL, factors)
-        formula = Scale(0, (Reduce(self.reduction, (body,)),))
-        return formula if self.addend is None else with_addend(formula, self.addend)
+        body = factors[0] if len(factors) == 1 else Apply(self.multiply or BinaryOperator.MUL, factors)
+        formula = Scale(0, (Reduce(self.reduction, (body,), self.identity, self.multiply),))
+        return formula if self.addend is None else with_addend(formula, self.addend.node, self.join)
+
+    @property
+    def join(self) -> Binary | Function:
+        return self.reduction if self.multiply else BinaryOperator.ADD
 
 
-def with_addend(formula: Node, addend: Factor) -> Node:
-    return Apply(BinaryOperator.ADD, (formula, Scale(1, (addend.node,))))
+def with_addend(formula: Node, addend: Node, join: Binary | Function) -> Node:
+    return Apply(join, (formula, Scale(1, (addend,), join.neutral or 0)))
 
 
 def as_factor(node: Node) -> Factor | None:
     match node:
-        case Load(index):
+        case Load(index, None):
             return Factor(index)
-        case Apply(UnaryOperator() as operator, (Load(index),)):
+        case Apply(UnaryOperator() as operator, (Load(index, None),)):
             return Factor(index, operator)
     return None
 
 
 def as_product(formula: Node) -> Product | None:
-    """Recognise a `Product`; None for any other formula."""
-    addend = None
+    """Recognise a `Product`, under any semiring; None for any other formula."""
+    addend = join = None
     match formula:
-        case Apply(BinaryOperator.ADD, (scaled, Scale(1, (term,)))) if addend := as_factor(term):
-            formula = scaled
+        case Apply(operator, (scaled, Scale(1, (term,)))) if addend := as_factor(term):
+            formula, join = scaled, operator
     match formula:
-        case Scale(0, (Reduce(reduction, (body,)),)):
+        case Scale(0, (Reduce(reduction, (body,), identity, multiply),)):
             pass
         case Scale(0, (body,)):
-            reduction = BinaryOperator.ADD
+            reduction, identity, multiply = BinaryOperator.ADD, None, None
         case _:
             return None
-    terms = body.arguments if isinstance(body, Apply) and body.operator is BinaryOperator.MUL else (body,)
+    terms = body.arguments if isinstance(body, Apply) and body.operator == (multiply or BinaryOperator.MUL) else (body,)
     factors = tuple(factor for term in terms if (factor := as_factor(term)))
-    return Product(factors, reduction, addend) if len(factors) == len(terms) else None
+    product = Product(factors, reduction, addend, multiply, identity)
+    return product if len(factors) == len(terms) and join in (None, product.join) else None
 
 
 def walk(node: Node) -> Iterator[Node]:
@@ -130,15 +181,29 @@ def loaded(node: Node) -> list[int]:
     return sorted({leaf.index for leaf in walk(node) if isinstance(leaf, Load)})
 
 
-def node_dtype(node: Node, operands: DType, scalars: DType) -> DType:
-    """A node's type, given the types of operands and scalars. Only a complex `abs` narrows it."""
+def positions(node: Node) -> list[Position]:
+    return list(dict.fromkeys(leaf for leaf in walk(node) if isinstance(leaf, Position)))
+
+
+def has_parameters(formula: Node) -> bool:
+    return any(isinstance(node, Parameter) for node in walk(formula))
+
+
+def node_dtype(node: Node, operands: DType, scalars: DType, held: Callable[[DType], DType] = arithmetic) -> DType:
+    """The type in which a node's value is `held`, given the types of operands and scalars."""
+    types = [node_dtype(argument, operands, scalars, held) for argument in node.arguments]
     match node:
-        case Load():
-            return operands
-        case Constant():
-            return real_part(operands)
-        case Apply(UnaryOperator.ABS, (argument,)):
-            return real_part(node_dtype(argument, operands, scalars))
-        case Scale(_, (argument,)):
-            return promote([scalars, node_dtype(argument, operands, scalars)])
-    return promote(node_dtype(argument, operands, scalars) for argument in node.arguments)
+        case Constant(_, dtype):
+            return held(dtype or real_part(operands))
+        case Load() | Parameter() | Position():
+            return held(node.dtype or operands)
+        case Scale():
+            return promote([scalars, *types])
+        case Reduce():
+            return types[0]
+    return held(node.operator.signature(types).result)
+
+
+def stated_dtype(node: Node, operands: DType) -> DType:
+    """The type that NumPy would give a node: half types stay half, and scalars do not count."""
+    return node_dtype(node, operands, BOOL, lambda dtype: dtype)

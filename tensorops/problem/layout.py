@@ -92,6 +92,13 @@ def overlaps_itself(layout: Layout) -> bool:
     return any(np.shares_memory(slab[:1], slab[1:]) for slab in slabs)
 
 
+def check_writable(out: Layout) -> None:
+    if out.pending:
+        raise InvalidValueError(f"out is a lazy {out.pending[0]} view, which cannot be written")
+    if overlaps_itself(out):
+        raise InvalidValueError(f"out overlaps itself: its shape is {out.shape} and its strides {out.strides} bytes")
+
+
 def parse_device(device: object) -> str:
     """Read "cpu", "cuda" or "cuda:N", or an object that prints as one, such as a torch.device."""
     name = re.sub(r"\s", "", str(device)).lower()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorops.problem.errors import InvalidTypeError, InvalidValueError
+from tensorops.problem.errors import InvalidTypeError, InvalidValueError, concerning
 
 Term = tuple[Hashable, ...]
 
@@ -90,6 +90,10 @@ def spell(expression: str | Subscripts) -> str:
     return ",".join(map(term, expression.inputs)) + arrow
 
 
+def parse(expression: str | Subscripts) -> Subscripts:
+    return _parse(expression) if isinstance(expression, str) else expression
+
+
 @lru_cache(maxsize=1024)
 def _parse(text: str) -> Subscripts:
     inputs, *outputs = text.split("->")
@@ -113,16 +117,24 @@ def _parse_term(text: str) -> Term:
     return tuple(Ellipsis if token == "..." else token for token in tokens)
 
 
-def resolve(expression: str | Subscripts, shapes: Sequence[tuple[int, ...]], *, sums: bool = True) -> Equation:
-    """Match labels with axes. Without `sums`, an implicit result keeps repeated labels too."""
-    subscripts = _parse(expression) if isinstance(expression, str) else expression
-    if len(subscripts.inputs) != len(shapes):
-        raise InvalidValueError(
-            f"the expression names {len(subscripts.inputs)} operand(s), but {len(shapes)} were given"
-        )
-    terms = [_expand(term, shape, n) for n, (term, shape) in enumerate(zip(subscripts.inputs, shapes, strict=True))]
-    extents = _extents(terms, shapes)
-    output = _output(subscripts.output, terms, sums)
+def label_axes(inputs: Sequence[Term], shapes: Sequence[tuple[int, ...]]) -> tuple[list[Term], dict[Hashable, int]]:
+    """A label for each axis of each operand, `...` included, and each label's extent."""
+    if len(inputs) != len(shapes):
+        raise InvalidValueError(f"the expression names {len(inputs)} operand(s), but {len(shapes)} were given")
+    terms = [_expand(term, shape, n) for n, (term, shape) in enumerate(zip(inputs, shapes, strict=True))]
+    return terms, _extents(terms, shapes)
+
+
+def resolve(
+    expression: str | Subscripts, shapes: Sequence[tuple[int, ...]], *, sums: bool = True, diagonal: bool = False
+) -> Equation:
+    """Match labels with axes. Without `sums`, an implicit result keeps repeated labels too.
+
+    With `diagonal`, a label may repeat in the result.
+    """
+    subscripts = parse(expression)
+    terms, extents = label_axes(subscripts.inputs, shapes)
+    output = _output(subscripts.output, terms, sums, diagonal)
     modes = {label: mode for mode, label in enumerate(extents)}
     return Equation(
         inputs=tuple(tuple(modes[label] for label in term) for term in terms),
@@ -166,7 +178,7 @@ def _extents(terms: Sequence[Term], shapes: Sequence[tuple[int, ...]]) -> dict[H
     return extents
 
 
-def _output(explicit: Term | None, terms: Sequence[Term], sums: bool) -> Term:
+def _output(explicit: Term | None, terms: Sequence[Term], sums: bool, diagonal: bool) -> Term:
     counts = Counter(label for term in terms for label in term)
     broadcast_rank = sum(isinstance(label, _BroadcastAxis) for label in counts)
     if explicit is None:
@@ -176,10 +188,53 @@ def _output(explicit: Term | None, terms: Sequence[Term], sums: bool) -> Term:
         except TypeError:
             raise InvalidTypeError("these labels cannot be sorted, so list the result's labels too") from None
     for label, count in Counter(explicit).items():
-        if count > 1:
+        if count > 1 and (label is Ellipsis or not diagonal):
             raise InvalidValueError(f"{'...' if label is Ellipsis else label!r} stands {count} times in the result")
         if label is not Ellipsis and label not in counts:
             raise InvalidValueError(f"mode {label!r} of the result is in no operand")
     if broadcast_rank and Ellipsis not in explicit:
         raise InvalidValueError(f"'...' stands for {broadcast_rank} axes in the operands, so the result needs it too")
     return _fill_ellipsis(explicit, broadcast_rank)
+
+
+class Explicit(NamedTuple):
+    """A call whose results are all written out, and may have labels that no operand has."""
+
+    text: str
+    inputs: tuple[Term, ...]
+    outputs: tuple[Term, ...]
+    operands: tuple[Any, ...]
+
+    def labelled(self, shapes: Sequence[tuple[int, ...]]) -> tuple[list[Term], list[Term], dict[Hashable, int]]:
+        """A label for each axis of the operands and of the results, and the extents of the operands' labels."""
+        terms, extents = label_axes(self.inputs, shapes)
+        broadcast_rank = sum(isinstance(label, _BroadcastAxis) for label in extents)
+        outputs = [_fill_ellipsis(output, broadcast_rank) for output in self.outputs]
+        for label, count in (pair for term in (*terms, *outputs) for pair in Counter(term).items()):
+            if count > 1:
+                raise InvalidValueError(f"mode {label!r} stands {count} times in one tensor; take its diagonal first")
+        return terms, outputs, extents
+
+
+def split_explicit(arguments: tuple[Any, ...], operand_count: int | None = None, result_count: int = 1) -> Explicit:
+    """Read `(expr, *operands)`, or the interleaved form with a list of labels for each result at its end."""
+    if arguments and isinstance(text := arguments[0], str):
+        with concerning(text):
+            head, arrow, tail = text.partition("->")
+            if not arrow or tail.count(",") + 1 != result_count:
+                raise InvalidValueError(f"the expression must name {result_count} result(s) after '->'")
+            call = Explicit(text, _parse(head).inputs, tuple(map(_parse_term, tail.split(","))), arguments[1:])
+    else:
+        pairs = arguments[:-result_count]
+        if not pairs or len(pairs) % 2:
+            raise InvalidValueError(
+                f"give an expression and the operands, or each operand with its labels and then those of "
+                f"{result_count} result(s)"
+            )
+        inputs, outputs = tuple(map(_sublist, pairs[1::2])), tuple(map(_sublist, arguments[-result_count:]))
+        text = f"{spell(Subscripts(inputs, None))}->{spell(Subscripts(outputs, None))}"
+        call = Explicit(text, inputs, outputs, pairs[::2])
+    if not call.operands or operand_count not in (None, len(call.operands)):
+        with concerning(call.text):
+            raise InvalidValueError(f"this takes {operand_count or 'some'} operand(s), not {len(call.operands)}")
+    return call

@@ -25,12 +25,17 @@ def pairing_of(problem: Problem) -> Pairing | None:
     product = problem.product
     if not product or len(product.factors) != 2 or not problem.reduced_modes:
         return None
-    left, right = (problem.inputs[factor.operand].strides for factor in product.factors)
     if any(factor.operator not in (UnaryOperator.IDENTITY, UnaryOperator.CONJ) for factor in product.factors):
         return None
+    return pair_modes(problem, 0, 1)
+
+
+def pair_modes(problem: Problem, first: int, second: int) -> Pairing | None:
+    """Sort the modes by which of two operands have them, whatever the arithmetic. Both must have every reduced one."""
+    left, right = problem.inputs[first].strides, problem.inputs[second].strides
     if not all(left[mode] and right[mode] for mode in problem.reduced_modes):
         return None
     rows = tuple(mode for mode in problem.kept_modes if left[mode] and not right[mode])
     columns = tuple(mode for mode in problem.kept_modes if right[mode] and not left[mode])
     batch = tuple(mode for mode in problem.kept_modes if mode not in rows and mode not in columns)
-    return Pairing(0, 1, rows, columns, tuple(problem.reduced_modes), batch)
+    return Pairing(first, second, rows, columns, tuple(problem.reduced_modes), batch)

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 from tensorops.problem import formula as tree
-from tensorops.problem.dtypes import DType, arithmetic, real_part
-from tensorops.problem.formula import Apply, Constant, Factor, Load, Node, Product, Reduce, Scale
+from tensorops.problem.dtypes import UINT64, DType, arithmetic, real_part
+from tensorops.problem.formula import Apply, Constant, Factor, Load, Node, Parameter, Position, Product, Reduce, Scale
+from tensorops.problem.function import constituents
 from tensorops.problem.layout import FULL_ALIGNMENT, Layout, is_nested, packed_strides, slowest_first, span
-from tensorops.problem.operators import UnaryOperator
+from tensorops.problem.operators import Operator, UnaryOperator
+from tensorops.problem.sizes import ceil_div
 
 
 class Access(NamedTuple):
@@ -40,7 +42,8 @@ class Problem:
 
     Every extent is at least 2. Kept modes come first, from the output's slowest to its fastest, and modes
     that every tensor steps through as one are fused. Operands are converted to `dtype` as they are read.
-    The output overlaps no input, except that the last input of several may be the output itself.
+    The output overlaps no input, except that the last input of several may be the output itself,
+    and so may any input of a map that reduces nothing.
     """
 
     extents: tuple[int, ...]
@@ -83,18 +86,29 @@ class Problem:
 
     @cached_property
     def product(self) -> Product | None:
-        return tree.as_product(self.formula)
+        """The formula as a product in ordinary arithmetic. Engines that know no other decline when it is None."""
+        product = tree.as_product(self.formula)
+        return product if product and product.multiply is None else None
+
+    @cached_property
+    def positions(self) -> list[Position]:
+        return tree.positions(self.formula)
 
     @cached_property
     def scalar_count(self) -> int:
-        return 1 + max(node.scalar for node in tree.walk(self.formula) if isinstance(node, Scale))
+        def needed(node: Node) -> int:
+            if isinstance(node, Parameter):
+                return node.word + ceil_div(node.dtype.itemsize, tree.WORD_BYTES)
+            return node.scalar + 1 if isinstance(node, Scale) else 1
+
+        return max(map(needed, tree.walk(self.formula)))
 
     @cached_property
     def scalar_dtype(self) -> DType:
-        return scalar_dtype(self.dtype, self.output.dtype)
+        return scalar_dtype(self.formula, self.dtype, self.output.dtype)
 
     def dtype_of(self, node: Node) -> DType:
-        return tree.node_dtype(node, arithmetic(self.dtype), self.scalar_dtype)
+        return tree.node_dtype(node, self.dtype, self.scalar_dtype)
 
     @cached_property
     def traffic(self) -> int:
@@ -104,15 +118,22 @@ class Problem:
     @cached_property
     def flops(self) -> int:
         """Real operations: 2 for each multiply-add, 8 for a complex one. Scaling is not counted."""
+        return self.operations * math.prod(self.extents) * (4 if self.dtype.kind == "c" else 1)
+
+    @cached_property
+    def operations(self) -> int:
+        """The operators applied at each point of the iteration space."""
         reduce = tree.find_reduce(self.formula)
-        operations = sum(isinstance(node, Apply | Reduce) for node in tree.walk(reduce or self.formula))
         if self.product and len(self.product.factors) == 2:
-            operations = 2 if reduce else 1
-        return operations * math.prod(self.extents) * (4 if self.dtype.kind == "c" else 1)
+            return 2 if reduce else 1
+        nodes = [node for node in tree.walk(reduce or self.formula) if isinstance(node, Apply | Reduce)]
+        return sum(isinstance(action, Operator) for node in nodes for action in constituents(node.operator))
 
 
-def scalar_dtype(working: DType, result: DType) -> DType:
-    """The type of alpha, beta and gamma: complex only if the result is."""
+def scalar_dtype(formula: Node, working: DType, result: DType) -> DType:
+    """The type of a call's scalars. Alpha, beta and gamma are complex only if the result is."""
+    if tree.has_parameters(formula):
+        return UINT64
     return arithmetic(working if result.kind == "c" else real_part(working))
 
 
@@ -124,7 +145,8 @@ def pose(
     dtype: DType,
 ) -> Problem:
     """Build the problem for tensors given as (modes, layout). The output must not be empty."""
-    modes = list(dict.fromkeys([*output[0], *(mode for term, _ in inputs for mode in term)]))
+    unspanned = dict(reduce.extents) if (reduce := tree.find_reduce(formula)) else {}
+    modes = list(dict.fromkeys([*output[0], *(mode for term, _ in inputs for mode in term), *unspanned]))
 
     def access(term: Sequence[int], layout: Layout) -> Access:
         strides = dict.fromkeys(modes, 0)
@@ -132,24 +154,28 @@ def pose(
             strides[mode] += stride if extent > 1 else 0  # Repeats add up to a diagonal; extent 1 broadcasts.
         return Access(layout.dtype, tuple(strides.values()), layout.alignment)
 
-    def apply_pending(node: Node) -> Node:
+    def posed(node: Node) -> Node:
         match node:
             case Load(index):
                 for name in inputs[index][1].pending:
                     node = Apply(UnaryOperator.parse(name, "operator"), (node,))
             case Apply(UnaryOperator.CONJ, (Apply(UnaryOperator.CONJ, (argument,)),)):
                 return argument
-            case Apply(UnaryOperator.CONJ, (argument,)) if dtype.kind != "c":
+            case Apply(UnaryOperator.CONJ, (argument,)) if tree.stated_dtype(argument, dtype).kind != "c":
                 return argument
+            case Position(steps):
+                return replace(node, steps=tuple(steps[mode] for mode in modes))
+            case Reduce():
+                return replace(node, extents=())
         return node
 
     return canonical(
         Problem(
-            extents=tuple(extents[mode] for mode in modes),
+            extents=tuple(unspanned[mode] if mode in unspanned else extents[mode] for mode in modes),
             kept=len(output[0]),
             inputs=tuple(access(*tensor) for tensor in inputs),
             output=access(*output),
-            formula=tree.rewrite(formula, apply_pending),
+            formula=tree.rewrite(formula, posed),
             dtype=dtype,
         )
     )
@@ -189,16 +215,19 @@ def canonical(problem: Problem) -> Problem:
     by_size = sorted(problem.inputs, key=problem.nbytes, reverse=True)
     kept = sorted(problem.kept_modes, key=lambda mode: -abs(problem.output.strides[mode]))
     reduced = sorted(problem.reduced_modes, key=lambda mode: [-abs(access.strides[mode]) for access in by_size])
-    kept_runs = fusable_runs(kept, extents, [access.strides for access in tensors])
-    reduced_runs = [] if nothing_to_reduce else fusable_runs(reduced, extents, [a.strides for a in tensors])
+    strides = [access.strides for access in tensors] + [node.steps for node in problem.positions]
+    kept_runs = fusable_runs(kept, extents, strides)
+    reduced_runs = [] if nothing_to_reduce else fusable_runs(reduced, extents, strides)
     runs = kept_runs + reduced_runs
 
-    def without_reduce(node: Node) -> Node:
+    def over_runs(node: Node) -> Node:
+        if isinstance(node, Position):
+            return replace(node, steps=tuple(node.steps[run[-1]] for run in runs))
         if not isinstance(node, Reduce) or reduced_runs:
             return node
-        return Constant(node.operator.identity or 0) if nothing_to_reduce else node.arguments[0]
+        return Constant(node.identity or 0, problem.dtype_of(node)) if nothing_to_reduce else node.arguments[0]
 
-    formula = tree.rewrite(problem.formula, without_reduce)
+    formula = tree.rewrite(problem.formula, over_runs)
     used = [*tree.loaded(formula), len(problem.inputs)]
     *inputs, output = (
         access._replace(strides=tuple(access.strides[run[-1]] if index in used else 0 for run in runs))

@@ -2,7 +2,6 @@
 
 import math
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Complex
@@ -10,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from tensorops.problem import dtypes
 from tensorops.problem import formula as tree
-from tensorops.problem.dtypes import DType
+from tensorops.problem.dtypes import BOOL, DType, check_storable
 from tensorops.problem.errors import InvalidTypeError, InvalidValueError
-from tensorops.problem.formula import Apply, Factor, Node
+from tensorops.problem.formula import Node
+from tensorops.problem.function import Action, Function
 from tensorops.problem.notation import Equation
-from tensorops.problem.operators import UnaryOperator
+from tensorops.problem.operators import Binary, BinaryOperator, Operator
 from tensorops.problem.problem import scalar_dtype
 
 Scalar = int | float | complex
@@ -29,11 +28,15 @@ class Task:
     shapes: tuple[tuple[int, ...], ...]
     dtypes: tuple[DType, ...]
     formula: Node
-    addend_operator: UnaryOperator
+    addend_operator: Action
     """Applied to C, in the calls that have one."""
     dtype: DType
     """Operands are converted to this type before any arithmetic."""
     result_dtype: DType
+    join: Binary | Function | None = None
+    """A semiring's addition, by which C is added. Nothing can then be scaled."""
+    in_place: frozenset[int] = frozenset()
+    """The operands that may be the result itself."""
 
     def __post_init__(self) -> None:
         equation = self.equation
@@ -44,10 +47,9 @@ class Task:
             label = equation.labels[mode]
             if reduce is None:
                 raise InvalidValueError(f"mode {label!r} is missing from the result, and this operation sums nothing")
-            if equation.extents[mode] == 0 and reduce.operator.identity is None:
-                raise InvalidValueError(
-                    f"mode {label!r} has extent 0, and the {reduce.operator} of nothing is undefined"
-                )
+            if equation.extents[mode] == 0 and reduce.identity is None:
+                name = reduce.operator if isinstance(reduce.operator, Operator) else "reduction"
+                raise InvalidValueError(f"mode {label!r} has extent 0, and the {name} of nothing is undefined")
 
     @cached_property
     def result_shape(self) -> tuple[int, ...]:
@@ -55,15 +57,18 @@ class Task:
 
     @cached_property
     def scalar_dtype(self) -> DType:
-        return scalar_dtype(self.dtype, self.result_dtype)
+        return BOOL if self.join else scalar_dtype(self.formula, self.dtype, self.result_dtype)
 
     def formula_for(self, input_count: int) -> Node:
         """The formula of a call. An input beyond the operands is C."""
         if input_count == len(self.shapes):
             return self.formula
-        addend = Factor(len(self.shapes), self.addend_operator)
-        _check_operators(addend.node, self.dtype)
-        return tree.with_addend(self.formula, addend)
+        addend = tree.operand_under(self.addend_operator, len(self.shapes))
+        if isinstance(self.addend_operator, Operator):
+            self.addend_operator.checked_signature([self.dtype])
+        else:
+            check_storable(self.addend_operator.dtype, self.result_dtype)
+        return tree.with_addend(self.formula, addend, self.join or BinaryOperator.ADD)
 
     def ends_with_c(self, input_count: int) -> bool:
         """Whether a call's last input is read only at the element being written."""
@@ -83,6 +88,8 @@ class Task:
             raise InvalidTypeError(f"{name} must be a number, not {type(value).__name__}")
         number: Any = value
         kind = self.scalar_dtype.kind
+        if self.join and number != 1:
+            raise InvalidValueError(f"{name}={number}, but under a semiring alpha is 1, and beta is 0 or 1")
         if isinstance(number, int) and abs(number) > sys.float_info.max:
             raise InvalidValueError(f"{name} is too large for any dtype")
         if kind == "c":
@@ -94,24 +101,3 @@ class Task:
         if not math.isfinite(number) or number != int(number) or (kind == "b" and number not in (0, 1)):
             raise InvalidTypeError(f"{name}={number} does not fit {self.dtype} arithmetic; pass dtype=float")
         return int(number)
-
-
-def infer_dtypes(
-    formula: Node, addend_operator: UnaryOperator, operands: Sequence[DType], requested: DType | None
-) -> tuple[DType, DType]:
-    """The working type and the result's. A wider request widens the arithmetic; a narrower one rounds last."""
-    working = dtypes.promote([*operands, *([] if requested is None else [requested])])
-    operators = [addend_operator, *(node.operator for node in tree.walk(formula) if isinstance(node, Apply))]
-    if not dtypes.is_inexact(working) and any("i" not in operator.kinds for operator in operators):
-        working = dtypes.promote([working, dtypes.FLOAT16])
-    _check_operators(formula, working)
-    natural = tree.node_dtype(formula, working, dtypes.real_part(working))
-    if requested is not None and not dtypes.keeps_kind(natural, requested):
-        raise InvalidTypeError(f"the result is {natural}, and storing it as {requested} would lose part of it")
-    return working, natural if requested is None else requested
-
-
-def _check_operators(formula: Node, working: DType) -> None:
-    for node in tree.walk(formula):
-        if isinstance(node, Apply) and dtypes.kind(working) not in node.operator.kinds:
-            raise InvalidTypeError(f"operator {node.operator.value!r} is not defined for {working}")

@@ -188,7 +188,7 @@ class Call:
 
     def __init__(self, inputs: Sequence[Any], out: Any = None) -> None:
         self.has_result = out is not None
-        self.arrays = arrays = [*inputs] if out is None else [*inputs, _checked_out(out)]
+        self.arrays = arrays = [*inputs] if out is None else [*inputs, checked_out(out)]
         self.pointers: list[int] = []
         layouts = []
         first = _BY_TYPE.get(type(arrays[0])) if arrays else None
@@ -236,7 +236,7 @@ class Call:
         return self.library
 
 
-def _checked_out(out: Any) -> Any:
+def checked_out(out: Any) -> Any:
     library = library_of(out)
     if library is None:
         raise InvalidTypeError(f"out must be an array, not {type(out).__name__}")

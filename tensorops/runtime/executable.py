@@ -37,7 +37,9 @@ class HostAddress(int):
 
 @lru_cache(maxsize=1024)
 def scalar_addresses(scalars: Scalars, dtype: DType) -> tuple[HostAddress, ...]:
-    return tuple(HostAddress.of(scalar_array((scalar,), dtype)) for scalar in scalars)
+    """They lie one after another."""
+    array = scalar_array(scalars, dtype)
+    return tuple(HostAddress.of(array[n:]) for n in range(len(scalars)))
 
 
 def scalar_array(scalars: Scalars, dtype: DType) -> np.ndarray:

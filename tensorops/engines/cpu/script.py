@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorops.problem.dtypes import DType
+from tensorops.problem.dtypes import INT64, DType, Number, number_as
+from tensorops.problem.formula import Position
 from tensorops.problem.layout import packed_strides, slowest_first
 from tensorops.problem.problem import Problem, fusable_runs
 from tensorops.problem.sizes import round_up
 
 # Slots, besides the positions of the call's pointers. Scalar n is at FIRST_SCALAR - n.
-PRIVATE, SHARED, FIRST_SCALAR = -1, -2, -3
-CONSTANTS = (0, 1)
-"""These follow the call's scalars."""
+# An offset in the ABSOLUTE slot is an address.
+PRIVATE, SHARED, ABSOLUTE, FIRST_SCALAR = -1, -2, -3, -4
 
 _CACHE_LINE = 64
 _SHORT_LOOP = 8
@@ -68,6 +68,8 @@ class Script:
         self.seconds = {PRIVATE: 0.0, SHARED: 0.0}
         self.uses_blas_threads = False
         self._tiled = tiled
+        self._constants: list[np.ndarray] = []
+        self.nbytes[PRIVATE] += round_up(len(problem.positions) * INT64.itemsize, _CACHE_LINE)
 
     def tensor(self, index: int) -> View:
         access = self.problem.tensors[index]
@@ -75,11 +77,18 @@ class Script:
         return View(index, shape, access.strides, access.dtype)
 
     def scalar(self, index: int) -> View:
-        rank = len(self.block)
-        return View(FIRST_SCALAR - index, (1,) * rank, (0,) * rank, self.problem.scalar_dtype)
+        return self._element(FIRST_SCALAR - index, self.problem.scalar_dtype)
 
-    def constant(self, value: int) -> View:
-        return self.scalar(self.problem.scalar_count + CONSTANTS.index(value))
+    def constant(self, value: Number, dtype: DType) -> View:
+        self._constants.append(number_as(value, dtype))
+        return self._element(ABSOLUTE, dtype, self._constants[-1].ctypes.data)
+
+    def origin(self, position: Position) -> View:
+        """A position's value at the tile's first point. These stand at the start of the private scratch."""
+        return self._element(PRIVATE, INT64, self.problem.positions.index(position) * INT64.itemsize)
+
+    def _element(self, slot: int, dtype: DType, offset: int = 0) -> View:
+        return View(slot, (1,) * len(self.block), (0,) * len(self.block), dtype, offset)
 
     def buffer(self, modes: Sequence[int], dtype: DType, source: View | None = None) -> View:
         """A packed buffer over `modes`, slowest first. It is shared if made from a `source` that no tile moves."""

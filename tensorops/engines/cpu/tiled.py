@@ -10,12 +10,15 @@ from functools import cached_property, partial
 import numpy as np
 
 from tensorops.engines.cpu import ufuncs
-from tensorops.engines.cpu.script import CONSTANTS, PRIVATE, SHARED, Instruction, Script, View
+from tensorops.engines.cpu.functions import numpy_form
+from tensorops.engines.cpu.script import PRIVATE, SHARED, Instruction, Script, View
 from tensorops.engines.cpu.threads import share_out
 from tensorops.engines.cpu.tiling import Block, tile_count
 from tensorops.problem import formula as tree
+from tensorops.problem.dtypes import INT64
 from tensorops.problem.formula import Constant, Node, Reduce, Scale
 from tensorops.problem.problem import Problem
+from tensorops.problem.reductions import converted
 from tensorops.runtime.arrays import host_view
 from tensorops.runtime.executable import Launch, Scalars, scalar_addresses
 
@@ -34,6 +37,7 @@ class _Piece:
 
     mode: int
     extent: int
+    start: int
     offsets: tuple[int, ...]
 
 
@@ -66,14 +70,14 @@ class Tiled:
 
     def launcher(self, pointers: Sequence[int], scalars: Scalars, workspace: int, stream: int) -> Launch:
         special = tuple(int(scalar.real) if scalar in (0, 1) else None for scalar in scalars)
-        addresses = scalar_addresses(scalars + CONSTANTS, self._problem.scalar_dtype)
-        slots = [*pointers, *addresses[::-1], workspace, workspace + self.largest.nbytes[SHARED]]
+        addresses = scalar_addresses(scalars, self._problem.scalar_dtype)
+        slots = [*pointers, *addresses[::-1], 0, workspace, workspace + self.largest.nbytes[SHARED]]
         return partial(self._run, slots, special)
 
     def _script(self, block: Block, special: Special, stage: _Stage) -> Script:
         key = (block, special, stage)
         if key not in self._scripts:
-            script = self._write(block, _simplified(self._problem.formula, special), stage)
+            script = self._write(block, _simplified(self._problem, special), stage)
             assert all(script.nbytes[slot] <= self.largest.nbytes[slot] for slot in (PRIVATE, SHARED))
             self._scripts[key] = script
         return self._scripts[key]
@@ -97,10 +101,10 @@ class Tiled:
                     script.copy(method(script, None), total)
                 elif stage is _Stage.MERGE:
                     for thread in range(1, self.threads):
-                        theirs = total._replace(offset=thread * self.largest.nbytes[PRIVATE])
-                        script.apply(reduce.operator.numpy, [total, theirs], total)
+                        theirs = total._replace(offset=total.offset + thread * self.largest.nbytes[PRIVATE])
+                        script.apply(numpy_form(reduce.operator), [total, theirs], total)
                 else:
-                    script.apply(reduce.operator.numpy, [total, method(script, None)], total)
+                    script.apply(numpy_form(reduce.operator), [total, method(script, None)], total)
         if stage not in (_Stage.FIRST, _Stage.NEXT):
             script.copy(ufuncs.evaluate(script, formula, output, known), output)
         return script
@@ -109,6 +113,8 @@ class Tiled:
     def _run(self, slots: list[int], special: Special) -> None:
         script = self._script(self._block, special, _Stage.WHOLE if self._reduced_tiles == 1 else _Stage.LAST)
         if not self._tiled:
+            if self._problem.positions:
+                self._write_origins(slots[PRIVATE], ())
             return _play(script.instructions[PRIVATE], slots)
         _play(script.instructions[SHARED], slots)
         if self._kept_tiles > 1 or self.threads == 1:
@@ -136,17 +142,23 @@ class Tiled:
             block[piece.mode] = piece.extent
             for slot, offset in enumerate(piece.offsets):
                 moved[slot] += offset
+        if self._problem.positions:
+            self._write_origins(moved[PRIVATE], pieces)
         _play(self._script(tuple(block), special, stage).instructions[PRIVATE], moved)
+
+    def _write_origins(self, address: int, pieces: Sequence[_Piece]) -> None:
+        origins = [sum(piece.start * node.steps[piece.mode] for piece in pieces) for node in self._problem.positions]
+        host_view(address, [len(origins)], [INT64.itemsize], INT64)[:] = origins
 
     @cached_property
     def _reduced_pieces(self) -> list[list[_Piece]]:
         return self._pieces(self._problem.reduced_modes)
 
     def _pieces(self, modes: range) -> list[list[_Piece]]:
-        problem, block = self._problem, self._block
+        problem, block, tensors = self._problem, self._block, self._problem.tensors
         return [
             [
-                _Piece(mode, min(block[mode], extent - start), tuple(start * t.strides[mode] for t in problem.tensors))
+                _Piece(mode, min(block[mode], extent - start), start, tuple(start * t.strides[mode] for t in tensors))
                 for start in range(0, extent, block[mode])
             ]
             for mode in modes
@@ -165,12 +177,15 @@ def _fold_with_ufuncs(reduce: Reduce, script: Script, into: View | None) -> View
     return ufuncs.evaluate(script, reduce, into)
 
 
-def _simplified(formula: Node, special: Special) -> Node:
+def _simplified(problem: Problem, special: Special) -> Node:
     """The formula without the scalars that are 0 or 1."""
 
     def rule(node: Node) -> Node:
         if not isinstance(node, Scale) or special[node.scalar] is None:
             return node
-        return node.arguments[0] if special[node.scalar] else Constant(0)
+        argument, dtype = node.arguments[0], problem.dtype_of(node)
+        if not special[node.scalar]:
+            return Constant(node.zero, dtype)
+        return converted(argument, problem.dtype_of(argument), dtype)
 
-    return tree.rewrite(formula, rule)
+    return tree.rewrite(problem.formula, rule)

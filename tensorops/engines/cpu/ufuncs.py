@@ -2,15 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
+from tensorops.engines.cpu import folds
+from tensorops.engines.cpu.functions import numpy_form
 from tensorops.engines.cpu.script import PRIVATE, Script, View, loop_seconds
 from tensorops.problem import dtypes
 from tensorops.problem.dtypes import DType
-from tensorops.problem.formula import Apply, Constant, Load, Node, Reduce, Scale
-from tensorops.problem.operators import BinaryOperator, Operator
+from tensorops.problem.formula import Apply, Constant, Load, Node, Parameter, Position, Reduce, Scale
+from tensorops.problem.function import Action
+from tensorops.problem.operators import BinaryOperator, Structural, UnnamedBinary
 
 
 def evaluate(script: Script, node: Node, into: View | None = None, known: Mapping[Node, View] | None = None) -> View:
@@ -20,10 +22,18 @@ def evaluate(script: Script, node: Node, into: View | None = None, known: Mappin
     dtype = script.problem.dtype_of(node)
     into = into if into is not None and into.dtype == dtype else None
     match node:
-        case Load(index):
-            return converted(script, script.tensor(index))
+        case Load(index, stated):
+            return converted(script, script.tensor(index), working=stated)
         case Constant(value):
-            return script.constant(value)._replace(dtype=dtype)
+            return script.constant(value, dtype)
+        case Parameter(word, stated):
+            return converted(script, script.scalar(word)._replace(dtype=stated), working=stated)
+        case Position(steps):
+            counted = script.buffer([mode for mode, step in enumerate(steps) if step], dtype)
+            script.emit(partial(_count, steps), [script.origin(node), counted], loop_seconds([counted], -1))
+            return counted
+        case Reduce(UnnamedBinary.ARGMAX | UnnamedBinary.ARGMIN, (Apply(Structural.PAIR, (term, Position() as at)),)):
+            return _located(script, node.operator, evaluate(script, term), at, dtype)
         case Reduce(operator, (argument,)):
             return reduced(script, operator, evaluate(script, argument), script.problem.reduced_modes, into)
         case Scale(scalar, (argument,)):
@@ -34,19 +44,24 @@ def evaluate(script: Script, node: Node, into: View | None = None, known: Mappin
     return _applied(script, node.operator, views, dtype, into)
 
 
-def _applied(script: Script, operator: Operator, views: Sequence[View], dtype: DType, into: View | None) -> View:
+def _count(steps: Sequence[int], origin: np.ndarray, target: np.ndarray) -> None:
+    coordinates: Sequence[np.ndarray] = np.indices(target.shape, sparse=True)
+    target[...] = sum((coordinate * step for coordinate, step in zip(coordinates, steps, strict=True)), origin)
+
+
+def _applied(script: Script, operator: Action, views: Sequence[View], dtype: DType, into: View | None) -> View:
     if into is None:
         largest = max(views, key=lambda view: (view.size, view.slot == PRIVATE and view.dtype == dtype))
         modes = [*dict.fromkeys(mode for view in views for mode in view.modes if mode not in largest.modes)]
         in_place = len(views) == 2 and not modes and largest.slot == PRIVATE and largest.dtype == dtype
         into = largest if in_place else script.buffer(modes + largest.modes, dtype)
-    script.apply(operator.numpy, views, into)
+    script.apply(numpy_form(operator), views, into)
     return into
 
 
-def converted(script: Script, view: View, order: Sequence[int] | None = None) -> View:
+def converted(script: Script, view: View, order: Sequence[int] | None = None, working: DType | None = None) -> View:
     """An operand in the type of the arithmetic; given an `order` of modes, always as a copy laid out so."""
-    working = script.problem.dtype
+    working = working or script.problem.dtype
     dtype = dtypes.arithmetic(working)
     if working != dtype and view.slot >= 0 and not dtypes.can_cast(view.dtype, working):
         view = _copied(script, view, view.modes, working)
@@ -61,20 +76,36 @@ def _copied(script: Script, view: View, order: Sequence[int], dtype: DType) -> V
     return copy
 
 
-def reduced(script: Script, operator: BinaryOperator, view: View, modes: Sequence[int], into: View | None) -> View:
+def _spread(script: Script, view: View, modes: Sequence[int]) -> View:
+    """Broadcast to the whole tile along `modes`."""
+    strides = tuple(stride if extent > 1 else 0 for extent, stride in zip(view.shape, view.strides, strict=True))
+    shape = tuple(script.block[mode] if mode in modes else extent for mode, extent in enumerate(view.shape))
+    return view._replace(shape=shape, strides=strides)
+
+
+def _located(script: Script, operator: Action, view: View, position: Position, dtype: DType) -> View:
+    """The best value of the tile and its position, without making a pair of every element."""
+    modes = script.problem.reduced_modes
+    best, view = script.buffer([mode for mode in view.modes if mode not in modes], dtype), _spread(script, view, modes)
+    find = np.argmax if operator is UnnamedBinary.ARGMAX else np.argmin
+    locate = partial(folds.locate, find, {mode: position.steps[mode] for mode in modes})
+    script.emit(locate, [view, script.origin(position), best], loop_seconds([view], -1))
+    return best
+
+
+def reduced(script: Script, operator: Action, view: View, modes: Sequence[int], into: View | None) -> View:
     """Fold `view` over `modes`, counting each repeat of a broadcast element."""
     rest = [mode for mode in view.modes if mode not in modes]
     if into is None or into.size != view.grouped([rest]).size:
         into = script.buffer(rest, view.dtype)
-    strides = tuple(stride if extent > 1 else 0 for extent, stride in zip(view.shape, view.strides, strict=True))
-    shape = tuple(script.block[mode] if mode in modes else extent for mode, extent in enumerate(view.shape))
-    view = view._replace(shape=shape, strides=strides)
-    fastest = next((mode for mode in reversed(view.modes) if strides[mode]), modes[-1])
+    view = _spread(script, view, modes)
+    fastest = next((mode for mode in reversed(view.modes) if view.strides[mode]), modes[-1])
     # Along its fastest axis NumPy adds pairwise. Along others it adds in turn, which needs more digits.
     in_turn = view.grouped([[mode for mode in modes if mode != fastest]]).size
+    rounds = operator not in (BinaryOperator.MAX, BinaryOperator.MIN)
     single = view.dtype in (dtypes.FLOAT32, dtypes.COMPLEX64)
-    dtype = accumulator_dtype(view.dtype) if single and in_turn > LONGEST_PLAIN_SUM else view.dtype
-    script.emit(partial(_fold, operator.numpy, tuple(modes), dtype), [view, into], loop_seconds([view], fastest))
+    dtype = accumulator_dtype(view.dtype) if single and rounds and in_turn > LONGEST_PLAIN_SUM else view.dtype
+    script.emit(partial(folds.fold_for(operator), tuple(modes), dtype), [view, into], loop_seconds([view], fastest))
     return into
 
 
@@ -89,10 +120,3 @@ def accumulator_dtype(dtype: DType) -> DType:
     return dtypes.promote(
         [dtype, dtypes.FLOAT64 if dtypes.real_part(dtype) == dtypes.FLOAT32 else np.dtype(np.longdouble)]
     )
-
-
-def _fold(function: Any, axes: tuple[int, ...], dtype: DType, source: np.ndarray, target: np.ndarray) -> None:
-    if dtype == target.dtype:
-        function.reduce(source, axis=axes, dtype=dtype.type, out=target, keepdims=True)
-    else:  # Given a narrower `out`, NumPy would round the running total to it.
-        target[...] = function.reduce(source, axis=axes, dtype=dtype.type, keepdims=True)

@@ -8,12 +8,18 @@ from tensorops.engines.candidate import DeclinedError
 from tensorops.engines.cuda_types import TYPE_CODES
 from tensorops.problem import dtypes
 from tensorops.problem.dtypes import COMPLEX64, COMPLEX128, FLOAT16, FLOAT32, FLOAT64, DType
-from tensorops.problem.formula import Apply, Factor, Node, Product, Scale, as_factor
-from tensorops.problem.operators import BinaryOperator, Operator, UnaryOperator
+from tensorops.problem.formula import Apply, Factor, Node, Product, Reduce, Scale, as_factor, walk
+from tensorops.problem.function import Action, Function
+from tensorops.problem.operators import BinaryOperator, UnaryOperator
 from tensorops.problem.options import Engine, Options, Precision
 from tensorops.problem.problem import Access, Problem, canonical
 
 _PERMUTATION_CASTS = ({FLOAT16, FLOAT32}, {FLOAT32, FLOAT64}, {COMPLEX64, COMPLEX128})
+_OPERATORS = {
+    "identity", "sqrt", "relu", "conj", "rcp", "sigmoid", "tanh", "exp", "log", "abs", "neg", "sin", "cos", "tan",
+    "sinh", "cosh", "asin", "acos", "atan", "asinh", "acosh", "atanh", "ceil", "floor", "mish", "swish", "soft_plus",
+    "soft_sign", "add", "mul", "max", "min",
+}  # fmt: skip
 _LINEAR = (UnaryOperator.IDENTITY, UnaryOperator.CONJ)
 _ON_COMPLEX = (*_LINEAR, BinaryOperator.ADD, BinaryOperator.MUL)
 _FLUSHED_TAILS = (UnaryOperator.SIGMOID, UnaryOperator.SWISH, UnaryOperator.MISH, UnaryOperator.SOFT_PLUS)
@@ -48,7 +54,7 @@ class Lowered:
     extents: tuple[int, ...]
     operands: tuple[Operand, ...]
     output: Access
-    operators: tuple[Operator, ...]
+    operators: tuple[Action, ...]
     compute: str
     for_real_alpha: "Lowered | None" = None
     """A complex copy as a real one: multiplying by 1 + 0i would turn an infinity's other part into NaN."""
@@ -75,6 +81,7 @@ def _obstacle(problem: Problem, access: Access, dtype: DType) -> str | None:
 def lower(problem: Problem, options: Options) -> Lowered:
     if problem.dtype not in TYPE_CODES:
         raise DeclinedError(f"it has no {problem.dtype} arithmetic")
+    _check_operators(problem)
     product = problem.product
     if product and len(product.factors) <= 2 and (len(product.factors) == 2 or problem.reduced_modes):
         lowered = _lower_sum(problem, product, options)
@@ -94,6 +101,15 @@ def lower(problem: Problem, options: Options) -> Lowered:
     if lowered.kind is Kind.REDUCTION and lowered.operators[0] in (BinaryOperator.MAX, BinaryOperator.MIN):
         return replace(lowered, for_zero_alpha=replace(lowered, operators=(BinaryOperator.ADD,)))
     return lowered
+
+
+def _check_operators(problem: Problem) -> None:
+    for node in walk(problem.formula):
+        if (isinstance(node, Reduce) and node.multiply) or (isinstance(node, Scale) and node.zero):
+            raise DeclinedError("it has no semirings")
+        if isinstance(node, Apply | Reduce) and node.operator not in _OPERATORS:
+            name = "traced functions" if isinstance(node.operator, Function) else node.operator
+            raise DeclinedError(f"it has no {name}")
 
 
 def _compute(dtype: DType) -> str:
@@ -134,7 +150,7 @@ def _lower_elementwise(problem: Problem) -> Lowered:
             return _operand(problem, factor, node.scalar)
         raise DeclinedError("it has no operation of this form")
 
-    operators: tuple[Operator, ...]
+    operators: tuple[Action, ...]
     match problem.formula:
         case Apply(outer, (Apply(inner, (a, b)), c)) | Apply(outer, (c, Apply(inner, (a, b)))):
             kind, operands, operators = Kind.TRINARY, [term(a), term(b), term(c)], (inner, outer)

@@ -15,7 +15,7 @@ from tensorops.engines.cuda_types import TYPE_CODES
 from tensorops.engines.cutensor.library import handle_for
 from tensorops.engines.cutensor.lowering import Kind, Lowered
 from tensorops.problem.errors import DeviceError
-from tensorops.problem.operators import Operator
+from tensorops.problem.function import Action
 from tensorops.problem.options import Algorithm, Workspace
 from tensorops.problem.problem import Access
 from tensorops.problem.sizes import format_size
@@ -169,7 +169,7 @@ def _worksize(variant: Variant, request: Request) -> int:
     return _Worksize.WORKSPACE_DEFAULT if moderate else _Worksize.WORKSPACE_MAX
 
 
-def _operator(operator: Operator) -> int:
+def _operator(operator: Action) -> int:
     return cutensor.Operator[f"OP_{operator.name}"]
 
 

@@ -1,4 +1,4 @@
-"""The engine that generates a CUDA kernel for each problem, from one of two families: direct and tiled."""
+"""The engine that generates a CUDA kernel for each problem, from one of its families."""
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -10,6 +10,7 @@ from tensorops.engines.candidate import Candidate, DeclinedError, Request
 from tensorops.engines.chain import Buffer, Chain, Link
 from tensorops.engines.kernels import compiler, direct, direct_search, tiled, tiled_search
 from tensorops.engines.kernels.source import Program, c_type
+from tensorops.engines.kernels.totals import with_kernel_totals
 from tensorops.problem import dtypes
 from tensorops.problem.options import Engine, Precision
 from tensorops.problem.pairing import pairing_of
@@ -37,6 +38,7 @@ def candidates(problem: Problem, request: Request) -> list[Candidate]:
         raise DeclinedError(f"NVRTC {compiler.version()} cannot compile for sm_{request.chip.architecture}")
     for dtype in (problem.dtype, *(access.dtype for access in problem.tensors)):
         c_type(dtype)
+    problem = with_kernel_totals(problem)
     offered = [] if request.wanted and not request.wanted.startswith("direct") else list(_direct(problem, request))
     floor = problem.traffic / request.device.rates.bytes_per_second + request.device.rates.launch_seconds
     if not offered or offered[0].seconds > NEAR_THE_FLOOR * floor:

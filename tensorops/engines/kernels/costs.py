@@ -42,7 +42,8 @@ def bank_cycles(addresses: np.ndarray, width: int) -> int:
 
 
 def multiply_add_slots(problem: Problem, chip: Chip) -> float:
-    """The issue slots that one multiply-add takes outside the tensor cores."""
+    """The issue slots that one multiply-add takes outside the tensor cores, or what stands in its place."""
     real = dtypes.real_part(dtypes.arithmetic(problem.dtype))
     slowdown = chip.double_slowdown if real == dtypes.FLOAT64 else 2 if real.kind != "f" else 1
-    return slowdown * (5 if problem.dtype.kind == "c" else 1)
+    operations = 1 if problem.product else max(1, problem.operations)
+    return operations * slowdown * (5 if problem.dtype.kind == "c" else 1)

@@ -107,6 +107,10 @@ template <class T> INLINE T multiply(T x, T y) { return T(wrapping(x) * wrapping
 template <class T> INLINE T negate(T x) { return T(-wrapping(x)); }
 template <class T> INLINE T maximum(T x, T y) { return x >= y || x != x ? x : y; }
 template <class T> INLINE T minimum(T x, T y) { return x <= y || x != x ? x : y; }
+#if defined(__CUDACC_RTC__) && __CUDA_ARCH__ >= 800  // One instruction in place of three.
+INLINE float maximum(float x, float y) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y)); return x; }
+INLINE float minimum(float x, float y) { asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y)); return x; }
+#endif
 template <class T> INLINE T conjugate(T x) { return x; }
 template <class T> INLINE T reciprocal(T x) { return 1 / x; }
 template <class T> INLINE bool equals(T x, int y) { return x == T(y); }

@@ -11,9 +11,11 @@ import numpy as np
 
 from tensorops.engines.candidate import DeclinedError
 from tensorops.problem import formula as tree
-from tensorops.problem.dtypes import DType
-from tensorops.problem.formula import Apply, Constant, Load, Node, Reduce, Scale
-from tensorops.problem.operators import BinaryOperator, Operator
+from tensorops.problem.dtypes import DType, Number, arithmetic, number_as
+from tensorops.problem.formula import WORD_BYTES, Apply, Constant, Load, Node, Parameter, Position, Reduce, Scale
+from tensorops.problem.function import Action, Conversion, Function, Literal, Step, constituents
+from tensorops.problem.layout import span
+from tensorops.problem.operators import Binary, Structural
 from tensorops.problem.problem import Problem
 
 _C_TYPES = {
@@ -54,6 +56,8 @@ class Program:
 
 
 def c_type(dtype: DType) -> str:
+    if dtype.names:
+        return f"Pair<{c_type(dtype[0])}, {c_type(dtype[1])}>"
     if dtype.name not in _C_TYPES or not dtype.isnative:
         raise DeclinedError(f"GPUs have no {dtype}")
     return _C_TYPES[dtype.name]
@@ -66,12 +70,12 @@ def header(name: str) -> str:
 
 def preamble(problem: Problem) -> str:
     """The prelude, the operators that the formula uses, and the `Arguments` struct."""
-    operators = dict.fromkeys(node.operator for node in tree.walk(problem.formula) if isinstance(node, Apply | Reduce))
-    elementary = problem.dtype.kind == "c" and any("i" not in operator.kinds for operator in operators)
+    nodes = [node for node in tree.walk(problem.formula) if isinstance(node, Apply | Reduce)]
+    operators = dict.fromkeys(operator for node in nodes for operator in constituents(node.operator))
+    contracts = problem.product and len(problem.product.factors) == 2
     return "\n".join(
         [
-            header("prelude"),
-            header("complex_functions") if elementary else "",
+            *map(header, ["prelude"] if contracts else ["prelude", "complex_functions", "catalogue"]),
             *map(_definition, operators),
             f"""
 struct Arguments {{
@@ -84,42 +88,98 @@ struct Arguments {{
     )
 
 
-def _definition(operator: Operator) -> str:
-    parameters = "T x, T y" if isinstance(operator, BinaryOperator) else "T x"
+def _definition(operator: Action) -> str:
+    if isinstance(operator, Function):
+        return _function(operator)
+    if isinstance(operator, Structural):
+        return f"template <class... T> INLINE auto op_{operator}(T... x) {{ return {operator.cuda}; }}"
+    parameters = "T x, T y" if isinstance(operator, Binary) else "T x"
     return f"template <class T> INLINE auto op_{operator}({parameters}) {{ return {operator.cuda}; }}"
 
 
-def expression(problem: Problem, node: Node, load: Callable[[int], str], total: str = "total") -> str:
-    """A formula in C++. `load` gives an operand's stored element, and `total` stands for the `Reduce`."""
+def _function(function: Function) -> str:
+    def held(dtype: DType) -> str:
+        return c_type(arithmetic(dtype))
+
+    def value(step: Step) -> str:
+        arguments = ", ".join(f"v{place}" for place in step.arguments)
+        if isinstance(step.action, Literal):
+            return _by_bits(step.action.array)
+        if isinstance(step.action, Conversion):
+            return f"convert<{held(step.dtype)}>(convert<{c_type(step.dtype)}>({arguments}))"
+        return f"op_{step.action}({arguments})"
+
+    parameters = ", ".join(f"{held(dtype)} v{place}" for place, dtype in enumerate(function.parameters))
+    steps = enumerate(function.steps, start=len(function.parameters))
+    body = [
+        *(f"const {held(step.dtype)} v{place} = {value(step)};" for place, step in steps),
+        f"return v{function.result};",
+    ]
+    return f"INLINE {held(function.dtype)} op_{function}({parameters}) {{\n    {lines(body)}\n}}"
+
+
+def _by_bits(value: np.ndarray) -> str:
+    name = c_type(value.dtype)
+    low, high = np.frombuffer(value.tobytes().ljust(2 * WORD_BYTES, b"\0"), np.uint64)
+    return f"from_words<{name}>({low:#x}ull, {high:#x}ull)"
+
+
+def constant(value: Number, dtype: DType) -> str:
+    if isinstance(value, tuple):
+        return f"paired({constant(value[0], dtype[0])}, {constant(value[1], dtype[1])})"
+    plain = isinstance(value, int) and value in (0, 1)
+    return f"convert<{c_type(dtype)}>({value:d})" if plain else _by_bits(number_as(value, dtype))
+
+
+def _no_positions(_: Position) -> str:
+    raise DeclinedError("this kernel does not know its coordinates")
+
+
+def expression(
+    problem: Problem,
+    node: Node,
+    load: Callable[[int], str],
+    total: str = "total",
+    position: Callable[[Position], str] = _no_positions,
+) -> str:
+    """A formula in C++, with no braces in it.
+
+    `load` gives an operand's stored element, `total` stands for the `Reduce`, and `position` gives an integer.
+    """
 
     def typed(argument: Node, dtype: DType) -> str:
-        text = expression(problem, argument, load, total)
+        text = expression(problem, argument, load, total, position)
         return text if problem.dtype_of(argument) == dtype else f"convert<{c_type(dtype)}>({text})"
 
     dtype = problem.dtype_of(node)
     match node:
-        case Load(index):
-            return f"convert<{c_type(dtype)}>(convert<{c_type(problem.dtype)}>({load(index)}))"
+        case Load(index, stated):
+            return f"convert<{c_type(dtype)}>(convert<{c_type(stated or problem.dtype)}>({load(index)}))"
         case Constant(value):
-            return f"convert<{c_type(dtype)}>({value})"
+            return constant(value, dtype)
+        case Parameter(word, stated):
+            words = (f"arguments.scalar[{n}]" for n in (word, word + (stated.itemsize > WORD_BYTES)))
+            return f"convert<{c_type(dtype)}>(from_words<{c_type(stated)}>({', '.join(words)}))"
+        case Position():
+            return f"convert<{c_type(dtype)}>({position(node)})"
         case Reduce():
             return total
-        case Scale(scalar, (argument,)):
-            return f"scale(convert<{c_type(dtype)}>(arguments.scalar[{scalar}]), {typed(argument, dtype)})"
-        case Apply(operator, (argument,)):
-            return f"op_{operator}({expression(problem, argument, load, total)})"
-    return reduce(lambda x, y: f"op_{node.operator}({x}, {y})", (typed(argument, dtype) for argument in node.arguments))
+        case Scale(scalar, (argument,), zero):
+            factor = f"convert<{c_type(dtype)}>(arguments.scalar[{scalar}])"
+            scaled = f"scale({factor}, {typed(argument, dtype)})"
+            return f"(equals({factor}, 0) ? {constant(zero, dtype)} : {scaled})" if zero else scaled
+    wanted = node.operator.signature([problem.dtype_of(argument) for argument in node.arguments]).arguments
+    arguments = [typed(argument, arithmetic(own)) for argument, own in zip(node.arguments, wanted, strict=True)]
+    if isinstance(node.operator, Binary):
+        return reduce(lambda x, y: f"op_{node.operator}({x}, {y})", arguments)
+    return f"op_{node.operator}({', '.join(arguments)})"
 
 
-def identity(operator: BinaryOperator, dtype: DType) -> str:
+def identity(operator: Binary | Function, dtype: DType) -> str:
     """The value that a reduction starts from."""
-    if operator.identity is not None or dtype.kind == "b":
-        return f"convert<{c_type(dtype)}>({operator.identity or int(operator is BinaryOperator.MIN)})"
-    lowest = operator is BinaryOperator.MAX
-    if dtype.kind in "iu":
-        return f"convert<{c_type(dtype)}>({(np.iinfo(dtype).min if lowest else np.iinfo(dtype).max) % 2**64}ull)"
-    infinity = f"{'-' if lowest else ''}__int_as_float(0x7f800000)"
-    return f"{c_type(dtype)}({infinity}, {infinity})" if dtype.kind == "c" else f"{c_type(dtype)}({infinity})"
+    if operator.neutral is None:
+        raise DeclinedError("its reduction has no value to start from")
+    return constant(operator.neutral, dtype)
 
 
 class Digit(NamedTuple):
@@ -138,7 +198,8 @@ class Indexing:
     """Index arithmetic with every extent and stride a constant, in 32 bits where that is enough."""
 
     def __init__(self, problem: Problem, largest_counter: int) -> None:
-        reach = max(abs(end) for access in problem.tensors for end in problem.span(access))
+        spans = [*map(problem.span, problem.tensors), *(span(problem.extents, at.steps, 1) for at in problem.positions)]
+        reach = max(abs(end) for ends in spans for end in ends)
         # Counters and the offsets of ragged tiles overshoot, so half the range is left free.
         self._suffix = "" if max(reach, largest_counter) < 2**30 else "ll"
         index, offset = ("unsigned long long", "long long") if self._suffix else ("unsigned", "int")
@@ -164,9 +225,14 @@ def load_from(problem: Problem, index: int, address: str) -> str:
     return f"load<{c_type(access.dtype)}, {int(access.is_regular)}>({address})"
 
 
-def stored_value(problem: Problem, load: Callable[[int], str], total: str = "total") -> str:
+def stored_value(
+    problem: Problem,
+    load: Callable[[int], str],
+    total: str = "total",
+    position: Callable[[Position], str] = _no_positions,
+) -> str:
     """The whole formula, in the type of the output."""
-    return f"convert<{c_type(problem.output.dtype)}>({expression(problem, problem.formula, load, total)})"
+    return f"convert<{c_type(problem.output.dtype)}>({expression(problem, problem.formula, load, total, position)})"
 
 
 def lines(statements: Iterable[str], indent: int = 1) -> str:
