@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from tensorops.engines.kernels import source
 from tensorops.engines.kernels.source import Digit, Entry, Indexing, Program, c_type, counter_size, lines
 from tensorops.problem import formula as tree
-from tensorops.problem.formula import Reduce
+from tensorops.problem.formula import Position, Reduce
 from tensorops.problem.problem import Access, Problem
 from tensorops.problem.sizes import ceil_div
 
@@ -77,7 +77,7 @@ class Arrangement:
         return merged
 
     def unroll(self, loads: int) -> int:
-        return max(1, _LOADS_IN_FLIGHT // loads)
+        return max(1, _LOADS_IN_FLIGHT // max(1, loads))
 
 
 def generate(problem: Problem, arrangement: Arrangement) -> Program:
@@ -155,8 +155,15 @@ extern "C" __global__ void __launch_bounds__({THREADS}) elementwise(const Argume
     def _offset(self, index: int, point: Point) -> int:
         return sum(map(math.prod, zip(point, self.problem.tensors[index].strides, strict=True)))
 
-    def _elements(self, names: dict[tuple[int, int], str], point: Point) -> list[str | None]:
-        return [names.get((index, self._offset(index, point))) for index in range(len(self.problem.inputs))]
+    def _elements(self, names: dict[tuple[int, int], str], point: Point) -> list[object]:
+        """What fills a template at one point of the box: each input's element, and then each position's shift."""
+        shifts = [sum(map(math.prod, zip(point, node.steps, strict=True))) for node in self.problem.positions]
+        return [*(names.get((index, self._offset(index, point))) for index in range(len(self.problem.inputs))), *shifts]
+
+    def _position(self, node: Position) -> str:
+        kept = self.indexing.offset("element", self.arrangement.kept, node.steps)
+        inner = self.indexing.offset("position", self.arrangement.reduced, node.steps)
+        return f"{kept} + {inner} + {{{len(self.problem.inputs) + self.problem.positions.index(node)}}}"
 
     def _finish(self, total: str) -> str:
         """Everything outside the reduction. All loads come before any store, as the last input may be the output."""
@@ -167,7 +174,7 @@ extern "C" __global__ void __launch_bounds__({THREADS}) elementwise(const Argume
         for index in tree.loaded(problem.formula):
             if index not in inside:
                 statements += [self._base(index), *self._loads(index, problem.kept_modes, names)]
-        template = source.stored_value(problem, lambda index: f"{{{index}}}", "total[{number}]")
+        template = source.stored_value(problem, lambda index: f"{{{index}}}", "total[{number}]", self._position)
         values = {
             self._offset(result, point): template.format(*self._elements(names, point), number=number)
             for number, point in enumerate(self.outputs)
@@ -188,7 +195,9 @@ extern "C" __global__ void __launch_bounds__({THREADS}) elementwise(const Argume
         problem, names = self.problem, dict[tuple[int, int], str]()
         bases = [self._base(index, reduced=True) for index in tree.loaded(reduce)]
         loads = [s for index in tree.loaded(reduce) for s in self._loads(index, range(len(problem.extents)), names)]
-        template = source.expression(problem, reduce.arguments[0], lambda index: f"{{{index}}}")
+        template = source.expression(
+            problem, reduce.arguments[0], lambda index: f"{{{index}}}", position=self._position
+        )
         terms = []
         for inner in self.arrangement.points(problem.reduced_modes):
             for number, outer in enumerate(self.outputs):
