@@ -89,14 +89,15 @@ class Schedule:
             modes.sort(key=lambda mode: not all(mode in tensor.modes for tensor in tensors))  # Batch modes first.
             uses.update(modes)
             intermediate = self._intermediate(modes, dtype, tensors)
-            self._add(tensors, intermediate, Product(factors).node, dtype)
+            self._add(tensors, intermediate, product._replace(factors=factors, addend=None).node, dtype)
             pool.append((intermediate, Factor(0)))
             for tensor in tensors:
                 if isinstance(tensor.place, Buffer):
                     self._arena.release(tensor.place.offset)
         if product.addend is None:
-            return tensors, Product(factors).node
-        return [*tensors, inputs[-1]], Product(factors, addend=product.addend._replace(operand=len(factors))).node
+            return tensors, product._replace(factors=factors).node
+        addend = product.addend._replace(operand=len(factors))
+        return [*tensors, inputs[-1]], product._replace(factors=factors, addend=addend).node
 
     def _intermediate(self, modes: Sequence[int], dtype: DType, sources: Sequence[_Tensor] = ()) -> _Tensor:
         extents = _extents(sources) if sources else dict(enumerate(self._equation.extents))

@@ -26,13 +26,21 @@ class Contraction(Operation):
     """D = alpha * (sum over the dropped modes of the product of the operands) + beta * C.
 
     `conj` lists the positions of operands to conjugate. `optimize` orders three or more operands:
-    a path finder's name, a linear path, or an opt_einsum optimizer.
+    a path finder's name, a linear path, or an opt_einsum optimizer. `semiring` replaces the sum and the product:
+    a name, or (add, multiply, identity).
     """
 
     _scalar_names = ("alpha", "beta")
 
     def __init__(
-        self, expr: Any, /, *operands: Any, conj: int | Iterable[int] = (), optimize: Any = "auto", **options: Any
+        self,
+        expr: Any,
+        /,
+        *operands: Any,
+        conj: int | Iterable[int] = (),
+        optimize: Any = "auto",
+        semiring: Any = None,
+        **options: Any,
     ) -> None:
         with drafting(expr, operands) as draft:
             factors = [Factor(position) for position in range(len(draft.operands))]
@@ -40,6 +48,7 @@ class Contraction(Operation):
             for position in conjugated:
                 factors[position] = Factor(position, UnaryOperator.CONJ)
             draft.optimize(optimize)
+            draft.semiring(semiring)
             super().__init__(draft.state(Product(tuple(factors)).node, **options))
 
     def execute(
