@@ -2,6 +2,7 @@
 
 import operator
 import os
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -11,9 +12,11 @@ import pytest
 
 import tensorops as to
 from tensorops.network.schedule import Schedule
+from tensorops.problem.operators import Binary
 from tensorops.problem.options import Options
+from tensorops.problem.tracing import UFUNCS, applied
 from tests.support import cases
-from tests.support.oracle import ALL_TYPES, INEXACT
+from tests.support.oracle import ALL_TYPES, BINARY, INEXACT
 
 pytest.importorskip("cuda.bindings.nvrtc")
 pytest.importorskip("nvmath.bindings.cutensor")
@@ -21,8 +24,9 @@ pytest.importorskip("nvmath.bindings.cutensor")
 from tensorops.engines.candidate import DeclinedError
 from tensorops.engines.cutensor.lowering import Kind, lower
 from tensorops.engines.gemm.matrices import gemm_layouts
-from tensorops.engines.kernels import compiler, direct, direct_search, tiled, tiled_search
+from tensorops.engines.kernels import blocked, compiler, direct, direct_search, tiled, tiled_search
 from tensorops.engines.kernels.compiler import compile_source
+from tensorops.engines.kernels.totals import with_kernel_totals
 from tensorops.problem.pairing import pairing_of
 from tensorops.runtime.device import Chip
 
@@ -46,7 +50,7 @@ def problem_of(operation):
 
 
 def source_of(operation):
-    problem = problem_of(operation)
+    problem = with_kernel_totals(problem_of(operation))
     return direct.generate(problem, direct_search.search(problem, HOPPER, 2**30)[0][1]).source
 
 
@@ -58,7 +62,7 @@ def assert_compiles(operation, architecture=90):
 @pytest.mark.parametrize("name", to.UnaryOperator)
 def test_every_unary_operator_compiles_wherever_it_is_defined(name, dtype):
     spec = to.TensorSpec((5, 7), dtype)
-    if ("c" not in name.kinds and dtype == "complex64") or (name, dtype) == ("neg", "bool"):
+    if ("c" not in name.kinds and dtype == "complex64") or (name in ("neg", "sign") and dtype == "bool"):
         with pytest.raises(TypeError, match="not defined"):
             to.Permutation("ij->ji", spec, op_a=name)
     else:
@@ -67,11 +71,53 @@ def test_every_unary_operator_compiles_wherever_it_is_defined(name, dtype):
 
 @pytest.mark.parametrize("dtype", ALL_TYPES, ids=str)
 def test_reductions_and_casts_compile(dtype):
-    for name in to.BinaryOperator:
+    for name in BINARY:
         assert_compiles(to.Reduction("ijk->j", to.TensorSpec((2**20, 3, 2**14), dtype), op=name))
     rng = np.random.default_rng(0)
     odd = cases.view(rng, (4, 500), dtype, "misaligned"), cases.view(rng, (500, 3), "int8", "reversed")
     assert_compiles(to.Contraction("ij,jk", *odd), architecture=75)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint64", "bfloat16", "float64", "complex64"])
+def test_every_traced_operator_compiles_wherever_it_is_defined(dtype):
+    def all_of_them(x, y):
+        results = []
+        for row in {*UFUNCS.values(), *to.BinaryOperator}:
+            arguments = (x, y) if isinstance(row, Binary) else (x,)
+            with suppress(TypeError):
+                row.checked_signature([np.dtype(dtype)] * len(arguments))
+                results.append(applied(row, *arguments))
+        assert len(results) > 40
+        return sum(results)
+
+    assert_compiles(to.Map("i,i", all_of_them, *[to.TensorSpec(3, dtype)] * 2), architecture=75)
+
+
+@pytest.mark.parametrize("name", [*to.Reducer, "logaddexp", np.hypot], ids=str)
+def test_the_further_reductions_compile(name):
+    spec, index = to.TensorSpec((2**20, 3, 2**14), "float16"), to.Coordinate(2**14)
+    assert_compiles(to.Map("ijk,k->j", lambda x, k, s: x * s + k, spec, index, 0.5, reduce=name))
+
+
+@pytest.mark.parametrize(
+    ("semiring", "dtype"), [("max_plus", "float32"), ("log", "float16"), ("boolean", "int8"), ("saturating", "int64")]
+)
+def test_the_blocked_kernel_compiles_and_no_engine_for_plain_sums_takes_a_semiring(semiring, dtype):
+    spec = to.TensorSpec((1001, 1001), dtype)
+    problem = with_kernel_totals(problem_of(to.Contraction("ik,kj", spec, spec, semiring=semiring)))
+    blocking = min(blocked.blockings(problem), key=lambda blocking: blocking.seconds(HOPPER))
+    assert compile_source(blocked.generate(blocking).source, 90).startswith(b"\x7fELF")
+    assert blocking.seconds(HOPPER) < direct_search.search(problem, HOPPER, 2**30)[0][0]
+    assert pairing_of(problem) is None or problem.dtype == bool
+    with pytest.raises(DeclinedError):
+        lower(problem, Options())
+
+
+def test_a_function_reaches_the_source_as_numbers_only():
+    def evil(evil_argument):
+        return evil_argument + 1.5
+
+    assert "evil" not in source_of(to.Map(evil, SQUARE, ["evil", 0], ["evil", 0]))
 
 
 def skinny(dtype):
@@ -164,8 +210,12 @@ SQUARE, HALF = np.ones((8, 8)), np.ones((8, 8), "float16")
         (lambda: to.Reduction("ij->i", HALF), "partial results of a reduction in float16"),
         (lambda: to.Permutation("ij", SQUARE, op_a="sigmoid"), "rounds small results to zero"),
         (lambda: to.Permutation("ij", SQUARE + 0j, op_a="exp"), "no complex exp"),
+        (lambda: to.ElementwiseBinary("ij,ij", SQUARE, SQUARE, op_ac="sub"), "it has no sub"),
+        (lambda: to.Reduction("ij->i", SQUARE, op="logaddexp"), "it has no logaddexp"),
+        (lambda: to.Permutation("ij", SQUARE, op_a=lambda x: x + 1), "it has no traced functions"),
+        (lambda: to.Contraction("ij,jk", SQUARE, SQUARE, semiring="max_times"), "it has no semirings"),
     ],
-    ids=range(11),
+    ids=range(15),
 )
 def test_what_cutensor_takes_and_declines(make, outcome):
     if isinstance(outcome, Kind):

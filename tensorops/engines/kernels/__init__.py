@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from tensorops.engines.candidate import Candidate, DeclinedError, Request
 from tensorops.engines.chain import Buffer, Chain, Link
-from tensorops.engines.kernels import compiler, direct, direct_search, tiled, tiled_search
+from tensorops.engines.kernels import blocked, compiler, direct, direct_search, tiled, tiled_search
 from tensorops.engines.kernels.source import Program, c_type
 from tensorops.engines.kernels.totals import with_kernel_totals
 from tensorops.problem import dtypes
@@ -43,6 +43,7 @@ def candidates(problem: Problem, request: Request) -> list[Candidate]:
     floor = problem.traffic / request.device.rates.bytes_per_second + request.device.rates.launch_seconds
     if not offered or offered[0].seconds > NEAR_THE_FLOOR * floor:
         offered += _tiled(problem, request)
+    offered += _blocked(problem, request)
     best = min((candidate.seconds for candidate in offered), default=0)
     return [candidate for candidate in offered if candidate.seconds <= HOPELESS * best]
 
@@ -84,6 +85,13 @@ def _tiled(problem: Problem, request: Request) -> Iterator[Candidate]:
     for estimate in varied(found, lambda estimate: estimate.layout.tiling.block):
         build = partial(_build_tiled, problem, request, estimate)
         yield Candidate(Engine.KERNELS, estimate.layout.tiling.name, estimate.seconds, build, compiles=True)
+
+
+def _blocked(problem: Problem, request: Request) -> Iterator[Candidate]:
+    for blocking in blocked.blockings(problem):
+        if request.wanted in (None, blocking.name):
+            build = partial(_load, problem, request, partial(blocked.generate, blocking))
+            yield Candidate(Engine.KERNELS, blocking.name, blocking.seconds(request.chip), build, compiles=True)
 
 
 def varied(found: Iterable[Found], kind: Callable[[Found], Hashable]) -> list[Found]:
