@@ -1,5 +1,6 @@
 """Write the einsum you mean; get the fastest correct way to run it on this hardware."""
 
+from tensorops import compare, fill, indexing, linalg
 from tensorops.operations.cache import clear_cache
 from tensorops.operations.classes import (
     Contraction,
@@ -51,6 +52,7 @@ __all__ = [
     "Workspace",
     "__version__",
     "clear_cache",
+    "compare",
     "contract",
     "contract_async",
     "defaults",
@@ -58,6 +60,9 @@ __all__ = [
     "einsum_async",
     "elementwise_binary",
     "elementwise_trinary",
+    "fill",
+    "indexing",
+    "linalg",
     "map",
     "permute",
     "reduce",

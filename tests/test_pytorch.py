@@ -70,3 +70,19 @@ def test_a_bound_call_keeps_its_memory_and_tells_autograd_of_each_write(device):
     assert step().item() == 5_000_000
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_maps_fills_and_comparisons_take_tensors(device):
+    a = to.fill.gaussian(torch.empty(4, 5, dtype=torch.complex64, device=device), seed=0)
+    torch.testing.assert_close(to.map("ij->ji", lambda x, s: x.imag * s, a.conj(), 2), -2 * a.imag.T)
+    answer = to.compare.bit_equal(a.conj(), a.conj().resolve_conj())
+    assert (type(answer), str(answer.device), answer.item()) == (torch.Tensor, device, True)
+
+
+def test_indexing_and_decompositions_give_tensors(device):
+    a, index = torch.randn(5, 4, dtype=torch.complex128, device=device), torch.tensor([3, 3, 0], device=device)
+    torch.testing.assert_close(to.indexing.gather("ij,n->jn", a.conj(), index), a.conj()[index].T)
+    counts = to.indexing.scatter(",n->i", 1, index, out=torch.zeros(4, dtype=torch.bfloat16, device=device))
+    assert counts.tolist() == [1, 0, 0, 2]
+    u, s, v = to.linalg.svd("ij->ix,xj", a.conj())
+    torch.testing.assert_close(u * s @ v, a.conj())

@@ -321,3 +321,25 @@ def test_where_the_workspace_is_not_free_a_leaner_plan_runs(cp, caplog):
         np.testing.assert_allclose(operation.execute(placed, placed).get(), a.T @ a)
         assert operation.explain().workspace_bytes == 0
     assert "less workspace" in caplog.text
+
+
+def test_indexing_runs_on_its_stream_after_the_current_one(cp):
+    producer, consumer = cp.cuda.Stream(non_blocking=True), cp.cuda.Stream(non_blocking=True)
+    source, a, index = cp.asarray(A), cp.zeros(A.shape), cp.asarray([7, 0])
+    to.indexing.gather("ij,n->nj", a, index)  # Loading a kernel would wait for the held stream.
+    cp.cuda.Device().synchronize()
+    results = []
+
+    def gather():
+        with producer:
+            results.append(to.indexing.gather("ij,n->nj", a, index, stream=consumer))
+
+    worker = threading.Thread(target=gather)
+    with held(cp, producer):
+        copy_on(producer, source, a)
+        worker.start()
+        worker.join(0.05)
+        assert not results
+    worker.join()
+    consumer.synchronize()
+    np.testing.assert_array_equal(results[0].get(), A[[7, 0]])

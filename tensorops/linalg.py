@@ -1,0 +1,210 @@
+"""Decompositions of a tensor that is seen as a batch of matrices, on LAPACK or cuSOLVER."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from numbers import Integral, Real
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from tensorops.operations.workbench import Borrowed, Workbench, borrow, borrow_out, workbench
+from tensorops.problem import dtypes
+from tensorops.problem.choices import Choice
+from tensorops.problem.dtypes import FLOAT64, DType
+from tensorops.problem.errors import DecompositionError, InvalidTypeError, InvalidValueError, concerning
+from tensorops.problem.notation import Term, split_explicit
+from tensorops.runtime.device import import_gpu_module
+
+__all__ = ["eigh", "inv", "qr", "svd"]
+
+
+class _Part(Choice):
+    LOWER = "lower"
+    UPPER = "upper"
+
+
+def svd(
+    *arguments: Any, max_extent: int | None = None, cutoff: float | None = None, out: Any = None, stream: Any = None
+) -> tuple[Any, ...]:
+    """`u, s, v = svd("ijk->ikx,xj", a)`, so that a is the sum over x of u * s * v. s descends.
+
+    At most `max_extent` singular values are kept, and only those above `cutoff` times the largest, but at least one.
+    """
+    with _matrices(arguments, _two_factors, 2, out, 3, stream) as matrices:
+        _check_truncation(max_extent, cutoff)
+        xp, (batch, rows, columns, new), (u_term, v_term) = matrices.xp, matrices.modes, matrices.outputs
+        finite = xp.isfinite(matrices.stack).all(axis=(-2, -1))
+        if not finite.all():
+            matrices.fail(int(finite.argmin()), "holds a NaN or an infinity")
+        u, s, v = matrices.apply(lambda stack: xp.linalg.svd(stack, full_matrices=False), "did not converge")
+        kept = s.shape[-1]
+        if cutoff is not None and s.size:
+            kept = max(1, int((s > float(cutoff) * s[..., :1]).sum(axis=-1).max()))
+        kept = kept if max_extent is None else min(kept, int(max_extent))
+        return matrices.deliver(
+            kept,
+            u=(u[..., :kept], rows + new, u_term),
+            s=(s[..., :kept], new, batch + new),
+            v=(v[..., :kept, :], new + columns, v_term),
+        )
+
+
+def qr(*arguments: Any, out: Any = None, stream: Any = None) -> tuple[Any, ...]:
+    """`q, r = qr("ijk->ikx,xj", a)`, so that a is the sum over x of q * r. q is an isometry, and r upper triangular."""
+    with _matrices(arguments, _two_factors, 2, out, 2, stream) as matrices:
+        (_, rows, columns, new), (q_term, r_term) = matrices.modes, matrices.outputs
+        q, r = matrices.apply(matrices.xp.linalg.qr, "has no QR decomposition")
+        return matrices.deliver(q.shape[-1], q=(q, rows + new, q_term), r=(r, new + columns, r_term))
+
+
+def eigh(*arguments: Any, part: str = "lower", out: Any = None, stream: Any = None) -> tuple[Any, ...]:
+    """`w, v = eigh("ij->x,ix", a)`: ascending eigenvalues, and their vectors. Only one triangular `part` is read."""
+    with _matrices(arguments, _eigenpairs, 2, out, 2, stream) as matrices:
+        triangle = "L" if _Part.parse(part, "part") is _Part.LOWER else "U"
+        matrices.check_square()
+        (_, rows, _, new), (w_term, v_term) = matrices.modes, matrices.outputs
+        w, v = matrices.apply(lambda stack: matrices.xp.linalg.eigh(stack, triangle), "did not converge")
+        return matrices.deliver(w.shape[-1], w=(w, new, w_term), v=(v, rows + new, v_term))
+
+
+def inv(*arguments: Any, out: Any = None, stream: Any = None) -> Any:
+    """`inv("bij->bji", a)`: rows and columns trade places, and batch modes stay in theirs."""
+    with _matrices(arguments, _inverse, 1, None if out is None else (out,), 1, stream) as matrices:
+        matrices.check_square()
+        with import_gpu_module("cupyx").errstate(linalg="raise") if matrices.xp is not np else nullcontext():
+            inverse = matrices.apply(matrices.xp.linalg.inv, "is singular")
+        (_, rows, columns, _), (term,) = matrices.modes, matrices.outputs
+        return matrices.deliver(0, result=(inverse, columns + rows, term))[0]
+
+
+def _check_truncation(max_extent: Any, cutoff: Any) -> None:
+    if max_extent is not None and (
+        isinstance(max_extent, bool) or not isinstance(max_extent, Integral) or int(max_extent) < 1
+    ):
+        raise InvalidValueError(f"max_extent={max_extent!r} is not an integer, 1 or more")
+    if cutoff is not None and not (isinstance(cutoff, Real) and 0 <= float(cutoff) <= 1):
+        raise InvalidValueError(f"cutoff={cutoff!r} is not a fraction of the largest singular value, from 0 to 1")
+
+
+class _Modes(NamedTuple):
+    batch: Term
+    rows: Term
+    columns: Term
+    new: Term = ()
+
+
+def _split(term: Term, outputs: Sequence[Term]) -> _Modes:
+    """The rows are in the first result alone, the columns are not in it, and a batch is in both."""
+    first, second = outputs
+    new = tuple(label for label in dict.fromkeys(first + second) if label not in term)
+    if len(new) != 1 or new[0] not in first or new[0] not in second:
+        raise InvalidValueError(f"the two results must share one new label, but the new ones are {list(new)}")
+    batch = tuple(label for label in term if label in first and label in second)
+    rows = tuple(label for label in term if label in first and label not in second)
+    return _Modes(batch, rows, tuple(label for label in term if label not in first), new)
+
+
+def _two_factors(term: Term, outputs: Sequence[Term]) -> _Modes:
+    modes = _split(term, outputs)
+    for label in modes.columns:
+        if label not in outputs[1]:
+            raise InvalidValueError(f"mode {label!r} is in neither result")
+    return modes
+
+
+def _eigenpairs(term: Term, outputs: Sequence[Term]) -> _Modes:
+    modes = _split(term, outputs[::-1])
+    for label in modes.columns:
+        if label in outputs[0]:
+            raise InvalidValueError(f"mode {label!r} of the eigenvalues is not in the vectors; write 'bij->bx,bix'")
+    return modes
+
+
+def _inverse(term: Term, outputs: Sequence[Term]) -> _Modes:
+    (output,) = outputs
+    batch = tuple(label for label, other in zip(term, output, strict=False) if label == other)
+    before, after = (tuple(label for label in labels if label not in batch) for labels in (term, output))
+    for count in range(1, len(before)):
+        if after == before[count:] + before[:count]:
+            return _Modes(batch, before[:count], before[count:])
+    raise InvalidValueError(
+        "in the result, the rows and the columns must trade places while batch modes stay in theirs, as in 'bij->bji'"
+    )
+
+
+@contextmanager
+def _matrices(
+    arguments: tuple[Any, ...],
+    sort_modes: Callable[[Term, Sequence[Term]], _Modes],
+    term_count: int,
+    out: Any,
+    result_count: int,
+    stream: Any,
+) -> Iterator["_Matrices"]:
+    call = split_explicit(arguments, operand_count=1, result_count=term_count)
+    with concerning(call.text):
+        data = borrow(call.operands[0], 0)
+        (term,), outputs, extents = call.labelled([data.shape])
+        modes = sort_modes(term, outputs)
+        if out is not None and not (isinstance(out, tuple | list) and len(out) == result_count):
+            raise InvalidTypeError(f"out must be a tuple of {result_count} arrays")
+        outs = [borrow_out(one, f"out[{n}]" if result_count > 1 else "out") for n, one in enumerate(out or ())]
+        with workbench([data], [], outs, stream) as bench:
+            yield _Matrices(bench, data, term, outputs, extents, modes)
+
+
+class _Matrices:
+    def __init__(
+        self,
+        bench: Workbench,
+        data: Borrowed,
+        term: Term,
+        outputs: Sequence[Term],
+        extents: Mapping[Hashable, int],
+        modes: _Modes,
+    ) -> None:
+        self._bench, self._extents, self.xp, self.outputs, self.modes = bench, extents, bench.xp, outputs, modes
+        self._dtype: DType = data.dtype if dtypes.is_inexact(data.dtype) else FLOAT64
+        if (working := dtypes.arithmetic(self._dtype)) not in dtypes.BLAS_TYPES:
+            raise InvalidTypeError(f"there are no decompositions in {working}")
+        ordered = bench.read(data, working).transpose([term.index(label) for group in modes[:3] for label in group])
+        count, *sides = (math.prod(extents[label] for label in group) for group in modes[:3])
+        # For a single matrix, cuSOLVER has faster methods than its batched ones.
+        self.stack = ordered.reshape(tuple(sides) if count == 1 else (count, *sides))
+
+    def check_square(self) -> None:
+        rows, columns = self.stack.shape[-2:]
+        if rows != columns:
+            raise InvalidValueError(
+                f"the matrix must be square, but its rows {list(self.modes.rows)} number {rows} "
+                f"and its columns {list(self.modes.columns)} {columns}"
+            )
+
+    def apply(self, function: Callable[[Any], Any], complaint: str) -> Any:
+        """The libraries do not say which matrix failed, so that is found by halving."""
+        with suppress(np.linalg.LinAlgError):
+            return function(self.stack)
+        low, high = 0, math.prod(self.stack.shape[:-2])
+        while (middle := (low + high) // 2) > low:
+            try:
+                function(self.stack[low:middle])
+                low = middle
+            except np.linalg.LinAlgError:
+                high = middle
+        self.fail(low, complaint)
+
+    def fail(self, number: int, complaint: str) -> NoReturn:
+        batch = self.modes.batch
+        at = tuple(map(int, np.unravel_index(number, [self._extents[label] for label in batch]))) if batch else ()
+        raise DecompositionError(f"the matrix {f'at batch element {at} ' if batch else ''}{complaint}")
+
+    def deliver(self, new_extent: int, **results: tuple[Any, Term, Term]) -> tuple[Any, ...]:
+        """Each result is given with the modes that follow its batch axis, and the modes that it should have."""
+        unfolded = {}
+        for name, (array, own, wanted) in results.items():
+            labels = self.modes.batch + own
+            tensor = array.reshape(tuple(self._extents.get(label, new_extent) for label in labels))
+            dtype = self._dtype if array.dtype.kind == "c" else dtypes.real_part(self._dtype)
+            unfolded[name] = (tensor.transpose([labels.index(label) for label in wanted]), dtype)
+        return self._bench.deliver(unfolded)

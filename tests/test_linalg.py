@@ -1,0 +1,149 @@
+"""Decompositions, checked by the identities that define them."""
+
+import numpy as np
+import pytest
+
+import tensorops as to
+from tests.support import cases
+from tests.support.oracle import BFLOAT16
+
+EXTENTS = {"b": 3, "c": 2, "i": 4, "j": 5, "k": 6, "l": 40}
+
+
+def operand(term, dtype, kind="transposed"):
+    return cases.view(np.random.default_rng(0), [EXTENTS[label] for label in term], dtype, kind)
+
+
+def assert_near(actual, expected, dtype):
+    """Decompositions are backward stable: a modest multiple of eps, relative to the largest element."""
+    bound = 200 * np.finfo(dtype).eps * np.abs(expected).max()
+    np.testing.assert_allclose(actual, np.broadcast_to(expected, actual.shape), rtol=0, atol=bound)
+
+
+def assert_isometry(tensor, term, batch, dtype):
+    gram = np.einsum(f"{term},{term.replace('x', 'y')}->{batch}xy", tensor.conj(), tensor)
+    assert_near(gram, np.eye(gram.shape[-1]), dtype)
+
+
+FACTORISATIONS = [
+    ("ijk", "ikx", "xj", "", "float64", "reversed"),
+    ("ijk", "xi", "kjx", "", "complex64", "misaligned"),
+    ("ibjc", "cxib", "bjcx", "bc", "complex128", "transposed"),
+    ("bli", "blx", "bxi", "b", "float32", "sliced"),
+]
+
+
+@pytest.mark.parametrize(("term", "left", "right", "batch", "dtype", "kind"), FACTORISATIONS)
+def test_svd_and_qr(backend, term, left, right, batch, dtype, kind):
+    a, expr = operand(term, dtype, kind), f"{term}->{left},{right}"
+    u, s, v = map(backend.get, to.linalg.svd(expr, backend.put(a)))
+    assert (u.dtype, s.dtype, v.dtype) == (dtype, a.real.dtype, dtype)
+    assert (np.diff(s) <= 0).all()
+    assert_near(np.einsum(f"{left},{batch}x,{right}->{term}", u, s, v), a, dtype)
+    q, r = map(backend.get, to.linalg.qr(expr, backend.put(a)))
+    assert_near(np.einsum(f"{left},{right}->{term}", q, r), a, dtype)
+    for tensor, own in (u, left), (v, right), (q, left):
+        assert_isometry(tensor, own, batch, dtype)
+
+
+def test_r_is_upper_triangular(backend):
+    r = backend.get(to.linalg.qr("...ij->...ix,...xj", backend.put(operand("bij", float)))[1])
+    np.testing.assert_array_equal(r, np.triu(r))
+
+
+def test_truncation(backend):
+    a = backend.put(np.stack([np.diag([1, 8, 0.01, 4]), np.diag([100, 0, 0.5, 0])]))
+    for keywords, kept in [
+        ({"max_extent": 2}, 2),
+        ({"max_extent": 9}, 4),
+        ({"cutoff": 0.1}, 3),
+        ({"cutoff": 0.1, "max_extent": 1}, 1),
+        ({"cutoff": 1}, 1),
+    ]:
+        u, s, v = map(backend.get, to.linalg.svd("bij->bix,bxj", a, **keywords))
+        assert (u.shape, v.shape) == ((2, 4, kept), (2, kept, 4))
+        assert_near(s, np.array([[8, 4, 1, 0.01], [100, 0.5, 0, 0]])[:, :kept], float)
+    assert to.linalg.svd("ij->ix,xj", a[1], cutoff=0.01)[1].shape == (1,)
+
+
+@pytest.mark.parametrize("batch", [(), (3,)], ids=["one", "batch"])
+@pytest.mark.parametrize("part", ["lower", "UPPER"])
+def test_eigh_reads_one_triangle(backend, part, batch):
+    a = cases.values(np.random.default_rng(0), (*batch, 6, 6), "complex128")
+    a += a.conj().swapaxes(-1, -2)
+    given = np.tril(a) + np.triu(a, 1) * 9 if part == "lower" else np.triu(a) + np.tril(a, -1) * 9
+    w, v = to.linalg.eigh("...ijk->...x,...xij", backend.put(given.reshape(*batch, 2, 3, 6)), part=part)
+    w, v = backend.get(w), backend.get(v).reshape(*batch, 6, 6)
+    assert_near(w, np.linalg.eigvalsh(a), float)
+    assert_near(np.einsum("...xi,...x,...xj->...ij", v, w, v.conj()), a, float)
+
+
+def test_inv(backend):
+    a = cases.values(np.random.default_rng(0), (3, 6, 6), "float64") + 5 * np.eye(6)
+    expected = np.linalg.inv(a)
+    assert_near(backend.get(to.linalg.inv("ij->ji", backend.put(a[0]))), expected[0], float)
+    out = backend.put(np.empty((6, 3, 6), "float32"))
+    assert to.linalg.inv("ibj->jbi", backend.put(a.swapaxes(0, 1)), out=out) is out
+    assert_near(backend.get(out), expected.swapaxes(0, 1), "float32")
+    result = to.linalg.inv("bijk->bkij", backend.put(a.reshape(3, 2, 3, 6)))
+    assert_near(backend.get(result), expected.reshape(3, 6, 2, 3), float)
+
+
+def test_a_bad_matrix_is_named(backend):
+    a = np.tile(np.eye(2), (3, 4, 1, 1))
+    a[1, 2] = a[2, 3] = [[1, 2], [2, 4]]
+    with pytest.raises(np.linalg.LinAlgError, match=r"'bcij->bcji': the matrix at batch element \(1, 2\) is singular"):
+        to.linalg.inv("bcij->bcji", backend.put(a))
+    with pytest.raises(to.TensorOpsError, match="the matrix is singular"):
+        to.linalg.inv("ij->ji", backend.put(a[1, 2]))
+    a[2, 0, 1, 1] = np.inf
+    with pytest.raises(np.linalg.LinAlgError, match=r"batch element \(2, 0\) holds a NaN or an infinity"):
+        to.linalg.svd("bcij->bcix,bcxj", backend.put(a))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "result"), [("int8", "float64"), ("float16", "float16"), (BFLOAT16, BFLOAT16)], ids=str
+)
+def test_integers_and_half_types(backend, dtype, result):
+    inverse = backend.get(to.linalg.inv("ij->ji", backend.put(np.array([[2, 1], [0, 4]]).astype(dtype))))
+    assert (inverse.dtype, inverse.tolist()) == (result, [[0.5, -0.125], [0, 0.25]])
+
+
+def test_empty_tensors_and_the_interleaved_form(backend):
+    def shapes(results):
+        return [result.shape for result in results]
+
+    assert shapes(to.linalg.svd("ij->ix,xj", backend.put(np.ones((0, 3))), cutoff=0.1)) == [(0, 0), (0,), (0, 3)]
+    assert shapes(to.linalg.qr(backend.put(np.ones((0, 3, 2))), [0, 1, 2], [0, 1, 9], [0, 9, 2])) == [
+        (0, 3, 2),
+        (0, 2, 2),
+    ]
+
+
+def test_a_wrong_out_leaves_the_others_untouched():
+    q = np.zeros((2, 2))
+    with pytest.raises(ValueError, match=r"out\[1\] has shape \(3,\), but r has shape \(2, 2\)"):
+        to.linalg.qr("ij->ix,xj", np.eye(2), out=(q, np.zeros(3)))
+    assert not q.any()
+
+
+@pytest.mark.parametrize(
+    ("function", "expr", "keywords", "message"),
+    [
+        (to.linalg.svd, "ijk->ikx", {}, "must name 2 result"),
+        (to.linalg.svd, "ijk->ikx,yj", {}, "share one new label"),
+        (to.linalg.svd, "ijk->ix,xj", {}, "'k' is in neither result"),
+        (to.linalg.svd, "ijk->ikx,xj", {"max_extent": 0}, "max_extent=0"),
+        (to.linalg.svd, "ijk->ikx,xj", {"cutoff": 2}, "cutoff=2"),
+        (to.linalg.qr, "ij->ix,xj", {}, "3 axes, but 2 label"),
+        (to.linalg.eigh, "ijk->x,ix", {}, r"rows \['i'\] number 4 and its columns \['j', 'k'\] 30"),
+        (to.linalg.eigh, "ijk->jx,ix", {}, "'j' of the eigenvalues is not in the vectors"),
+        (to.linalg.eigh, "ijk->x,ix", {"part": "left"}, "'lower', 'upper'"),
+        (to.linalg.inv, "ijk->ijk", {}, "must trade places"),
+    ],
+    ids=range(10),
+)
+def test_errors(function, expr, keywords, message):
+    with pytest.raises(ValueError, match=f"^'{expr}': .*{message}") as raised:
+        function(expr, operand("ijk", float), **keywords)
+    assert isinstance(raised.value, to.TensorOpsError)
