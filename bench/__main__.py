@@ -8,10 +8,10 @@ import tempfile
 from pathlib import Path
 
 import tensorops as to
-from bench import compare, memory, overhead, planning, suites
+from bench import catalogue, compare, memory, overhead, planning, suites
 from tensorops.problem.sizes import parse_size
 
-ALL_SUITES = [*suites.NAMES, "overhead", "memory", "planning"]
+ALL_SUITES = [*suites.NAMES, "overhead", "memory", "planning", "catalogue"]
 
 
 def names(text: str) -> list[str]:
@@ -67,11 +67,14 @@ def main(argv: list[str] | None = None) -> int:
             figures["memory"] = memory.run(arguments.device, arguments.cycles)
         if "planning" in arguments.suites:
             figures["planning"] = planning.run(arguments.device)
+        if "catalogue" in arguments.suites:
+            figures["catalogue"] = catalogue.run(arguments)
         if set(arguments.suites) & set(suites.NAMES):
             figures |= compare.run(arguments)
     if arguments.json:
         arguments.json.write_text(json.dumps(figures, indent=1))
-    return int(any(case["wrong"] for table in figures.get("tables", []) for case in table["cases"]))
+    cases = [case for table in figures.get("tables", []) for case in table["cases"]] + figures.get("catalogue", [])
+    return int(any(case["wrong"] for case in cases))
 
 
 if __name__ == "__main__":

@@ -45,6 +45,13 @@ def test_the_benchmark_command_checks_and_reports(tmp_path, capsys):
     assert "speed over best peer" in capsys.readouterr().out
 
 
+def test_the_catalogue_benchmark_checks_its_results(capsys, monkeypatch):
+    monkeypatch.setattr("bench.cpu.seconds", lambda call: 1.0)
+    assert bench(["catalogue", "--device", "cpu", "--shrink", "10kB", "--autotune", "none"]) == 0
+    printed = capsys.readouterr().out
+    assert (printed.count("x the floor"), printed.count("T pairs/s")) == (28, 3)
+
+
 def test_the_benchmark_command_stops_at_its_time_limit(capsys):
     assert bench(["tccg", "--device", "cpu", "--time-limit", "0"]) == 0
     assert "after 0 of 48 cases" in capsys.readouterr().out
