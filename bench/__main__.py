@@ -9,10 +9,10 @@ import tempfile
 from pathlib import Path
 
 import tensorops as to
-from bench import compare, memory, overhead, paths, planning, suites
+from bench import catalogue, compare, memory, overhead, paths, planning, suites
 from tensorops.problem.sizes import parse_size
 
-ALL_SUITES = [*suites.NAMES, "overhead", "memory", "planning", "networks", "paths", "slicing"]
+ALL_SUITES = [*suites.NAMES, "overhead", "memory", "planning", "networks", "paths", "slicing", "catalogue"]
 NETWORK_PEERS = ["cuquantum", "cuquantum-known", "torch", "graph"]
 
 
@@ -75,12 +75,15 @@ def main(argv: list[str] | None = None) -> int:
             figures["networks"] = importlib.import_module("bench.networks").run(arguments)
         if "slicing" in arguments.suites:
             figures["slicing"] = importlib.import_module("bench.networks").run_sliced(arguments)
+        if "catalogue" in arguments.suites:
+            figures["catalogue"] = catalogue.run(arguments)
         if set(arguments.suites) & set(suites.NAMES):
             figures |= compare.run(arguments)
     if arguments.json:
         arguments.json.write_text(json.dumps(figures, indent=1))
     cases = [case for table in figures.get("tables", []) for case in table["cases"]]
-    return int(any(case["wrong"] for case in [*cases, *figures.get("networks", []), *figures.get("slicing", [])]))
+    cases += [case for name in ("networks", "slicing", "catalogue") for case in figures.get(name, [])]
+    return int(any(case["wrong"] for case in cases))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Write the einsum you mean; get the fastest correct way to run it on this hardware."""
 
+from tensorops import compare, fill, indexing, linalg
 from tensorops.operations.cache import clear_cache
 from tensorops.operations.classes import (
     ElementwiseBinary,
@@ -19,9 +20,13 @@ from tensorops.operations.functions import (
     permute,
     reduce,
 )
+from tensorops.operations.map_form import Coordinate
+from tensorops.operations.mapping import Map, map
 from tensorops.problem.errors import TensorOpsError
 from tensorops.problem.operators import BinaryOperator, UnaryOperator
 from tensorops.problem.options import Algorithm, Autotune, Engine, Precision, Workspace
+from tensorops.problem.reductions import Reducer
+from tensorops.problem.semirings import Semiring
 from tensorops.problem.spec import TensorSpec
 from tensorops.version import __version__
 
@@ -30,19 +35,24 @@ __all__ = [
     "Autotune",
     "BinaryOperator",
     "Contraction",
+    "Coordinate",
     "ElementwiseBinary",
     "ElementwiseTrinary",
     "Engine",
+    "Map",
     "Nest",
     "Permutation",
     "Precision",
+    "Reducer",
     "Reduction",
+    "Semiring",
     "TensorOpsError",
     "TensorSpec",
     "UnaryOperator",
     "Workspace",
     "__version__",
     "clear_cache",
+    "compare",
     "contract",
     "contract_async",
     "defaults",
@@ -50,6 +60,10 @@ __all__ = [
     "einsum_async",
     "elementwise_binary",
     "elementwise_trinary",
+    "fill",
+    "indexing",
+    "linalg",
+    "map",
     "permute",
     "reduce",
 ]

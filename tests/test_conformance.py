@@ -191,9 +191,10 @@ def test_any_reduction(backend, seed):
 @pytest.mark.parametrize("seed", range(40))
 def test_operands_that_disagree_on_the_fastest_mode(backend, seed):
     rng = np.random.default_rng([5, seed])
-    expr = ["ij,ji->ij", "ijk,kji->ijk", "ij,ji->", "bij,jbi->b", "ijk,kij->jki", "ijk->kji", "ijk,ikj->"][seed % 7]
+    expr = ["ij,ji->ij", "ijk,kji->ijk", "ij,ji->", "bij,jbi->b", "ijk,kij->jki", "ijk->kji", "ij,ji->j"][seed % 7]
     terms = expr.split("->")[0].split(",")
     extents = {label: int(rng.integers(3 if len(terms[0]) > 2 else 20, 90)) for label in "bijk"}
+    extents["i"] *= 1 if len(terms[0]) > 2 else 9
     dtypes, kind = cases.operand_dtypes(rng, len(terms)), pick(rng, ["packed", "packed", None])
     operands = [
         cases.view(rng, [extents[label] for label in term], dtype, kind)

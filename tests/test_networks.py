@@ -304,3 +304,30 @@ def test_host_operands_and_constants_go_to_the_gpu():
         assert_right(operation.execute(*GRID[0][5:]), GRID)
         mantissa, exponent = operation.execute_scaled(*GRID[0][5:])
         assert_right(mantissa * 10.0**exponent, GRID)
+
+
+# Under a semiring
+
+SEMIRINGS = {
+    "max_plus": (np.maximum, np.add),
+    "log": (np.logaddexp, np.add),
+    "boolean": (np.logical_or, np.logical_and),
+    "own": (np.maximum, np.minimum),
+}
+
+
+@pytest.mark.parametrize("how", ["whole", "sliced", "progress"])
+@pytest.mark.parametrize("name", SEMIRINGS)
+def test_a_ring_under_a_semiring(backend, name, how):
+    (add, multiply), rng = SEMIRINGS[name], np.random.default_rng(0)
+    *matrices, c = rng.random((7, 24, 24)) < 0.06 if name == "boolean" else rng.normal(size=(7, 24, 24))
+    power = functools.reduce(lambda x, y: add.reduce(multiply(x[:, :, None], y), axis=1), matrices)
+    semiring = (lambda x, y: np.where(x > y, x, y), "min", -np.inf) if name == "own" else name
+    limit = None if how == "whole" else 4 * c.nbytes // 3
+    options = {"semiring": semiring, "memory_limit": limit, "constants": [0, 1]}
+    operation, placed = built(backend, (matrices, [[n, (n + 1) % 6] for n in range(6)], [0]), **options)
+    result = operation.execute(*placed[2:], beta=1, c=backend.put(c[0]), progress=how == "progress")
+    np.testing.assert_allclose(backend.get(result), add(power.diagonal(), c[0]))
+    assert (operation.explain().slices > 1) == (how != "whole")
+    with pytest.raises(ValueError, match="this has a semiring"):
+        operation.execute_scaled(*placed[2:])

@@ -10,6 +10,7 @@ from tensorops.network.sliced import offsets_of, reserved_bytes
 from tensorops.network.slicing import YEAR_SECONDS, Forecast, Slicing
 from tensorops.network.tree import Network, Path, Tree, volume
 from tensorops.problem.errors import InvalidPathError, OutOfMemoryError
+from tensorops.problem.formula import as_product
 from tensorops.problem.layout import FULL_ALIGNMENT
 from tensorops.problem.sizes import format_size
 
@@ -28,7 +29,8 @@ class Outline(NamedTuple):
 
 def outline(source: Source, path: Path, limit: float, sliced: Iterable[int] = ()) -> Outline:
     """The modes in `sliced` are cut into single indices, whatever the limit."""
-    form, network = source.signature.form, Network.of(source.task, source.constants)
+    divisible = bool(source.constants) and as_product(source.task.formula) is not None
+    form, network = source.signature.form, Network.of(source.task, source.constants if divisible else ())
     empty = 0 in network.extents
     tree = Tree(network, path, copies_operands=form is Form.SCALED_PARTS)
     slicing = Slicing(network, {mode: 1 for mode in sliced if network.extents[mode] > 1 and not empty})

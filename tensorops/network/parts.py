@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorops.engines.cpu.functions import numpy_form
 from tensorops.network import scaling
 from tensorops.network.schedule import Form
 from tensorops.network.sliced import Sliced
 from tensorops.network.slicing import Slicing
 from tensorops.problem import dtypes
 from tensorops.problem.formula import as_product
-from tensorops.problem.operators import Array
+from tensorops.problem.numpy_forms import Array
 from tensorops.problem.task import Task
 from tensorops.runtime.device import Device
 
@@ -28,15 +29,15 @@ class Part(NamedTuple):
     def plus(self, other: "Part", task: Task) -> "Part":
         product, exponent = as_product(task.formula), max(self.exponent, other.exponent)
         assert product is not None
-        total = np.empty_like(self.values, _wide(self.values.dtype))
+        total = self.at(exponent).astype(self.values.dtype if product.multiply else _wide(self.values.dtype))
         with np.errstate(all="ignore"):
-            product.reduction.numpy(self.at(exponent), other.at(exponent), out=total, dtype=total.dtype)
+            numpy_form(product.reduction)(total, other.at(exponent), total)
         return Part(total, exponent)
 
     def at(self, exponent: float) -> Array:
         """The values for an exponent that is no smaller."""
         same = exponent == self.exponent
-        return self.values if same else scaling.times_power_of_two(self.values, self.exponent - exponent)
+        return self.values if same else np.asarray(scaling.times_power_of_two(self.values, self.exponent - exponent))
 
 
 Parts = Generator[tuple[range, Part], None, None]

@@ -8,7 +8,8 @@ import numpy as np
 
 from tensorops.network.steps import Step, Tensor, make_step
 from tensorops.problem.formula import Apply, Factor, Product, Reduce, Scale
-from tensorops.problem.operators import Array, BinaryOperator, Operator, UnaryOperator
+from tensorops.problem.numpy_forms import Array
+from tensorops.problem.operators import BinaryOperator, Operator, UnaryOperator
 
 _DIGITS = 40
 

@@ -167,7 +167,9 @@ class Schedule:
         """A buffer for one slice's result and, if several add up, another for their total."""
         arithmetic, slicing = dtypes.arithmetic(self._source.task.dtype), self.slicing
         adds = slicing.terms > 1 and self._source.signature.form is not Form.SCALED_PARTS
-        widens = adds and slicing.terms > _LONGEST_PLAIN_SUM and dtypes.is_inexact(arithmetic)
+        widens = (
+            adds and slicing.terms > _LONGEST_PLAIN_SUM and dtypes.is_inexact(arithmetic) and not self._product.multiply
+        )
         self.part_dtype = dtypes.promote([arithmetic, dtypes.FLOAT64]) if widens else arithmetic
         elements = int(volume(self._tree.network.output, slicing.extents))
         self._spots[self._tree.root] = self.part_pointer = self._new_pointer(
@@ -183,7 +185,11 @@ class Schedule:
     def _is_heavy(self, node: int) -> bool:
         """Whether a step of a half-precision network gains so much from tensor cores that its tensors are halves."""
         source, tree, extents = self._source, self._tree, self.slicing.extents
-        if source.task.dtype not in dtypes.HALVES or source.signature.form is Form.SCALED_PARTS:
+        if (
+            source.task.dtype not in dtypes.HALVES
+            or self._product.multiply
+            or source.signature.form is Form.SCALED_PARTS
+        ):
             return False
         if source.options.precision is not Precision.FULL:
             return source.options.reduced_precision

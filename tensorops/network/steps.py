@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tensorops.problem.dtypes import DType
 from tensorops.problem.formula import Factor, Node, Product
@@ -27,7 +27,8 @@ class Tensor(NamedTuple):
     modes: tuple[int, ...]
     layout: Layout
     spot: Spot
-    operator: UnaryOperator = UnaryOperator.IDENTITY
+    operator: Any = UnaryOperator.IDENTITY
+    """Applied as it is read."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,9 +41,7 @@ class Step:
 
 
 def make_step(inputs: Sequence[Tensor], output: Tensor, formula: Node, dtype: DType, scaled: bool = False) -> Step:
-    numbers: dict[int, int] = {}
-    local = tuple((tuple(numbers.setdefault(m, len(numbers)) for m in t.modes), t.layout) for t in (*inputs, output))
-    return Step(_pose(local, formula, dtype), tuple(inputs), output, scaled)
+    return Step(_pose([tensor[:2] for tensor in (*inputs, output)], formula, dtype), tuple(inputs), output, scaled)
 
 
 def product_step(
@@ -58,14 +57,19 @@ def product_step(
         factors=tuple(Factor(position, factor.operator) for position, factor in enumerate(factors)),
         addend=addend and Factor(len(factors), addend.operator),
     )
-    return make_step([*factors, addend] if addend else factors, output, product.node, dtype, scaled)
+    inputs, numbers = (*factors, addend) if addend else tuple(factors), dict[int, int]()
+    # With their modes numbered afresh, equal steps are posed once.
+    local = tuple((tuple(numbers.setdefault(m, len(numbers)) for m in t.modes), t.layout) for t in (*inputs, output))
+    return Step(_pose_once(local, product.node, dtype), inputs, output, scaled)
 
 
-@lru_cache(maxsize=256)
-def _pose(tensors: tuple[tuple[tuple[int, ...], Layout], ...], formula: Node, dtype: DType) -> Problem:
+def _pose(tensors: Sequence[tuple[tuple[int, ...], Layout]], formula: Node, dtype: DType) -> Problem:
     extents: dict[int, int] = {}  # Among these tensors alone: a mode that they all broadcast has extent 1 here.
     for modes, layout in tensors:
         for mode, extent in zip(modes, layout.shape, strict=True):
             if extents.get(mode, 1) == 1:
                 extents[mode] = extent
     return pose(extents, tensors[:-1], tensors[-1], formula, dtype)
+
+
+_pose_once = lru_cache(maxsize=256)(_pose)

@@ -59,7 +59,7 @@ class Tree:
             pool = [self._step(n) if any(self._uses[mode] == 1 for mode in self.modes[n]) else n for n in pool]
         for positions in path:
             taken = [pool.pop(position) for position in sorted(positions, reverse=True)][::-1]
-            pool.append(self._step(*taken) if len(taken) > 1 else taken[0])
+            pool.append(self._step(*taken) if len(taken) != 1 else taken[0])
         # The last step runs in every call, so it must not be one that constants settle.
         self.root = self._step(*pool) if pool[0] < count or len(network.constants) == count > 1 else pool[0]
         self.modes[self.root] = network.output
@@ -67,7 +67,7 @@ class Tree:
         """Those that are left to do, children first."""
 
     def _step(self, *children: int, sums: bool = True) -> int:
-        seen = self._seen.pop(children[0])
+        seen = self._seen.pop(children[0]) if children else {}
         for child in children[1:]:
             for mode, times in self._seen.pop(child).items():
                 seen[mode] = seen.get(mode, 0) + times

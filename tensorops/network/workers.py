@@ -23,7 +23,7 @@ from tensorops.network.tree import Network, Path, Tree
 from tensorops.planning.planner import workspace_limit
 from tensorops.problem.errors import DeviceError
 from tensorops.problem.layout import HOST, Layout, packed_layout
-from tensorops.problem.operators import Array
+from tensorops.problem.numpy_forms import Array
 from tensorops.problem.options import Autotune, Options
 from tensorops.problem.task import Task
 from tensorops.runtime.device import Device, get_device, import_gpu_module

@@ -31,6 +31,7 @@ class Contraction(Operation):
     `conj` lists the positions of operands to conjugate. Those in `constants` are copied now, and left out
     of every call. `optimize` orders three or more operands: a path finder's name, a linear path, an
     opt_einsum optimizer or a cotengra tree. Slicing keeps intermediates and workspace within `memory_limit`.
+    `semiring` replaces the sum and the product: a name, or (add, multiply, identity).
     """
 
     _scalar_names = ("alpha", "beta")
@@ -42,6 +43,7 @@ class Contraction(Operation):
         /,
         *operands: Any,
         conj: int | Iterable[int] = (),
+        semiring: Any = None,
         optimize: Any = "auto",
         constants: int | Iterable[int] | None = (),
         memory_limit: int | str | None = None,
@@ -56,6 +58,8 @@ class Contraction(Operation):
             # A function passes layouts, and reads every operand on every call.
             fixed = [position for position in fixed if not isinstance(draft.arguments[position], Layout)]
             draft.network(optimize, memory_limit, fixed)
+            draft.semiring(semiring)
+            self._semiring = semiring
             super().__init__(draft.state(Product(tuple(factors)).node, **options))
             if fixed:
                 self._copy_constants({position: draft.arguments[position] for position in fixed})
@@ -112,8 +116,10 @@ class Contraction(Operation):
 
         The mantissa's largest magnitude is from 1 to 10, unless it is all zero. The call waits for the result.
         """
-        if not dtypes.is_inexact(dtype := self._statement.task.result_dtype):
-            with concerning(self._expression):
+        with concerning(self._expression):
+            if self._semiring is not None:
+                raise InvalidValueError("a scaled result is for ordinary arithmetic, and this has a semiring")
+            if not dtypes.is_inexact(dtype := self._statement.task.result_dtype):
                 raise InvalidTypeError(
                     f"a scaled result needs floating point, but this one is {dtype}; pass dtype=float"
                 )
@@ -146,7 +152,8 @@ class Contraction(Operation):
             if executor is not None:
                 check_executor(executor)
             call = self._accept(Call(arguments[0], self._out_for(arguments[0], out)), arguments[1])
-            if 0 in task.equation.extents or (form is Form.PARTS and executor is None and not progress):
+            indivisible = 0 in task.equation.extents or statement.optimize is None
+            if indivisible or (form is Form.PARTS and executor is None and not progress):
                 return self._run(call, stream), 0
             self._needs_transfers(call)
             self._allocate_result(call)
@@ -171,7 +178,9 @@ class Contraction(Operation):
 
     def _finish(self, total: np.ndarray, out: Any, stream: Any, scalars: dict[str, Any]) -> Any:
         modes = range(total.ndim)
-        with Contraction(total, modes, modes, out=out, device=self._device.name, **PLAIN_OPTIONS) as finishing:
+        with Contraction(
+            total, modes, modes, semiring=self._semiring, out=out, device=self._device.name, **PLAIN_OPTIONS
+        ) as finishing:
             return finishing.execute(total, out=out, stream=stream, **scalars)
 
     def close(self) -> None:

@@ -13,7 +13,7 @@ from tensorops.problem.layout import (
     ANYWHERE,
     HOST,
     Layout,
-    overlaps_itself,
+    check_writable,
     packed_layout,
     slowest_first,
     span,
@@ -34,6 +34,8 @@ class Statement:
     operands: tuple[Layout, ...]
     out: Layout | None
     column_major: bool = False
+    names: tuple[str, ...] = ()
+    """What errors call the operands, if not by their positions here."""
     optimize: Optimize | None = None
     """None for the operations that are always one step."""
     memory_limit: Share | int | None = None
@@ -70,19 +72,17 @@ class Statement:
     def signature_of(self, inputs: Sequence[Layout], out: Layout | None, overlapping: bool = False) -> Signature:
         """Check a call's layouts, and give them as the device will see them."""
         task = self.task
-        for position, layout in zip(self.variables, inputs, strict=False):
+        names = self.names or [*(f"operand {position}" for position in self.variables), "c"]
+        for name, position, layout in zip(names, self.variables, inputs, strict=False):
             shape, dtype = task.shapes[position], task.dtypes[position]
             if layout.shape != shape:
-                raise InvalidValueError(
-                    f"operand {position} has shape {layout.shape}, but the operation is for {shape}"
-                )
+                raise InvalidValueError(f"{name} has shape {layout.shape}, but the operation is for {shape}")
             if dtypes.native(layout.dtype) != dtype:
-                raise InvalidTypeError(f"operand {position} is {layout.dtype}, but the operation is for {dtype}")
+                raise InvalidTypeError(f"{name} is {layout.dtype}, but the operation is for {dtype}")
         if out is not None:
             self._check_out(out)
         for addend in inputs[len(self.variables) :]:
             self._check_addend(addend)
-        names = [*(f"operand {position}" for position in self.variables), "c"]
         placed = tuple(map(self.placed, inputs, names))
         return Signature(placed, self.placed(out or self.result, "out"), overlapping)
 
@@ -92,12 +92,7 @@ class Statement:
             raise InvalidValueError(f"out has shape {out.shape}, but the result has shape {task.result_shape}")
         if dtypes.native(out.dtype) != task.result_dtype:
             raise InvalidTypeError(f"out is {out.dtype}, but the operation's result is {task.result_dtype}")
-        if out.pending:
-            raise InvalidValueError(f"out is a lazy {out.pending[0]} view, which cannot be written")
-        if overlaps_itself(out):
-            raise InvalidValueError(
-                f"out overlaps itself: its shape is {out.shape} and its strides {out.strides} bytes"
-            )
+        check_writable(out)
 
     def _check_addend(self, addend: Layout) -> None:
         task, dtype = self.task, dtypes.parse_dtype(addend.dtype, "the dtype of c")
@@ -107,7 +102,8 @@ class Statement:
         ):
             raise InvalidValueError(f"c has shape {addend.shape}, but the result has shape {shape}")
         if not (dtypes.can_cast(dtype, task.dtype) and dtypes.keeps_kind(dtype, task.result_dtype)):
-            raise InvalidTypeError(f"c is {dtype}, which does not fit the operation's {task.result_dtype}")
+            narrowest = task.result_dtype if dtypes.keeps_kind(task.result_dtype, task.dtype) else task.dtype
+            raise InvalidTypeError(f"c is {dtype}, which does not fit the operation's {narrowest}")
 
     def placed(self, layout: Layout, name: str) -> Layout:
         if layout.device != self.device:
@@ -127,7 +123,9 @@ class Statement:
     def overlaps(self, call: Call) -> bool:
         """Whether writing the call's result could spoil an input. C may be the result itself."""
         *inputs, (result, pointer) = zip(call.layouts, call.pointers, strict=True)
-        if inputs[-1:] == [(result, pointer)] and self._ends_with_c(len(inputs)):
+        if self.task.in_place:
+            inputs = [one for n, one in enumerate(inputs) if n not in self.task.in_place or one != (result, pointer)]
+        elif inputs[-1:] == [(result, pointer)] and self._ends_with_c(len(inputs)):
             inputs.pop()
         low, high = span(result[0], result[1], result[2].itemsize)
         for (shape, strides, dtype, _, _, _), address in inputs:

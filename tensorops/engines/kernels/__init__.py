@@ -1,4 +1,4 @@
-"""The engine that generates a CUDA kernel for each problem, from one of three families: direct, crossed and tiled."""
+"""The engine that generates a CUDA kernel for each problem, from one of its families."""
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -8,14 +8,13 @@ from typing import TypeVar
 
 from tensorops.engines.candidate import Candidate, DeclinedError, Request
 from tensorops.engines.chain import Buffer, Chain, Link
-from tensorops.engines.kernels import compiler, crossed, direct, direct_search, tiled, tiled_search
+from tensorops.engines.kernels import blocked, compiler, crossed, direct, direct_search, tiled, tiled_search
 from tensorops.engines.kernels.source import Program, c_type
+from tensorops.engines.kernels.totals import with_kernel_totals
 from tensorops.problem import dtypes
-from tensorops.problem.layout import FULL_ALIGNMENT
 from tensorops.problem.options import Engine, Precision
 from tensorops.problem.pairing import pairing_of
-from tensorops.problem.problem import Access, Problem, finishing_problem
-from tensorops.problem.sizes import round_up
+from tensorops.problem.problem import Problem, finishing_problem
 from tensorops.runtime.executable import Executable
 
 Found = TypeVar("Found")
@@ -39,11 +38,13 @@ def candidates(problem: Problem, request: Request) -> list[Candidate]:
         raise DeclinedError(f"NVRTC {compiler.version()} cannot compile for sm_{request.chip.architecture}")
     for dtype in (problem.dtype, *(access.dtype for access in problem.tensors)):
         c_type(dtype)
+    problem = with_kernel_totals(problem)
     offered = [] if request.wanted and not request.wanted.startswith("direct") else list(_direct(problem, request))
     offered = sorted([*offered, *_crossed(problem, request)], key=lambda candidate: candidate.seconds)
     floor = problem.traffic / request.device.rates.bytes_per_second + request.device.rates.launch_seconds
     if not offered or offered[0].seconds > NEAR_THE_FLOOR * floor:
         offered += _tiled(problem, request)
+    offered += _blocked(problem, request)
     best = min((candidate.seconds for candidate in offered), default=0)
     return [candidate for candidate in offered if candidate.seconds <= HOPELESS * best]
 
@@ -66,16 +67,8 @@ def _direct(problem: Problem, request: Request) -> Iterator[Candidate]:
 def _crossed(problem: Problem, request: Request) -> Iterator[Candidate]:
     if math.prod(problem.extents) < SMALLEST_TILED_POINTS:
         return
-    if not problem.reduced_modes:
-        found = crossed.search(problem, request.chip, 0)
-    elif pairing_of(problem):
-        bare = tiled_search.partial_problem(problem)
-        affordable = _workspace_limit(request) // round_up(bare.nbytes(bare.output), FULL_ALIGNMENT)
-        found = crossed.search(bare, request.chip, affordable)
-    else:
-        return
-    for crossing in found:
-        build = partial(_build_crossed, problem, request, crossing)
+    for crossing in crossed.search(problem, request.chip, _workspace_limit(request)):
+        build = partial(_load, problem, request, partial(crossed.generate, crossing))
         yield Candidate(Engine.KERNELS, crossing.name, crossing.seconds(request.chip), build, compiles=True)
 
 
@@ -101,6 +94,13 @@ def _tiled(problem: Problem, request: Request) -> Iterator[Candidate]:
         yield Candidate(Engine.KERNELS, estimate.layout.tiling.name, estimate.seconds, build, compiles=True)
 
 
+def _blocked(problem: Problem, request: Request) -> Iterator[Candidate]:
+    for blocking in blocked.blockings(problem):
+        if request.wanted in (None, blocking.name):
+            build = partial(_load, problem, request, partial(blocked.generate, blocking))
+            yield Candidate(Engine.KERNELS, blocking.name, blocking.seconds(request.chip), build, compiles=True)
+
+
 def varied(found: Iterable[Found], kind: Callable[[Found], Hashable]) -> list[Found]:
     """The best few, with no more than two of a kind, because estimates err together for similar kernels."""
     chosen: list[Found] = []
@@ -121,22 +121,9 @@ def _build_tiled(problem: Problem, request: Request, estimate: tiled_search.Esti
     main = _load(
         layout.problem, request, partial(tiled.generate, layout, request.chip.multiprocessors, estimate.resident)
     )
-    splits = layout.tiling.splits
-    return main if splits == 1 else _with_finish(main, problem, request, layout.problem.output, splits)
-
-
-def _build_crossed(problem: Problem, request: Request, crossing: crossed.Crossing) -> Executable:
-    main = _load(crossing.problem, request, partial(crossed.generate, crossing))
-    return (
-        _with_finish(main, problem, request, crossing.problem.output, crossing.splits)
-        if problem.reduced_modes
-        else main
-    )
-
-
-def _with_finish(main: Executable, problem: Problem, request: Request, partials: Access, splits: int) -> Executable:
-    """`main` leaves `splits` partial sums, and a direct kernel does the rest."""
-    total = finishing_problem(problem, partials, splits)
+    if layout.tiling.splits == 1:
+        return main
+    total = finishing_problem(problem, layout.problem.output, layout.tiling.splits)
     finish = next(_direct(total, replace(request, workspace_limit=0, wanted=None))).build()
     links = [Link(main, (0, 1, Buffer(0))), Link(finish, (Buffer(0), *range(2, len(problem.tensors))), scalars=None)]
     return Chain(links, total.nbytes(total.inputs[0]))

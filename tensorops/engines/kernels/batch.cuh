@@ -65,8 +65,10 @@ template <class Kind> INLINE void run_item(const Arguments& arguments, const Ste
             values[n] = Kind::term(a + (n % 2 ? pair.z : pair.x), b + (n % 2 ? pair.w : pair.y));
         }
         #pragma unroll
-        for (int n = 0; n < TERMS_A_TURN; n++)
-            total = Kind::add(total, turn * TERMS_A_TURN + n < step.terms ? values[n] : Kind::nothing());
+        for (int n = 0; n < TERMS_A_TURN; n++) {
+            const auto more = Kind::add(total, values[n]);
+            total = turn * TERMS_A_TURN + n < step.terms ? more : total;
+        }
     }
     for (int distance = 16; distance >= width; distance /= 2) total = Kind::add(total, from_lane_above(total, distance));
     if (member == 0 && wanted == output) Kind::store(result, total);

@@ -12,8 +12,10 @@ from tensorops.engines.candidate import Request
 from tensorops.engines.kernels import costs, source
 from tensorops.engines.kernels.direct import WARP
 from tensorops.engines.kernels.source import Entry, Program, c_type
+from tensorops.engines.kernels.totals import with_kernel_totals
 from tensorops.problem import formula as tree
-from tensorops.problem.formula import Apply
+from tensorops.problem.formula import Apply, Scale
+from tensorops.problem.operators import BinaryOperator
 from tensorops.problem.problem import Problem
 from tensorops.problem.sizes import ceil_div, round_up
 from tensorops.runtime.device import Block
@@ -61,9 +63,9 @@ def _split(problem: Problem) -> _Split:
 
 @lru_cache(maxsize=1024)
 def turns_of(problem: Problem) -> int | None:
-    """A step's work, or None if it is too large for a batch or is not a plain product."""
-    product, split = problem.product, _split(problem)
-    if not product or product.addend or len(product.factors) > 2:
+    """A step's work, or None if it is too large for a batch or is more than a product."""
+    split = _split(problem)
+    if not isinstance(problem.formula, Scale) or len(problem.inputs) > 2:
         return None
     near = all(abs(end) < _LONGEST_OFFSET for access in problem.tensors for end in problem.span(access))
     return split.turns if near and split.turns <= min(MOST_TURNS, split.items * _MOST_TURNS_AN_ITEM) else None
@@ -71,17 +73,17 @@ def turns_of(problem: Problem) -> int | None:
 
 def _kind(problem: Problem) -> str:
     """The body of a struct that says what a step computes, whatever its shape."""
-    assert problem.product is not None
-    reduce, operator = tree.find_reduce(problem.formula), problem.product.reduction
-    term = (reduce or problem.formula).arguments[0]
+    reduce, body = tree.find_reduce(problem.formula), problem.formula.arguments[0]
+    term = reduce.arguments[0] if reduce else body
     dtype, stored = problem.dtype_of(term), c_type(problem.output.dtype)
     value = source.expression(problem, term, lambda index: source.load_from(problem, index, "ab"[index]))
+    result = source.expression(problem, body, str) if reduce else "total"
     return f"""
     using T = {c_type(dtype)};
-    static INLINE T nothing() {{ return {source.identity(operator, dtype)}; }}
-    static INLINE T add(T x, T y) {{ return op_{operator}(x, y); }}
+    static INLINE T nothing() {{ return {source.identity(reduce.operator, dtype) if reduce else "T()"}; }}
+    static INLINE T add(T x, T y) {{ return {f"op_{reduce.operator}(x, y)" if reduce else "y"}; }}
     static INLINE T term(const char* a, const char* b) {{ return {value}; }}
-    static INLINE void store(char* address, T x) {{ *({stored}*)address = convert<{stored}>(x); }}
+    static INLINE void store(char* address, T total) {{ *({stored}*)address = convert<{stored}>({result}); }}
 """
 
 
@@ -144,12 +146,11 @@ class _Table:
 def generate(members: Sequence[Member], workspace_bytes: int, architecture: int) -> tuple[Problem, Program, np.ndarray]:
     """A problem that has the batch's pointers and operators, the kernel, and its table."""
     members = sorted(members, key=lambda member: member.wave)
-    problems = {member.problem: None for member in members}
-    bodies = {problem: _kind(problem) for problem in problems}
+    problems = {problem: with_kernel_totals(problem) for problem in dict.fromkeys(m.problem for m in members)}
+    bodies = {problem: _kind(totalled) for problem, totalled in problems.items()}
     kinds = sorted(set(bodies.values()))
     first, turns = members[0].problem, sum(_split(member.problem).turns for member in members)
-    assert first.product is not None
-    formula = Apply(first.product.reduction, tuple(dict.fromkeys(problem.formula for problem in problems)))
+    formula = Apply(BinaryOperator.ADD, tuple(sorted({problem.formula for problem in problems.values()}, key=repr)))
     whole = replace(first, inputs=(first.output,) * MOST_POINTERS, formula=formula)
     wide = architecture >= _FIRST_CLUSTER_ARCHITECTURE and turns > _TURNS_A_WAVE_FOR_ONE_BLOCK * (members[-1].wave + 1)
     blocks = _CLUSTER_BLOCKS if wide else 1

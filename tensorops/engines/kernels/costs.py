@@ -45,8 +45,8 @@ def bank_cycles(addresses: tuple[int, ...], width: int) -> int:
 
 
 def multiply_add_slots(problem: Problem, chip: Chip) -> float:
-    """The issue slots that one multiply-add takes outside the tensor cores."""
+    """The issue slots that one multiply-add takes outside the tensor cores, or what stands in its place."""
     real = dtypes.real_part(dtypes.arithmetic(problem.dtype))
     slowdown = chip.double_slowdown if real == dtypes.FLOAT64 else 2 if real.kind != "f" else 1
-    factors = len(problem.product.factors) if problem.product else 2
-    return max(1, factors - 1) * slowdown * (5 if problem.dtype.kind == "c" else 1)
+    operations = max(1, len(problem.product.factors) - 1 if problem.product else problem.operations)
+    return operations * slowdown * (5 if problem.dtype.kind == "c" else 1)

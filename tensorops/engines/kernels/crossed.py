@@ -1,10 +1,11 @@
 """The crossed kernel, for memory-bound problems whose large tensors disagree on the fastest mode.
 
 A block reads a tile of each such input in that input's own order into shared memory, and then goes through
-the tile in the order of the leader: the result or, in a sum, the largest input.
+the tile in the order of the leader: the result or, in a reduction, the first input that has every mode.
 """
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,8 @@ from tensorops.engines.kernels import costs, source
 from tensorops.engines.kernels.direct import THREADS, WARP
 from tensorops.engines.kernels.source import Digit, Entry, Indexing, Program, c_type, counter_size, lines
 from tensorops.problem import formula as tree
+from tensorops.problem.dtypes import BYTE
+from tensorops.problem.formula import Position, Reduce
 from tensorops.problem.layout import packed_strides, slowest_first
 from tensorops.problem.problem import Access, Problem
 from tensorops.problem.sizes import ceil_div
@@ -21,13 +24,14 @@ _RUN_BYTES = ((256, 256), (256, 128), (128, 128))
 """Of the leader, and of the crossed inputs."""
 _MOST_TILE_BYTES = 2**15
 _MOST_TURNS = 16
+_SHORTEST_SUM = 256
 _BLOCKS_PER_MULTIPROCESSOR = 16
 _SLOWDOWN, _RUN_START_BYTES = 1.12, 24
 
 
 @dataclass(frozen=True)
 class Crossing:
-    """For a sum, `problem` is that of the bare sum, and each of `splits` writes its own copy of the output."""
+    """A reduction is shared among `splits` blocks, and a second kernel combines their totals."""
 
     problem: Problem
     block: tuple[int, ...]
@@ -56,11 +60,15 @@ def _run_bytes(access: Access, block: Sequence[int]) -> int:
     return run
 
 
-def search(problem: Problem, chip: Chip, affordable_splits: int) -> Iterator[Crossing]:
-    """Tiles that span a run of each large tensor. In a sum they may span only reduced modes."""
+def search(problem: Problem, chip: Chip, workspace_limit: int) -> Iterator[Crossing]:
+    """Tiles that span a run of each tensor that has every mode."""
+    reduce = tree.find_reduce(problem.formula)
+    total_size = problem.dtype_of(reduce).itemsize if reduce else 0
+    affordable_splits = workspace_limit // (problem.volume(problem.kept_modes) * total_size) if reduce else 1
     whole = [index for index, access in enumerate(problem.tensors) if access.modes and all(access.strides)]
     leader = max(whole, default=None, key=lambda index: (index == len(problem.inputs), -index))
-    if leader is None or (problem.reduced_modes and not affordable_splits):
+    # Short reductions suit the direct kernel, as here a whole warp finishes each.
+    if leader is None or not affordable_splits or (reduce and problem.volume(problem.reduced_modes) < _SHORTEST_SUM):
         return
     fastest = {index: _fastest_first(problem.tensors[index])[0] for index in whole}
     crossed = tuple(index for index in whole if fastest[index] != fastest[leader])
@@ -73,14 +81,15 @@ def search(problem: Problem, chip: Chip, affordable_splits: int) -> Iterator[Cro
             for mode in _fastest_first(access):
                 block[mode] = max(block[mode], min(problem.extents[mode], missing))
                 missing = max(1, missing // block[mode])
-        staged = math.prod(block) * sum(problem.tensors[index].dtype.itemsize for index in crossed)
-        fits = THREADS <= math.prod(block) <= _MOST_TURNS * THREADS and staged <= _MOST_TILE_BYTES
-        if fits and not (problem.reduced_modes and math.prod(block[: problem.kept]) > 1):
+        staged = math.prod(block) * max(total_size, sum(problem.tensors[index].dtype.itemsize for index in crossed))
+        if THREADS <= math.prod(block) <= _MOST_TURNS * THREADS and staged <= _MOST_TILE_BYTES:
             blocks.add(tuple(block))
     for tile in sorted(blocks):
-        tiles = math.prod(ceil_div(problem.extents[mode], tile[mode]) for mode in problem.reduced_modes)
-        filling = chip.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR // problem.volume(problem.kept_modes)
-        yield Crossing(problem, tile, leader, crossed, max(1, min(tiles, filling, affordable_splits)))
+        counts = list(map(ceil_div, problem.extents, tile))
+        filling = chip.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR // math.prod(counts[: problem.kept])
+        yield Crossing(
+            problem, tile, leader, crossed, max(1, min(math.prod(counts[problem.kept :]), filling, affordable_splits))
+        )
 
 
 def generate(crossing: Crossing) -> Program:
@@ -122,14 +131,19 @@ class _Writer:
         return packed_strides(shape, 1, order)
 
     def _staged(self, index: int, order: int) -> str:
-        return f"staged{index}[{self.indexing.offset('n', self._within(order), self._staged_strides(index))}]"
+        return f"shared.staged.x{index}[{self.indexing.offset('n', self._within(order), self._staged_strides(index))}]"
 
-    def _each(self, order: int, body: str) -> str:
-        digits, inside = self._within(order), [f"n < {math.prod(self.block)}"]
-        for mode, _, _ in digits:
-            if self.problem.extents[mode] % self.block[mode]:
-                start = self._origin([int(other == mode) for other in range(len(self.block))])
-                inside.append(f"{start} + {self.indexing.coordinate('n', digits, mode)} < {self.problem.extents[mode]}")
+    def _inside(self, counter: str, digits: Sequence[Digit]) -> list[str]:
+        """The conditions under which a point of a ragged tile exists."""
+        extents, ragged = self.problem.extents, [d.mode for d in digits if self.problem.extents[d.mode] % d.size]
+        starts = [self._origin([int(other == mode) for other in range(len(extents))]) for mode in ragged]
+        return [
+            f"{start} + {self.indexing.coordinate(counter, digits, mode)} < {extents[mode]}"
+            for mode, start in zip(ragged, starts, strict=True)
+        ]
+
+    def _each(self, order: int, body: str, ragged: bool = True) -> str:
+        inside = [f"n < {math.prod(self.block)}", *(self._inside("n", self._within(order)) if ragged else ())]
         return f"""_Pragma("unroll") for (int turn = 0; turn < {self.turns}; turn++) {{
             const unsigned n = turn * {THREADS} + threadIdx.x % {THREADS};
             if ({" && ".join(inside)}) {body}
@@ -140,59 +154,100 @@ class _Writer:
         problem, leader, crossed = self.problem, self.crossing.leader, self.crossing.crossed
         for index, access in enumerate(problem.tensors):
             yield f"char* const origin{index} = arguments.tensor[{index}] + {self._origin(access.strides)};"
-        for index in tree.loaded(problem.formula):
+        for index in tree.loaded(self.reduce or problem.formula):
             order = index if index in crossed else leader
             yield f"{c_type(problem.inputs[index].dtype)} x{index}[{self.turns}];"
             yield self._each(
                 order, f"x{index}[turn] = {source.load_from(problem, index, self._address(index, order))};"
             )
         for index in crossed:
-            size = max(map(math.prod, zip(self._staged_strides(index), self.block, strict=True)))
-            yield f"__shared__ {c_type(problem.inputs[index].dtype)} staged{index}[{size}];"
             yield self._each(index, f"{self._staged(index, index)} = x{index}[turn];")
         yield "__syncthreads();"
 
         def element(index: int) -> str:
             return self._staged(index, leader) if index in crossed else f"x{index}[turn]"
 
-        if self.reduce:
-            term = source.expression(problem, self.reduce.arguments[0], element)
-            yield self._each(leader, f"part = op_{self.reduce.operator}(part, {term});")
-        else:
-            store = f"store<{c_type(problem.output.dtype)}, {int(problem.output.is_regular)}>"
-            yield self._each(
-                leader, f"{store}({self._address(leader, leader)}, {source.stored_value(problem, element)});"
-            )
+        def position(node: Position) -> str:
+            return f"{self._origin(node.steps)} + {self.indexing.offset('n', self._within(leader), node.steps)}"
 
-    def program(self) -> Program:
-        problem, tiles, splits = self.problem, counter_size(self.kept), self.crossing.splits
-        if self.reduce is None:
-            body = f"const Index step = 0;\n    {lines(self._tile())}"
+        if self.reduce:
+            term = source.expression(problem, self.reduce.arguments[0], element, position=position)
+            yield self._each(leader, f"totals[turn] = op_{self.reduce.operator}(totals[turn], {term});")
         else:
-            dtype, combine = problem.dtype_of(self.reduce), f"op_{self.reduce.operator}"
-            nothing = source.identity(self.reduce.operator, dtype)
-            place = self.indexing.offset("tile", self.kept, problem.output.strides)
-            body = f"""const Index split = blockIdx.x / {tiles};
-    auto total = {nothing};
+            value = source.stored_value(problem, element, position=position)
+            yield self._each(leader, f"{self._store}({self._address(leader, leader)}, {value});")
+
+    @property
+    def _store(self) -> str:
+        return f"store<{c_type(self.problem.output.dtype)}, {int(self.problem.output.is_regular)}>"
+
+    def _gather(self, reduce: Reduce, count: int, item: str) -> str:
+        """A warp reduces `count` items, which `n` numbers, into the `total` of its first lane."""
+        return f"""Total total = {source.identity(reduce.operator, self.problem.dtype_of(reduce))};
+        for (unsigned n = threadIdx.x % {WARP}; n < {count}; n += {WARP}) total = op_{reduce.operator}(total, {item});
+        for (int half = {WARP // 2}; half > 0; half /= 2)
+            total = op_{reduce.operator}(total, from_lane_above(total, half));"""
+
+    def _reduction(self, reduce: Reduce) -> str:
+        """Each point of the tile has its own total until the block has taken all its steps."""
+        problem, splits, within = self.problem, self.crossing.splits, self._within(self.crossing.leader)
+        kept, reduced = ([d for d in within if (d.mode < problem.kept) == side] for side in (True, False))
+        places = packed_strides(self.block, 1, [digit.mode for digit in within])
+        place = " + ".join(self.indexing.offset(*pair, places) for pair in (("point", kept), ("n", reduced)))
+        outputs = packed_strides(problem.extents, splits, problem.kept_modes)
+        output = f"{self._origin(outputs)} + {self.indexing.offset('point', kept, outputs)}"
+        return f"""const Index split = blockIdx.x / {counter_size(self.kept)};
+    Total totals[{self.turns}];
+    for (Total& one : totals) one = {source.identity(reduce.operator, problem.dtype_of(reduce))};
     for (Index step = split; step < {counter_size(self.reduced)}; step += {splits}) {{
-        auto part = {nothing};
         {lines(self._tile(), 2)}
-        total = {combine}(total, part);
         __syncthreads();
     }}
-    __shared__ decltype(total) totals[{THREADS}];
-    for (int half = {THREADS // 2}; half > 0; half /= 2) {{
-        totals[threadIdx.x] = total;
-        __syncthreads();
-        if (threadIdx.x < half) total = {combine}(total, totals[threadIdx.x + half]);
-        __syncthreads();
+    {self._each(self.crossing.leader, "shared.totals[n] = totals[turn];", ragged=False)}
+    __syncthreads();
+    for (unsigned point = threadIdx.x / {WARP}; point < {counter_size(kept)}; point += {THREADS // WARP}) {{
+        {self._gather(reduce, counter_size(reduced), f"shared.totals[{place}]")}
+        if ({" && ".join([f"threadIdx.x % {WARP} == 0", *self._inside("point", kept)])})
+            ((Total*)arguments.workspace)[{output} + split] = total;
+    }}"""
+
+    def _combination(self, reduce: Reduce) -> str:
+        problem, splits = self.problem, self.crossing.splits
+        digits = [Digit(mode, problem.extents[mode], 1) for mode in problem.kept_modes]
+
+        def address(index: int) -> str:
+            offset = self.indexing.offset("element", digits, problem.tensors[index].strides)
+            return f"arguments.tensor[{index}] + ({offset})"
+
+        value = source.stored_value(
+            problem,
+            lambda index: source.load_from(problem, index, address(index)),
+            position=lambda node: self.indexing.offset("element", digits, node.steps),
+        )
+        return f"""
+extern "C" __global__ void __launch_bounds__({THREADS}) combine(const Arguments arguments) {{
+    const Index element = Index(blockIdx.x) * {THREADS // WARP} + threadIdx.x / {WARP};
+    if (element < {counter_size(digits)}) {{
+        {self._gather(reduce, splits, f"((Total*)arguments.workspace)[element * {splits} + n]")}
+        if (threadIdx.x % {WARP} == 0) {self._store}({address(len(problem.inputs))}, {value});
     }}
-    char* const partial = arguments.tensor[{len(problem.inputs)}] + Offset(split) * {problem.nbytes(problem.output)};
-    if (threadIdx.x == 0) *(decltype(total)*)(partial + ({place})) = total;"""
-        text = f"""{source.preamble(problem)}{self.indexing.declarations}
-extern "C" __global__ void __launch_bounds__({THREADS}) crossed(const Arguments arguments) {{
-    const Index tile = blockIdx.x % {tiles};
-    {body}
 }}
 """
-        return Program(text, (Entry("crossed", tiles * splits, THREADS),))
+
+    def program(self) -> Program:
+        problem, reduce, tiles, splits = self.problem, self.reduce, counter_size(self.kept), self.crossing.splits
+        sizes = {n: max(map(operator.mul, self._staged_strides(n), self.block)) for n in self.crossing.crossed}
+        staged = " ".join(f"{c_type(problem.inputs[n].dtype)} x{n}[{size}];" for n, size in sizes.items())
+        total = problem.dtype_of(reduce) if reduce else BYTE
+        text = f"""{source.preamble(problem)}{self.indexing.declarations}using Total = {c_type(total)};
+extern "C" __global__ void __launch_bounds__({THREADS}) crossed(const Arguments arguments) {{
+    __shared__ union {{ struct {{ {staged} }} staged; Total totals[{math.prod(self.block)}]; }} shared;
+    const Index tile = blockIdx.x % {tiles}, step = 0;
+    {self._reduction(reduce) if reduce else lines(self._tile())}
+}}
+"""
+        first, outputs = Entry("crossed", tiles * splits, THREADS), problem.volume(problem.kept_modes)
+        if reduce is None:
+            return Program(text, (first,))
+        second = Entry("combine", ceil_div(outputs, THREADS // WARP), THREADS)
+        return Program(text + self._combination(reduce), (first, second), outputs * splits * total.itemsize)
