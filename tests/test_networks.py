@@ -291,7 +291,7 @@ def test_fused_steps(expr, extents, monkeypatch):
     monkeypatch.setattr(kernels, "SHORT_LIST", 2)
     for _ in itertools.islice(each_candidate(), 5):
         with to.Contraction(expr, *placed, optimize="dp" if len(arrays) > 3 else "input-order") as operation:
-            result = operation.execute(*placed, alpha=2, beta=-1, c=cupy.asarray(expected))
+            result = operation.execute(*placed, alpha=2, beta=-1, c=cupy.asarray(expected, order="C"))
             np.testing.assert_allclose(result.get(), expected, atol=1e-11, err_msg=str(operation.explain()))
             steps = operation._book.first.plan.steps
             engines |= {choice.decision.engine for step, choice in steps if len(step.problem.product.factors) > 2}
