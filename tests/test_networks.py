@@ -11,6 +11,7 @@ import pytest
 
 import tensorops as to
 from tensorops.network import fusion
+from tensorops.runtime.device import get_device
 from tests.support import cases
 from tests.support.candidates import each_candidate
 from tests.support.networks import chain, exact, grid, interleaved, tangle
@@ -331,3 +332,41 @@ def test_a_ring_under_a_semiring(backend, name, how):
     assert (operation.explain().slices > 1) == (how != "whole")
     with pytest.raises(ValueError, match="this has a semiring"):
         operation.execute_scaled(*placed[2:])
+
+
+# Edges
+
+
+@pytest.mark.parametrize("aliased", [False, True])
+def test_no_memory_at_all_is_refused(aliased):
+    x = np.ones((64, 64))
+    with pytest.raises(MemoryError, match="memory limit of 0 bytes"):
+        to.contract("ij,jk,kl", x, x, x, out=x if aliased else None, memory_limit=x.nbytes * aliased)
+
+
+def test_a_result_that_fills_the_free_memory_leaves_some_for_the_steps(monkeypatch):
+    monkeypatch.setattr(type(get_device("cpu")), "free_memory", lambda _: 2**20)
+    tall = np.ones((400, 4))
+    np.testing.assert_array_equal(to.einsum("ij,jk,lk", tall, np.eye(4), tall), np.full((400, 400), 4.0))
+
+
+def test_a_broadcast_constant_takes_no_room(backend):
+    everywhere, row = backend.put(np.broadcast_to(np.arange(3.0), (10**11, 3))), backend.put(np.ones(3))
+    assert "done already" not in str(to.Contraction("ij,j->j", everywhere, row, constants=[0]).explain())
+    few = backend.put(np.broadcast_to(np.arange(3.0), (10, 3)))
+    np.testing.assert_array_equal(
+        backend.get(to.Contraction("ij,j->j", few, row, constants=0).execute(row)), [0, 10, 20]
+    )
+
+
+@pytest.mark.parametrize(("dtype", "large"), [("float32", 1e20), ("float64", 1e200)])
+def test_scaling_keeps_elements_far_below_the_largest(backend, dtype, large):
+    a, b = (backend.put(np.array(values, dtype)) for values in ([large, 1 / large], [1 / large, large]))
+    mantissa, exponent = to.Contraction("i,i->", a, b).execute_scaled(a, b)
+    assert (backend.get(mantissa), exponent) == (pytest.approx(2), 0)
+
+
+def test_scaling_a_complex_number_whose_magnitude_overflows(backend):
+    z = backend.put(np.array([1.5e308 + 1.5e308j]))
+    mantissa, exponent = to.Contraction("i,i,i->", z, z, z).execute_scaled(z, z, z)
+    assert (backend.get(mantissa), exponent) == (pytest.approx((1.5 + 1.5j) ** 3), 924)

@@ -45,12 +45,13 @@ def arena_bytes(steps: Sequence[Step]) -> int:
     return place(needs_of([[tensor.spot for tensor in (*step.inputs, step.output)] for step in steps]))[1]
 
 
-def assemble(jobs: Sequence[Job], device: Device, limit: float) -> Executable:
+def assemble(jobs: Sequence[Job], device: Device, limit: float, replayed: bool) -> Executable:
+    replayed &= device.has_graphs and len(jobs) >= _FEWEST_REPLAYED
     needs = needs_of([job.reads + job.writes for job in jobs])
     for time, job in enumerate(jobs):
         if job.executable.workspace_bytes:
             needs[time] = Need(job.executable.workspace_bytes, range(time, time + 1), last=True)
-    placed, nbytes = place(_rested(needs) if device.has_graphs else needs)
+    placed, nbytes = place(_rested(needs) if replayed else needs)
     if nbytes > limit:
         placed, nbytes = place(needs)
     links = [
@@ -63,8 +64,7 @@ def assemble(jobs: Sequence[Job], device: Device, limit: float) -> Executable:
         for time, job in enumerate(jobs)
     ]
     chain = Chain(links, nbytes)
-    replays = device.has_graphs and len(jobs) >= _FEWEST_REPLAYED
-    return device.replaying(chain, _dependencies(jobs, placed)) if replays else chain
+    return device.replaying(chain, _dependencies(jobs, placed)) if replayed else chain
 
 
 def _rested(needs: Mapping[Hashable, Need]) -> dict[Hashable, Need]:

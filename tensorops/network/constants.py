@@ -1,5 +1,6 @@
 """An operation's own copies of its constant operands, and what is computed from them alone."""
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
@@ -13,12 +14,12 @@ from tensorops.runtime.executable import Executable, Launch, Scalars
 
 
 class Constants:
-    """Room on a device for tensors of these packed layouts, by position. The caller fills it."""
+    """Room on a device for tensors of these layouts, which have no gaps, by position. The caller fills it."""
 
     def __init__(self, layouts: Mapping[int, Layout], device: Device) -> None:
         self.layouts, self._device = layouts, device
-        *offsets, nbytes = offsets_of([layout.nbytes for layout in layouts.values()])
-        self._block = device.hold(nbytes, "constants")
+        *offsets, nbytes = offsets_of([math.prod(x.stored_shape) * x.dtype.itemsize for x in layouts.values()])
+        self._block = device.hold(nbytes, "copy of the constants")
         self.tensors = {
             position: RawTensor(layout, self._block.pointer + offset)
             for (position, layout), offset in zip(layouts.items(), offsets, strict=True)
@@ -30,7 +31,7 @@ class Constants:
         key = (schedule.path, *(step.problem for step in schedule.folding))
         *offsets, nbytes = offsets_of(schedule.held)
         known = self._folded.get(key)
-        block = known or self._device.hold(nbytes, "results of the constants")
+        block = known or self._device.hold(nbytes, "result of the steps on constants")
         pointers = [*(tensor.pointer for tensor in self.tensors.values()), *(block.pointer + n for n in offsets)]
         if schedule.folding and not known:
             workspace = self._device.hold(folding.workspace_bytes, "workspace")

@@ -1,14 +1,17 @@
 """Handing a job's slices to a Dask client or a concurrent.futures executor, which schedules them."""
 
+import logging
 from collections import deque
 from collections.abc import Iterable
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
 from typing import Any
 
 from tensorops.network import workers
 from tensorops.network.parts import Parts
 from tensorops.network.workers import Answer, Job
-from tensorops.problem.errors import InvalidTypeError
+from tensorops.problem.errors import DeviceError, InvalidTypeError
+
+logger = logging.getLogger(__name__)
 
 
 def check_executor(executor: Any) -> None:
@@ -25,12 +28,16 @@ def _on_dask(job: Job, ranges: Iterable[range], client: Any) -> Parts:
     """Every worker gets a copy, so Dask can give a lost worker's tasks to any other."""
     from distributed import as_completed
 
-    client.wait_for_workers(1)
+    if not client.nthreads():
+        logger.warning("waiting for the Dask cluster's first worker")
+        client.wait_for_workers(1)
     (placed,) = client.scatter([job], broadcast=True, hash=False)
     futures = {client.submit(Job.sum, placed, numbers, pure=False): numbers for numbers in ranges}
     try:
         for future in as_completed(list(futures), loop=client.loop):
             yield futures.pop(future), future.result()
+    except CancelledError as error:
+        raise DeviceError("Dask cancelled a slice, as it does when every worker with the operands is lost") from error
     finally:
         client.cancel([*futures, placed])
 

@@ -42,7 +42,7 @@ def outline(source: Source, path: Path, limit: float, sliced: Iterable[int] = ()
     )
     if forecast.seconds >= YEAR_SECONDS:
         raise InvalidPathError(f"the path would take {_cost(forecast)}; pass a better one as optimize=")
-    target = limit
+    target = limit if forecast.peak <= limit else _SHARE_WHEN_SLICED * limit
     while True:
         cut = forecast.within(target, spared=_modes_of(tree, folded))
         if cut.seconds >= YEAR_SECONDS:
@@ -50,17 +50,18 @@ def outline(source: Source, path: Path, limit: float, sliced: Iterable[int] = ()
                 f"the intermediates need {_size(forecast.peak)}. Within the memory limit of {_size(limit)} "
                 f"that takes at least {cut.slicing.count:,} slices, and {_cost(cut)}"
             )
-        if cut.slicing.lengths and target == limit and cut.peak > _SHARE_WHEN_SLICED * limit:
-            target *= _SHARE_WHEN_SLICED
-            continue
         fitted = fixed_outline(source, cut.tree, cut.slicing, folded)
         needed = fitted.fixed_bytes + fitted.arena_bytes
         if needed <= limit:
             return fitted
-        if cut.peak <= target:
+        if 0 < cut.peak <= target:
             target = cut.peak * min(_SHARE_WHEN_SLICED, limit / needed)
         elif folded:
-            folded, target, forecast = {}, limit, Forecast(tree, slicing, source.prices, form is not Form.RESULT)
+            folded, target, forecast = (
+                {},
+                _SHARE_WHEN_SLICED * limit,
+                Forecast(tree, slicing, source.prices, form is not Form.RESULT),
+            )
         else:
             raise OutOfMemoryError(
                 f"even in {cut.slicing.count:,} slices the intermediates need {_size(needed)}, "

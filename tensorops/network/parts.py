@@ -1,8 +1,7 @@
-"""A network's result in parts that pass through the host: for executors, progress bars and scaled results."""
+"""A network's result in parts that pass through the host: for executors and for scaled results."""
 
-import math
 from collections.abc import Generator, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -96,21 +95,27 @@ class Collector:
     def __init__(self, task: Task, slicing: Slicing) -> None:
         self._task, self._slicing, self._next = task, slicing, 0
         self._early: dict[int, tuple[range, Part]] = {}
-        self._sums: dict[int, Part] = {}
+        self._exponents: list[float] = []
+        self._values = np.empty(task.result_shape, dtypes.arithmetic(task.dtype))
 
     def add(self, numbers: range, part: Part) -> None:
         self._early[numbers.start] = (numbers, part)
         while self._next in self._early:
             numbers, part = self._early.pop(self._next)
-            first, self._next = numbers.start - numbers.start % self._slicing.terms, numbers.stop
-            self._sums[first] = self._sums[first].plus(part, self._task) if first in self._sums else part
+            self._sum: Part = self._sum.plus(part, self._task) if numbers.start % self._slicing.terms else part
+            self._next = numbers.stop
+            if numbers.stop % self._slicing.terms == 0:
+                self._view(numbers.start)[...] = self._sum.values
+                self._exponents.append(self._sum.exponent)
+
+    def _view(self, number: int) -> Array:
+        window: list[Any] = [slice(along.start, along.stop) for along in _window(self._task, self._slicing, number)]
+        return self._values[(*window, ...)]
 
     def whole(self) -> Part:
-        if len(self._sums) == 1:
-            return self._sums.pop(0)
-        exponent = max((part.exponent for part in self._sums.values()), default=-math.inf)
-        values = np.empty(self._task.result_shape, self._sums[0].values.dtype)
-        while self._sums:
-            first, part = self._sums.popitem()
-            values[tuple(slice(r.start, r.stop) for r in _window(self._task, self._slicing, first))] = part.at(exponent)
-        return Part(values, exponent)
+        common = max(self._exponents)
+        for place, exponent in enumerate(self._exponents):
+            if exponent != common:
+                view = self._view(place * self._slicing.terms)
+                view[...] = Part(view, exponent).at(common)
+        return Part(self._values, common)

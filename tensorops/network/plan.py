@@ -163,4 +163,5 @@ class _Builder:
         whole_call = len(jobs) == 1 and not self._schedule.in_parts and not self._draft.constants
         if whole_call and jobs[0].reads + jobs[0].writes == tuple(range(self._schedule.call_pointers)):
             return jobs[0].executable
-        return assemble(jobs, self._device, self._room)
+        # Each slice has other pointers, and recording a graph again costs more than launching its parts.
+        return assemble(jobs, self._device, self._room, replayed=not self._schedule.slicing.lengths)

@@ -105,7 +105,7 @@ class _Search:
         if count > _MOST_FOR_DP and not self._prices.on_host:
             self._consider(input_order_from_both_ends(count))
         if 1 < len(self._network.constants) < count:
-            self._consider(self._constants_first())
+            self._consider_constants_first()
         if count <= _MOST_FOR_DP:
             self._consider(self._ask_dp())
         elif self._allowed > _LEAST_SECONDS_FOR_COTENGRA:
@@ -125,13 +125,14 @@ class _Search:
         outer = len(self._told.terms) <= _MOST_FOR_OUTER_PRODUCTS
         return self._ask_by_number(opt_einsum.DynamicProgramming(objective, known + 1, search_outer=outer))
 
-    def _constants_first(self) -> Path:
+    def _consider_constants_first(self) -> None:
         """No finder knows that a step on constants is free."""
         terms, constants = self._told.terms, sorted(self._network.constants)
         others = [term for position, term in enumerate(terms) if position not in self._network.constants]
         joined = frozenset[int]().union(*(terms[n] for n in constants)) & self._told.output.union(*others)
-        rest = self._ask_by_number(opt_einsum.paths.greedy, [*others, joined])
-        return checked_path([constants, *rest], len(terms))
+        if volume(joined, self._told.extents) * self._prices.itemsize <= self._memory:
+            rest = self._ask_by_number(opt_einsum.paths.greedy, [*others, joined])
+            self._consider(checked_path([constants, *rest], len(terms)))
 
     # cotengra
 

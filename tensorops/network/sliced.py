@@ -1,7 +1,8 @@
 """Running a network slice by slice."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from functools import partial
 from typing import NamedTuple
 
@@ -9,6 +10,9 @@ from tensorops.network.schedule import Schedule
 from tensorops.problem.layout import FULL_ALIGNMENT
 from tensorops.problem.sizes import round_up
 from tensorops.runtime.executable import Executable, Launch, Scalars
+
+on_slice: ContextVar[Callable[[int, int], None] | None] = ContextVar("tensorops_on_slice", default=None)
+"""Called with the number of slices and the stream, after each slice of a call has been launched."""
 
 
 class Stages(NamedTuple):
@@ -63,6 +67,8 @@ class Sliced:
             body, moved = self._bodies[self.schedule.slicing.shape(number)], self._in_slice(number, pointers, workspace)
             for stage in filter(None, (body.steps, body.start if number == numbers.start else body.add)):
                 stage.launcher(moved, (), workspace + self._arena, stream)()
+            if report := on_slice.get():
+                report(self.schedule.slicing.count, stream)
         return moved[self.schedule.part_pointer]
 
     def _in_slice(self, number: int, pointers: Sequence[int], workspace: int) -> list[int]:

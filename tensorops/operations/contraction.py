@@ -1,5 +1,6 @@
 """The contraction of one operand or thousands."""
 
+import contextvars
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -7,18 +8,18 @@ from typing import Any
 import numpy as np
 
 from tensorops.network import scaling
-from tensorops.network.constants import Constants
 from tensorops.network.executors import check_executor
 from tensorops.network.schedule import Form
+from tensorops.network.sliced import on_slice
 from tensorops.operations.classes import with_addend
-from tensorops.operations.copies import PLAIN_OPTIONS, copy_all
+from tensorops.operations.copies import PLAIN_OPTIONS, copies_on
 from tensorops.operations.draft import drafting
-from tensorops.operations.in_parts import InParts
+from tensorops.operations.in_parts import InParts, progress_bar
 from tensorops.operations.lifecycle import Arguments, Operation
 from tensorops.problem import dtypes
 from tensorops.problem.errors import InvalidTypeError, InvalidValueError, concerning
 from tensorops.problem.formula import Factor, Product
-from tensorops.problem.layout import HOST, Layout, packed_layout, slowest_first
+from tensorops.problem.layout import HOST, Layout
 from tensorops.problem.operators import UnaryOperator
 from tensorops.problem.options import parse_flag
 from tensorops.problem.spec import RawTensor, TensorSpec
@@ -65,19 +66,17 @@ class Contraction(Operation):
                 self._copy_constants({position: draft.arguments[position] for position in fixed})
 
     def _copy_constants(self, arrays: dict[int, Any]) -> None:
-        statement, layouts = self._statement, {}
+        statement, calls = self._statement, {}
         for position, array in arrays.items():
             if isinstance(array, TensorSpec):
                 raise InvalidTypeError(f"operand {position} is a constant, so it must be an array and not a TensorSpec")
-            given = statement.operands[position]
-            statement.placed(given, f"operand {position}")
-            order = slowest_first(given.strides)
-            layouts[position] = packed_layout(given.shape, dtypes.native(given.dtype), statement.device, order)
-        self._book.drafter.constants = constants = Constants(layouts, self._device)
-        copy_all(zip(arrays.values(), constants.tensors.values(), strict=True), statement.device)
-        if not statement.variables:  # No call will say what kind the result is.
-            call = Call([next(iter(arrays.values()))])
-            self._result_kind = call.library, statement.device if call.layouts[0][3] == statement.device else HOST
+            statement.placed(statement.operands[position], f"operand {position}")
+            calls[position] = call = Call([array], array if isinstance(array, RawTensor) else None)
+            self._device.await_inputs(call, None)
+        tensors = {n: RawTensor(statement.operands[n], call.pointers[0]) for n, call in calls.items()}
+        self._book.drafter.constants = copies_on(self._device, tensors)
+        # If all are constants, no call will say what kind the result is.
+        self._result_kind = call.library, statement.device if call.layouts[0][3] == statement.device else HOST
 
     def execute(
         self,
@@ -93,7 +92,7 @@ class Contraction(Operation):
         """With `beta` and no `c`, C is `out`. With beta = 0, C is not read.
 
         `executor` spreads the slices over a Dask client or a concurrent.futures executor, and `progress`
-        shows a bar. With either, the slices' results are put together on the host, and the call waits for them.
+        shows a bar. With either, the call waits for the result.
         """
         if executor is not None or progress is not False:
             arguments = self._arguments(*operands, alpha=alpha, beta=beta, c=c, out=out)
@@ -153,19 +152,33 @@ class Contraction(Operation):
                 check_executor(executor)
             call = self._accept(Call(arguments[0], self._out_for(arguments[0], out)), arguments[1])
             indivisible = 0 in task.equation.extents or statement.optimize is None
-            if indivisible or (form is Form.PARTS and executor is None and not progress):
-                return self._run(call, stream), 0
+            if indivisible or (form is Form.PARTS and executor is None):
+                return self._run_watched(call, stream) if progress else self._run(call, stream), 0
             self._needs_transfers(call)
             self._allocate_result(call)
             self._device.await_inputs(call, stream)
             self._in_parts = self._in_parts or InParts(statement, self._book.drafter, self._device)
             total = self._in_parts.sum(self._all_operands(call), self._book.path, form, executor, progress)
+            self._notes["parts"] = f"the last call on an executor, or scaled, had {self._in_parts.slices:,} slices"
             (values, exponent), scalars = (total.values, 0), dict(zip(self._scalar_names, call.scalars, strict=False))
             if form is Form.SCALED_PARTS:
                 values, exponent = scaling.in_base_ten(*total, scalars.pop("alpha"))
             if "beta" in scalars:
                 scalars["c"] = call.arrays[-2]
             return self._finish(np.asarray(values), call.arrays[-1], stream, scalars), exponent
+
+    def _run_watched(self, call: Call, stream: Any) -> Any:
+        def report(slices: int, running_on: int) -> None:
+            self._device.wait_for(running_on)
+            bar.total = slices
+            bar.update()
+
+        with progress_bar(1) as bar:
+            context = contextvars.copy_context()
+            context.run(on_slice.set, report)
+            result = context.run(self._run, call, stream, blocking=True)
+            bar.update(bar.total - bar.n)
+        return result
 
     def _all_operands(self, call: Call) -> list[RawTensor]:
         constants, given = self._book.drafter.constants, zip(call.layouts, call.pointers, strict=True)

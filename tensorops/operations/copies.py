@@ -1,11 +1,14 @@
 """Copying operands between any library, layout and device, for an operation's own use."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from tensorops.network.constants import Constants
 from tensorops.operations.classes import Permutation
-from tensorops.problem.layout import HOST
+from tensorops.problem.layout import ANYWHERE, HOST
+from tensorops.problem.spec import RawTensor
 from tensorops.runtime.arrays import layout_of
+from tensorops.runtime.device import Device
 
 PLAIN_OPTIONS: dict[str, Any] = {"autotune": "incremental", "engine": None, "algorithm": "default", "jit": False}
 """They outrank the user's defaults, and compile nothing that need not be."""
@@ -22,3 +25,16 @@ def copy_all(pairs: Iterable[tuple[Any, Any]], device: str) -> None:
                 source, modes, modes, out=target, device=place, blocking=True, **PLAIN_OPTIONS
             )
         copiers[layouts].execute(source, out=target)
+
+
+def copies_on(device: Device, tensors: Mapping[int, RawTensor]) -> Constants:
+    """Copies without gaps. A broadcast axis still takes no room."""
+    layouts = {n: tensor.layout.repacked(device.name)._replace(pending=()) for n, tensor in tensors.items()}
+    copies = Constants(layouts, device)
+    copy_all(zip(map(_stored, tensors.values()), map(_stored, copies.tensors.values()), strict=True), device.name)
+    return copies
+
+
+def _stored(tensor: RawTensor) -> RawTensor:
+    device = HOST if tensor.layout.device == ANYWHERE else tensor.layout.device
+    return RawTensor(tensor.layout._replace(shape=tensor.layout.stored_shape, device=device), tensor.pointer)

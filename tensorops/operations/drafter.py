@@ -43,7 +43,7 @@ class Drafter:
         if statement.optimize is None or len(statement.operands) <= 2:
             return math.inf
         free = device.total_memory if statement.options.deterministic else device.free_memory()
-        return int(_SHARE_OF_FREE_MEMORY * max(0, free - (0 if statement.out else statement.result.nbytes)))
+        return int(_SHARE_OF_FREE_MEMORY * max(free // 8, free - (0 if statement.out else statement.result.nbytes)))
 
     def forget_free_memory(self) -> None:
         vars(self).pop("memory_limit", None)
@@ -54,13 +54,13 @@ class Drafter:
         optimize, inputs = self._statement.optimize, self._statement.task.equation.inputs
         return [inputs[operand][axis] for operand, axis in optimize.sliced] if isinstance(optimize, Given) else []
 
-    def find_path(self, timed: bool = False) -> Path:
-        """Until an incremental operation is `timed`, the search is short."""
+    def find_path(self, timed: bool = False, folds: bool = True) -> Path:
+        """Until an incremental operation is `timed`, the search is short. If it `folds`, constant steps are free."""
         statement, options, count = self._statement, self._statement.options, len(self._statement.operands)
         if statement.optimize is None:
             return (tuple(range(count)),)
-        network = Network.of(statement.task, statement.constants)
-        subject = ([*map(sorted, network.terms)], sorted(network.output), network.extents, statement.constants)
+        network = Network.of(statement.task, statement.constants if folds else ())
+        subject = ([*map(sorted, network.terms)], sorted(network.output), network.extents, sorted(network.constants))
         subject += (statement.task.dtype, statement.memory_limit)  # type: ignore[assignment]
         stored = uses_store(options) and statement.optimize is Finder.AUTO and count >= _FEWEST_STORED_OPERANDS
         if stored and (path := store.read(subject, self._request, lambda entry: checked_path(entry, count))):

@@ -3,19 +3,20 @@
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from tensorops.network import executors
-from tensorops.network.constants import Constants
 from tensorops.network.outline import outline
 from tensorops.network.parts import Collector, Part, Parts, ranges_of
+from tensorops.network.paths import Finder
 from tensorops.network.plan import Plan
 from tensorops.network.schedule import Form
 from tensorops.network.tree import Path
 from tensorops.network.workers import Job, Recipe
-from tensorops.operations.copies import copy_all
+from tensorops.operations.copies import copies_on, copy_all
 from tensorops.operations.drafter import Drafter
 from tensorops.operations.statement import Statement
 from tensorops.problem import dtypes
@@ -27,24 +28,37 @@ from tensorops.runtime.device import Device
 Layouts = tuple[Layout, ...]
 
 
+def progress_bar(slices: int, shown: bool = True) -> Any:
+    from tqdm.auto import tqdm
+
+    return tqdm(total=slices, unit="slice", disable=not shown)
+
+
 class InParts:
     def __init__(self, statement: Statement, drafter: Drafter, device: Device) -> None:
         self._statement, self._drafter, self._device = statement, drafter, device
         self._plans: dict[Form, tuple[object, Recipe, Plan]] = {}
+        self.slices = 0
+        """Of the last call."""
 
     def sum(self, operands: Sequence[RawTensor], path: Path, form: Form, executor: Any, progress: bool) -> Part:
-        from tqdm.auto import tqdm
-
+        if self._statement.constants and self._statement.optimize is Finder.AUTO:
+            path = self._path_without_constants
         if executor is None:
             recipe, parts = self._here(operands, path, form)
         else:
             recipe, parts = self._elsewhere(operands, path, form, executor)
         collector = Collector(recipe.task, recipe.slicing)
-        with tqdm(total=recipe.slicing.count, unit="slice", disable=not progress) as bar, closing(parts):
+        self.slices = recipe.slicing.count
+        with progress_bar(self.slices, progress) as bar, closing(parts):
             for numbers, part in parts:
                 collector.add(numbers, part)
                 bar.update(len(numbers))
         return collector.whole()
+
+    @cached_property
+    def _path_without_constants(self) -> Path:
+        return self._drafter.find_path(timed=True, folds=False)
 
     def _recipe(self, layouts: Layouts, path: Path, form: Form) -> Recipe:
         task, options, limit = self._statement.task, self._statement.options, self._drafter.memory_limit
@@ -58,8 +72,7 @@ class InParts:
     def _here(self, operands: Sequence[RawTensor], path: Path, form: Form) -> tuple[Recipe, Parts]:
         device = self._device
         elsewhere = [n for n, operand in enumerate(operands) if device.name not in (HOST, operand.layout.device)]
-        uploads = Constants({n: _packed(operands[n].layout, device.name) for n in elsewhere}, device)
-        copy_all(((operands[n], upload) for n, upload in uploads.tensors.items()), device.name)
+        uploads = copies_on(device, {n: operands[n] for n in elsewhere})
         operands = [uploads.tensors.get(n, operand) for n, operand in enumerate(operands)]
         key = (layouts := tuple(operand.layout for operand in operands), path)
         known, recipe, plan = self._plans.get(form, (None, None, None))

@@ -43,7 +43,7 @@ class Operation:
         self._book = PlanBook(statement, self._device)
         self._activity = Activity()
         self._bound: weakref.WeakSet[BoundCall] = weakref.WeakSet()
-        self._notes: list[str] = []
+        self._notes: dict[str, str] = {}
         self._express: ExpressLane | None = None
         self._ready_scalars = {"b": (), "i": (int,), "u": (int,)}.get(statement.task.scalar_dtype.kind, (int, float))
 
@@ -73,7 +73,7 @@ class Operation:
         """Describe the plan used last, planning first if there is none."""
         with concerning(self._expression), self._activity:
             page = self._book.last_used or self._planned()
-            return explain(repr(self)[1:-1], self._statement.task.equation, page.plan, self._notes)
+            return explain(repr(self)[1:-1], self._statement.task.equation, page.plan, list(self._notes.values()))
 
     def save_plan(self, path: plan_file.File) -> None:
         """Write the decisions of the first plan as JSON, planning first if there is none."""
@@ -94,11 +94,11 @@ class Operation:
             page = self._book.restart(
                 saved.path, () if changes else saved.decisions, self._device.is_capturing(None, None)
             )
-            self._notes = []
+            self._notes.pop("file", None)
             if changes or page.plan.decisions != saved.decisions:
                 cause = "; ".join(changes) or "other strides or options"
-                self._notes = [f"{path} was made for {cause}, so its path is kept and the rest is planned again"]
-                logger.warning("%s", self._notes[0])
+                self._notes["file"] = f"{path} was made for {cause}, so its path is kept and the rest is planned again"
+                logger.warning("%s", self._notes["file"])
 
     def _identity(self) -> dict[str, Any]:
         return plan_file.identify(type(self).__name__, self._statement.parameters, self._statement.task)

@@ -34,10 +34,14 @@ class Layout(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        """With each broadcast axis cut to its one stored element."""
+        return tuple(n if stride else min(n, 1) for n, stride in zip(self.shape, self.strides, strict=True))
+
     def repacked(self, device: str) -> "Layout":
         """The same shape and order of axes, without gaps. Broadcast axes still take no room."""
-        stored = [extent if stride else min(extent, 1) for extent, stride in zip(self.shape, self.strides, strict=True)]
-        packed = packed_strides(stored, self.dtype.itemsize, slowest_first(self.strides))
+        packed = packed_strides(self.stored_shape, self.dtype.itemsize, slowest_first(self.strides))
         strides = tuple(new if old else 0 for new, old in zip(packed, self.strides, strict=True))
         return Layout(self.shape, strides, native(self.dtype), device, pending=self.pending)
 

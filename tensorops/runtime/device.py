@@ -121,6 +121,9 @@ class Device(ABC):
     def await_inputs(self, call: Call, stream: Any) -> None:
         """Wait for the work that a call's operands come from."""
 
+    def wait_for(self, stream: int) -> None:  # noqa: B027
+        """Wait for the work now queued on a stream, unless it is being captured."""
+
     def replaying(self, parts: Composite, dependencies: Sequence[set[int]]) -> Executable:
         """The same as one graph, if the device `has_graphs`. Each part waits only for its `dependencies`."""
         return parts

@@ -51,9 +51,7 @@ def _size(layout: Layout) -> int:
 
 
 def _view(pointer: int, layout: Layout) -> np.ndarray:
-    """A host view with each broadcast axis cut to its one stored element."""
-    shape = [extent if stride else min(extent, 1) for extent, stride in zip(layout.shape, layout.strides, strict=True)]
-    return host_view(pointer, shape, layout.strides, layout.dtype)
+    return host_view(pointer, layout.stored_shape, layout.strides, layout.dtype)
 
 
 def _same_storage(one: Layout, other: Layout) -> bool:
