@@ -1,7 +1,8 @@
 """From a path to a schedule that fits the memory limit, or a refusal with the numbers. Pure."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 from tensorops.network.assembly import arena_bytes
@@ -36,37 +37,35 @@ def outline(source: Source, path: Path, limit: float, sliced: Iterable[int] = ()
     slicing = Slicing(network, {mode: 1 for mode in sliced if network.extents[mode] > 1 and not empty})
     if empty or (len(tree.steps) == 1 and form is Form.RESULT and not slicing.lengths):
         return Outline(Schedule(source, tree, slicing), 0, 0)
-    folded = _foldable(tree, slicing, source.prices.itemsize, limit)
-    forecast = Forecast(
-        tree.with_steps([n for n in tree.steps if n not in folded]), slicing, source.prices, form is not Form.RESULT
-    )
+    if folded := _foldable(tree, slicing, source.prices.itemsize, limit):
+        with suppress(OutOfMemoryError):  # Their results cannot be sliced.
+            return _fitted(source, tree, slicing, folded, limit)
+    return _fitted(source, tree, slicing, {}, limit)
+
+
+def _fitted(source: Source, tree: Tree, slicing: Slicing, folded: Collection[int], limit: float) -> Outline:
+    left, in_parts = tree.with_steps(n for n in tree.steps if n not in folded), source.signature.form is not Form.RESULT
+    forecast = Forecast(left, slicing, source.prices, in_parts)
     if forecast.seconds >= YEAR_SECONDS:
         raise InvalidPathError(f"the path would take {_cost(forecast)}; pass a better one as optimize=")
     target = limit if forecast.peak <= limit else _SHARE_WHEN_SLICED * limit
     while True:
-        cut = forecast.within(target, spared=_modes_of(tree, folded))
+        cut = forecast.within(target, spared=frozenset[int]().union(*(tree.modes[node] for node in folded)))
         if cut.seconds >= YEAR_SECONDS:
             raise OutOfMemoryError(
                 f"the intermediates need {_size(forecast.peak)}. Within the memory limit of {_size(limit)} "
                 f"that takes at least {cut.slicing.count:,} slices, and {_cost(cut)}"
             )
-        fitted = fixed_outline(source, cut.tree, cut.slicing, folded)
+        fitted = fixed_outline(source, left, cut.slicing, folded)
         needed = fitted.fixed_bytes + fitted.arena_bytes
         if needed <= limit:
             return fitted
-        if 0 < cut.peak <= target:
-            target = cut.peak * min(_SHARE_WHEN_SLICED, limit / needed)
-        elif folded:
-            folded, target, forecast = (
-                {},
-                _SHARE_WHEN_SLICED * limit,
-                Forecast(tree, slicing, source.prices, form is not Form.RESULT),
-            )
-        else:
+        if not 0 < cut.peak <= target:
             raise OutOfMemoryError(
                 f"even in {cut.slicing.count:,} slices the intermediates need {_size(needed)}, "
                 f"over the memory limit of {_size(limit)}"
             )
+        target = cut.peak * min(_SHARE_WHEN_SLICED, limit / needed)  # The arena has gaps that no forecast sees.
 
 
 def fixed_outline(source: Source, tree: Tree, slicing: Slicing, folded: Iterable[int] = ()) -> Outline:
@@ -87,10 +86,6 @@ def _foldable(tree: Tree, slicing: Slicing, itemsize: int, limit: float) -> dict
             settled.add(node)
             held[node] = nbytes
     return dict.fromkeys(held)
-
-
-def _modes_of(tree: Tree, nodes: Iterable[int]) -> frozenset[int]:
-    return frozenset[int]().union(*(tree.modes[node] for node in nodes))
 
 
 def _size(nbytes: float) -> str:
