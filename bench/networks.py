@@ -170,7 +170,7 @@ def summarise(rows: list[dict], ours: str) -> None:
 
 
 def run_sliced(arguments: Namespace) -> list[dict]:
-    """With a limit of an eighth of what each would take. The peak is what the driver gives out, less the result."""
+    """With a limit of an eighth of what each would take. The peak is what a call takes from the driver."""
     print("\nsliced networks")
     rows = []
     for network in suites.load("networks", SLICED if arguments.only == ["*"] else arguments.only):
@@ -185,8 +185,10 @@ def run_sliced(arguments: Namespace) -> list[dict]:
             operation.execute(*arrays, out=out)
             _release()
             free = cupy.cuda.runtime.memGetInfo()[0]
-            operation.execute(*arrays, out=out)
-            peak = free - cupy.cuda.runtime.memGetInfo()[0]
+            pool = cupy.cuda.MemoryPool()  # An empty one, which keeps all that it is asked for.
+            with cupy.cuda.using_allocator(pool.malloc):
+                operation.execute(*arrays, out=out)
+            peak = max(pool.total_bytes(), free - cupy.cuda.runtime.memGetInfo()[0])
             seconds, error = _time(operation.bind(*arrays, out=out), expected)
             slices, wrong = operation.explain().slices, not error <= _tolerance(network)
         rows.append({"name": network.name, "limit": limit, "peak": peak, "slices": slices, "wrong": wrong})

@@ -1,5 +1,6 @@
 """Finding a path: several libraries' finders within a time budget, judged by predicted time."""
 
+import bisect
 import importlib
 import logging
 import math
@@ -24,12 +25,13 @@ from tensorops.problem.errors import InvalidPathError
 logger = logging.getLogger(__name__)
 
 _MOST_FOR_DP, _MOST_FOR_OUTER_PRODUCTS = 8, 6
-_MOST_FOR_CUTENSORNET = 1500
+_MOST_FOR_CUTENSORNET, _MOST_CUTENSORNET_THREADS = 1500, 4
 _MOST_USES = 128
 """Greedy finders try every pair of operands on a mode, so they are not told of modes with more."""
 _LEAST_SECONDS_FOR_COTENGRA, _LEAST_SECONDS_FOR_CUTENSORNET = 0.05, 1.0
 _MOST_STARTS, _STARTS_SHARE = 64, 0.3
-_RIVALS = 3
+_RIVALS, _MOST_SLICED = 3, 4
+_SLICING_SHARE, _SHARE_KEPT_BY_A_CUT = 0.45, 0.7
 _SUBTREES_A_ROUND = 24
 _FIRST_PATIENCE, _PATIENCE = 2, 12
 """Rounds without a gain: before there has been any, and after."""
@@ -71,16 +73,25 @@ class _Search:
 
     # Judging
 
-    def _consider(self, path: Path) -> None:
+    def _forecast(self, path: Path) -> Forecast:
         tree = Tree(self._network, path)
-        varying = tree.above(set(range(len(self._network.terms))) - self._network.constants)
-        most_kept = self._memory / self._prices.itemsize / 2
-        left = (n for n in tree.steps if n in varying or volume(tree.modes[n], tree.network.extents) > most_kept)
-        forecast = Forecast(tree.with_steps(left), Slicing(self._network), self._prices)
-        if self._found and forecast.seconds >= self._found[0].seconds:
-            self._found.append(forecast)
-        else:
-            self._found = sorted([*self._found, forecast.within(self._memory)], key=self._standing)
+        if constants := self._network.constants:
+            varying = tree.above(set(range(len(self._network.terms))) - constants)
+            most_kept, extents = self._memory / self._prices.itemsize / 2, self._network.extents
+            tree = tree.with_steps(n for n in tree.steps if n in varying or volume(tree.modes[n], extents) > most_kept)
+        return Forecast(tree, Slicing(self._network), self._prices)
+
+    def _consider(self, path: Path) -> Forecast:
+        """As if memory were endless, since slicing a poor path takes long."""
+        bisect.insort(self._found, forecast := self._forecast(path), key=lambda found: found.seconds)
+        return forecast
+
+    def _best_sliced(self) -> Forecast:
+        best = self._found[0].within(self._memory)
+        for found in self._found[1:_MOST_SLICED]:
+            if (False, found.seconds) < self._standing(best):
+                best = min(best, found.within(self._memory), key=self._standing)
+        return best
 
     def _standing(self, forecast: Forecast) -> tuple[bool, float]:
         return forecast.seconds < YEAR_SECONDS and forecast.peak > self._memory, forecast.seconds
@@ -88,7 +99,7 @@ class _Search:
     @property
     def _allowed(self) -> float:
         best = self._found[0]
-        at_stake = best.seconds if best.slicing.lengths else best.work
+        at_stake = best.work * max(1, best.peak / max(1, self._memory))
         return min(self._budget.most_seconds, self._budget.calls * at_stake)
 
     @property
@@ -110,7 +121,7 @@ class _Search:
             self._consider(self._ask_dp())
         elif self._allowed > _LEAST_SECONDS_FOR_COTENGRA:
             return self.with_cotengra(and_cutensornet=True)
-        return self._found[0].tree.path
+        return self._best_sliced().tree.path
 
     def _ask_by_number(self, finder: Callable[..., Any], terms: Sequence[frozenset[int]] = ()) -> Path:
         """Modes as numbers, because the order of a set of strings changes from process to process."""
@@ -140,30 +151,40 @@ class _Search:
         """Greedy starts, and then subtree reconfiguration of the best few, of which ever fewer go on."""
         loading = time.monotonic()
         importlib.import_module("cotengra")
-        elsewhere = self._start_cutensornet() if and_cutensornet else None
+        elsewhere = self._start_cutensornet() if and_cutensornet else []
         self._start += time.monotonic() - loading  # Or a cold disk would leave no time to search.
         for _ in range(min(_MOST_STARTS, len(self._told.terms))):
             if self._found and self._share_spent >= _STARTS_SHARE:
                 break
             self._counted += _GREEDY_SECONDS_AN_OPERAND * len(self._told.terms)
             self._consider(self._random_greedy())
-        rivals = [self._as_cotengra(found) for found in sorted(self._found, key=self._standing)[:_RIVALS]]
-        patience = _FIRST_PATIENCE
-        while (share := self._share_spent) < 1 and (patience > 0 or elsewhere):
-            if elsewhere and elsewhere.done():
-                rivals += self._adopt(elsewhere)
-                elsewhere = None
-            rivals.sort(key=lambda rival: rival.get_score())
+        rivals, patience = list(map(self._as_cotengra, self._found[:_RIVALS])), _FIRST_PATIENCE
+        while (share := self._share_spent) < self._share_before_slicing and (patience > 0 or elsewhere):
+            rivals = sorted([*rivals, *map(self._as_cotengra, self._adopt(elsewhere))], key=lambda r: r.get_score())
             before = self._found[0]
-            for rival in rivals[: math.ceil(1.5 * _RIVALS * (1 - share) ** 2)]:
+            for rival in rivals[: math.ceil(1.5 * _RIVALS * (1 - share / self._share_before_slicing) ** 2)]:
                 if self._share_spent < 1:
-                    self._reconfigure(rival)
+                    self._consider(self._reconfigured(rival))
             patience = _PATIENCE if self._found[0].work < 0.999 * before.work else patience - 1
-            if self._found[0].slicing.lengths and self._found[0] is not before:
-                rivals = [self._as_cotengra(self._found[0])]  # From here on, what counts is the cost of a slice.
-        if elsewhere and elsewhere.done():
-            self._adopt(elsewhere)
-        return self._found[0].tree.path
+        self._adopt(elsewhere)
+        return self._improve_sliced(self._best_sliced()).tree.path
+
+    @property
+    def _share_before_slicing(self) -> float:
+        return 1 if self._found[0].peak <= self._memory else 1 - _SLICING_SHARE
+
+    def _improve_sliced(self, best: Forecast) -> Forecast:
+        """Cut one more mode at a time, and reconfigure for the cost of a slice after each."""
+        current, patience = self._found[0], _PATIENCE
+        while best.slicing.lengths and self._share_spent < 1 and patience > 0:
+            current = current.within(max(self._memory, current.peak * _SHARE_KEPT_BY_A_CUT))
+            whole = self._forecast(self._reconfigured(self._as_cotengra(current)))
+            current = whole.under(current.slicing)
+            if current.peak <= self._memory:
+                # Slices are worked out again from the path alone, so that is how it is judged.
+                better = min(best, whole.within(self._memory), key=self._standing)
+                best, current, patience = better, better, patience - 1 if better is best else _PATIENCE
+        return best
 
     def _random_greedy(self) -> Path:
         from cotengra.pathfinders.path_basic import optimize_random_greedy_track_flops
@@ -185,34 +206,41 @@ class _Search:
             terms, sorted(told.output), extents, path=forecast.tree.path, objective=objective, track_flops=True
         )
 
-    def _reconfigure(self, tree: Any) -> None:
+    def _reconfigured(self, tree: Any) -> Path:
         self._counted += _SUBTREES_A_ROUND * _SUBTREE_SECONDS
         seed = self._random.getrandbits(32)
         tree.subtree_reconfigure_(subtree_search="random", select="random", maxiter=_SUBTREES_A_ROUND, seed=seed)
-        self._consider(checked_path(tree.get_path(), len(self._told.terms)))
+        return checked_path(tree.get_path(), len(self._told.terms))
 
     # cuTensorNet
 
-    def _start_cutensornet(self) -> Future[Path] | None:
+    def _start_cutensornet(self) -> list[Future[Path]]:
         """It runs without the GIL, beside cotengra. It cannot be interrupted, so a late answer is dropped."""
         worth_it = self._allowed > _LEAST_SECONDS_FOR_CUTENSORNET and len(self._told.terms) <= _MOST_FOR_CUTENSORNET
         if worth_it and not self._budget.repeatable:
             with suppress(ImportError, RuntimeError):  # Pools take no work once the main thread has ended.
                 importlib.import_module("cuquantum.tensornet")
-                pool = ThreadPoolExecutor(1, thread_name_prefix="tensorops-paths")
-                return pool.submit(_ask_cutensornet, self._network, self._memory)
-        return None
+                seeds = range(max(1, min(_MOST_CUTENSORNET_THREADS, (os.cpu_count() or 1) - 1)))
+                pool = ThreadPoolExecutor(len(seeds), thread_name_prefix="tensorops-paths")
+                return [
+                    pool.submit(_ask_cutensornet, self._network, self._memory, samples=1, threads=1, seed=n)
+                    for n in seeds
+                ]
+        return []
 
-    def _adopt(self, answer: Future[Path]) -> list[Any]:
-        try:
-            self._consider(answer.result())
-        except InvalidPathError as error:
-            logger.info("%s", error)
-            return []
-        return [self._as_cotengra(found) for found in self._found if found.tree.path is answer.result()]
+    def _adopt(self, answers: list[Future[Path]]) -> list[Forecast]:
+        """Take those that have come in out of `answers`."""
+        adopted = []
+        for answer in [answer for answer in answers if answer.done()]:
+            answers.remove(answer)
+            try:
+                adopted.append(self._consider(answer.result()))
+            except InvalidPathError as error:
+                logger.info("%s", error)
+        return adopted
 
 
-def _ask_cutensornet(network: Network, memory: float) -> Path:
+def _ask_cutensornet(network: Network, memory: float, **settings: int) -> Path:
     try:
         from cuquantum.tensornet import contract_path
     except ImportError as error:
@@ -222,13 +250,12 @@ def _ask_cutensornet(network: Network, memory: float) -> Path:
     arguments: list[Any] = []
     for term in map(sorted, network.terms):
         arguments += [np.broadcast_to(np.zeros(()), [network.extents[mode] for mode in term]), term]
-    threads = max(1, min(8, (os.cpu_count() or 1) - 1))
     try:
         path, _ = contract_path(
             *arguments,
             sorted(network.output & frozenset[int]().union(*network.terms)),
             options={"blocking": True, "memory_limit": int(max(2**30, min(memory, 2**50)))},
-            optimize={"samples": threads, "threads": threads},
+            optimize=settings,
         )
     except Exception as error:  # Its layers share no narrower type.
         raise InvalidPathError(f"cuTensorNet found no path: {error}") from error

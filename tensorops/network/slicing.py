@@ -116,7 +116,7 @@ class Forecast:
             changes[life.stop] -= self._bytes[node]
         return list(itertools.accumulate(changes))
 
-    @property
+    @cached_property
     def peak(self) -> float:
         return max(self._live_bytes)
 
@@ -126,14 +126,14 @@ class Forecast:
         while best.seconds < YEAR_SECONDS and best.peak > nbytes:
             if (mode := best._cheapest_cut(nbytes, spared)) is None:
                 return best
-            best = best._under(best.slicing.halved(mode))
+            best = best.under(best.slicing.halved(mode))
         for mode in best.slicing.lengths.keys() - self.slicing.lengths.keys() if best.seconds < YEAR_SECONDS else ():
             lengths = {other: length for other, length in best.slicing.lengths.items() if other != mode}
-            if (looser := best._under(replace(best.slicing, lengths=lengths))).peak <= nbytes:
+            if (looser := best.under(replace(best.slicing, lengths=lengths))).peak <= nbytes:
                 best = looser  # A later cut has made this one needless.
         return best
 
-    def _under(self, slicing: Slicing) -> "Forecast":
+    def under(self, slicing: Slicing) -> "Forecast":
         return Forecast(self.tree, slicing, self._prices, self._in_parts)
 
     def _cheapest_cut(self, nbytes: float, spared: Modes) -> int | None:
