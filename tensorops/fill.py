@@ -20,6 +20,7 @@ from tensorops.problem.dtypes import BOOL, FLOAT64, UINT64, DType, check_storabl
 from tensorops.problem.errors import InvalidTypeError, InvalidValueError
 from tensorops.problem.layout import Layout
 from tensorops.problem.notation import Subscripts
+from tensorops.problem.options import parse_options
 from tensorops.runtime.arrays import as_operand, checked_out, layout_of
 
 __all__ = [
@@ -154,7 +155,7 @@ class _Target:
     def __init__(self, out: Any, stream: Any, options: dict[str, Any]) -> None:
         layout = layout_of(checked_out(out), -1)
         self.shape, self.dtype = layout.shape, read_dtype(layout.dtype, "the dtype of out")
-        self._out, self._stream, self._options = out, stream, options
+        self._out, self._stream, self._options = out, stream, parse_options(options)
         self._modes = tuple(range(len(self.shape)))
 
     def fitted(self, value: Any, name: str) -> Any:

@@ -12,6 +12,7 @@ from tensorops.problem.dtypes import BFLOAT16, BOOL, INT32, INT64, UINT64, DType
 from tensorops.problem.errors import InvalidIndexError, InvalidTypeError, InvalidValueError, concerning
 from tensorops.problem.notation import Explicit, Term, parse, spell, split_arguments, split_explicit
 from tensorops.problem.reductions import Reducer
+from tensorops.runtime.arrays import as_operand
 
 __all__ = ["argwhere", "find", "gather", "masked_get", "masked_set", "scatter"]
 
@@ -199,6 +200,8 @@ def _borrowed(call: Explicit, fitting: DType | None = None) -> list[Borrowed]:
     first, *others = call.operands
     if fitting is not None and isinstance(first, int | float | complex):
         first = dtypes.fitted(first, fitting, "the value")[()]
+    elif fitting is not None and isinstance(first, list | tuple) and as_operand(first, 0).dtype.kind in "iu":
+        dtypes.scalar_as(first, fitting)  # As in NumPy, Python's integers must fit.
     arrays = [borrow(operand, position) for position, operand in enumerate([first, *others])]
     if fitting is not None and 0 not in arrays[0].shape:
         check_storable(arrays[0].dtype, fitting)

@@ -37,7 +37,8 @@ def svd(
         finite = xp.isfinite(matrices.stack).all(axis=(-2, -1))
         if not finite.all():
             matrices.fail(int(finite.argmin()), "holds a NaN or an infinity")
-        u, s, v = matrices.apply(lambda stack: xp.linalg.svd(stack, full_matrices=False), "did not converge")
+        with _checked(xp):
+            u, s, v = matrices.apply(lambda stack: xp.linalg.svd(stack, full_matrices=False), "did not converge")
         kept = s.shape[-1]
         if cutoff is not None and s.size:
             kept = max(1, int((s > float(cutoff) * s[..., :1]).sum(axis=-1).max()))
@@ -72,10 +73,15 @@ def inv(*arguments: Any, out: Any = None, stream: Any = None) -> Any:
     """`inv("bij->bji", a)`: rows and columns trade places, and batch modes stay in theirs."""
     with _matrices(arguments, _inverse, 1, None if out is None else (out,), 1, stream) as matrices:
         matrices.check_square()
-        with import_gpu_module("cupyx").errstate(linalg="raise") if matrices.xp is not np else nullcontext():
+        with _checked(matrices.xp):
             inverse = matrices.apply(matrices.xp.linalg.inv, "is singular")
         (_, rows, columns, _), (term,) = matrices.modes, matrices.outputs
         return matrices.deliver(0, result=(inverse, columns + rows, term))[0]
+
+
+def _checked(xp: Any) -> Any:
+    """CuPy reads cuSOLVER's verdict only on request, as that waits for the stream."""
+    return nullcontext() if xp is np else import_gpu_module("cupyx").errstate(linalg="raise")
 
 
 def _check_truncation(max_extent: Any, cutoff: Any) -> None:

@@ -132,3 +132,10 @@ def test_errors(call, error, message):
     with pytest.raises(error, match=message) as raised:
         call()
     assert isinstance(raised.value, to.TensorOpsError)
+
+
+def test_a_list_of_integers_must_fit():
+    out = np.zeros(1, "uint8")
+    with pytest.raises(OverflowError, match="out of the range of uint8"):
+        to.indexing.masked_set("n,i->i", [300], [True], out=out)
+    assert not out.any()

@@ -266,3 +266,29 @@ def test_errors_count_all_the_operands():
         to.map("ij,j", "mul", A, to.Coordinate(5))
     with pytest.raises(ValueError, match="'j' is missing from the result"):
         to.map("ij->i", "neg", A)
+
+
+def test_scalars_take_the_type_that_a_function_widens_to(backend):
+    a = backend.put(np.array([3, 4], "uint8"))
+    assert backend.get(to.reduce("i->", a, op_a=lambda x: x / 2, alpha=-0.5)) == -1.75
+    assert backend.get(to.reduce("i->", a, op=np.hypot, alpha=-1)) == -5
+    assert backend.get(to.permute("i->i", a, op_a=lambda x: x * 1j, alpha=1j)).tolist() == [-3, -4]
+    halves = to.elementwise_binary("i,i->i", a, a, op_a=lambda x: x / 2, op_ac="sub", gamma=0.25)
+    assert backend.get(halves).tolist() == [0.75, 1]
+
+
+@pytest.mark.parametrize("function", [lambda x, k: x * 2**-k, lambda x, k: x / 10**k, lambda x, k: x * (k << 60)])
+def test_integer_scalars_that_leave_int64_are_refused(function):
+    with pytest.raises(OverflowError, match="pass the scalar as a float"):
+        to.map("i->i", function, np.ones(2), 20)
+    assert to.map("i->i", lambda x, k: x * (2**k - 1), np.ones(2), 20).tolist() == [2**20 - 1] * 2
+
+
+def test_a_signed_sum_into_uint64_does_not_wrap_early(backend):
+    a = backend.put(np.array([100, 100], "int8"))
+    assert backend.get(to.map("i->", lambda x: x, a, reduce="add", dtype="uint64")) == 200
+
+
+def test_a_float_result_does_not_round_what_is_compared(backend):
+    a, b = backend.put(np.array([2**60 + 1])), backend.put(np.array([2**60]))
+    assert backend.get(to.elementwise_binary("i,i->i", a, b, op_ac="eq", dtype=float)).tolist() == [0]

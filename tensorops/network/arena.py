@@ -9,6 +9,8 @@ from tensorops.problem.sizes import round_up
 
 Key = TypeVar("Key", bound=Hashable)
 
+_TINY_BYTES = 2**16
+
 
 class Need(NamedTuple):
     nbytes: int
@@ -19,16 +21,22 @@ class Need(NamedTuple):
 
 def place(needs: Mapping[Key, Need]) -> tuple[dict[Key, range], int]:
     """The bytes of each buffer, and the size of the block. The largest choose first, and take the lowest gap."""
+    sizes = {key: round_up(max(need.nbytes, 1), FULL_ALIGNMENT) for key, need in needs.items()}
+    # Batches make thousands of tiny buffers with one lifetime. They are placed as one.
+    bundles = defaultdict[object, list[Key]](list)
+    for key, need in needs.items():
+        bundles[need.life if need.nbytes <= _TINY_BYTES and not need.last else (key,)].append(key)
     placed: dict[Key, range] = {}
     alive, born = defaultdict[int, list[tuple[int, int]]](list), defaultdict[int, list[tuple[int, int]]](list)
-    for key in sorted(needs, key=lambda key: (needs[key].last, -needs[key].nbytes)):
-        life, nbytes, offset = needs[key].life, round_up(max(needs[key].nbytes, 1), FULL_ALIGNMENT), 0
+    for keys in sorted(bundles.values(), key=lambda keys: (needs[keys[0]].last, -sum(map(sizes.__getitem__, keys)))):
+        life, nbytes, offset = needs[keys[0]].life, sum(map(sizes.__getitem__, keys)), 0
         for start, end in sorted([*alive[life.start], *(taken for time in life[1:] for taken in born.get(time, ()))]):
             if start - offset >= nbytes:
                 break
             offset = max(offset, end)
-        placed[key], taken = range(offset, offset + nbytes), (offset, offset + nbytes)
-        born[life.start].append(taken)
+        born[life.start].append((offset, offset + nbytes))
         for time in life:
-            alive[time].append(taken)
+            alive[time].append((offset, offset + nbytes))
+        for key in keys:
+            placed[key] = range(offset, offset := offset + sizes[key])
     return placed, max((taken.stop for taken in placed.values()), default=0)

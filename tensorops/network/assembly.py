@@ -1,5 +1,6 @@
 """Joining planned steps into one executable, with all their memory in one arena."""
 
+import bisect
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
@@ -83,15 +84,21 @@ def _dependencies(jobs: Sequence[Job], placed: Mapping[Hashable, range]) -> list
     for time, job in enumerate(jobs):
         earlier = {writer[spot] for spot in job.reads if spot in writer}.union(*(users[spot] for spot in job.writes))
         for key in [spot for spot in job.writes if isinstance(spot, Temporary)] + [time] * (time in placed):
-            new, staying = placed[key], []
-            for old, tenant in tenants:
-                if old.start < new.stop and new.start < old.stop:
-                    earlier |= {tenant} if isinstance(tenant, int) else users[tenant]
-                if old.start < new.start or new.stop < old.stop:
-                    staying.append((old, tenant))
-            tenants = [*staying, (new, key)]
+            for tenant in _move_in(tenants, placed[key], key):
+                earlier |= {tenant} if isinstance(tenant, int) else users[tenant]
         for spot in job.reads + job.writes:
             users[spot].add(time)
         writer.update(dict.fromkeys(job.writes, time))
         dependencies.append(earlier - {time})
     return dependencies
+
+
+def _move_in(tenants: list[tuple[range, Hashable]], new: range, key: Hashable) -> list[Hashable]:
+    """Give the bytes to `key`, and return those that had them last. `tenants` stays sorted and disjoint."""
+    first = bisect.bisect_right(tenants, new.start, key=lambda tenant: tenant[0].stop)
+    stop = bisect.bisect_left(tenants, new.stop, key=lambda tenant: tenant[0].start)
+    evicted = tenants[first:stop]
+    below = [(range(old.start, new.start), tenant) for old, tenant in evicted if old.start < new.start]
+    above = [(range(new.stop, old.stop), tenant) for old, tenant in evicted if old.stop > new.stop]
+    tenants[first:stop] = [*below, (new, key), *above]
+    return [tenant for _, tenant in evicted]

@@ -17,6 +17,7 @@ from tensorops.problem.sizes import format_size
 
 _SHARE_WHEN_SLICED = 0.9
 """The rest is left for the engines' workspace."""
+_HOST_BUFFER_BYTES = 2**20
 _SHARE_FOR_CONSTANTS = 0.5
 
 
@@ -48,7 +49,9 @@ def _fitted(source: Source, tree: Tree, slicing: Slicing, folded: Collection[int
     forecast = Forecast(left, slicing, source.prices, in_parts)
     if forecast.seconds >= YEAR_SECONDS:
         raise InvalidPathError(f"the path would take {_cost(forecast)}; pass a better one as optimize=")
-    target = limit if forecast.peak <= limit else _SHARE_WHEN_SLICED * limit
+    target = (
+        limit if forecast.peak <= limit else _SHARE_WHEN_SLICED * limit - unseen_bytes(source.prices.on_host, limit)
+    )
     while True:
         cut = forecast.within(target, spared=frozenset[int]().union(*(tree.modes[node] for node in folded)))
         if cut.seconds >= YEAR_SECONDS:
@@ -66,6 +69,11 @@ def _fitted(source: Source, tree: Tree, slicing: Slicing, folded: Collection[int
                 f"over the memory limit of {_size(limit)}"
             )
         target = cut.peak * min(_SHARE_WHEN_SLICED, limit / needed)  # The arena has gaps that no forecast sees.
+
+
+def unseen_bytes(on_host: bool, limit: float) -> float:
+    """What is left of a limit for the buffers of NumPy and Python."""
+    return min(_HOST_BUFFER_BYTES, limit / 4) * on_host
 
 
 def fixed_outline(source: Source, tree: Tree, slicing: Slicing, folded: Iterable[int] = ()) -> Outline:

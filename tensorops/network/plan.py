@@ -12,7 +12,7 @@ from tensorops.engines.offers import engines_for
 from tensorops.network import fusion
 from tensorops.network.assembly import Job, assemble
 from tensorops.network.constants import Constants
-from tensorops.network.outline import Outline
+from tensorops.network.outline import Outline, unseen_bytes
 from tensorops.network.schedule import Form, Schedule, copy_step
 from tensorops.network.sliced import Sliced, Stages
 from tensorops.network.steps import Step
@@ -27,8 +27,6 @@ from tensorops.runtime.executable import Executable
 logger = logging.getLogger(__name__)
 
 BATCHED = Decision(Engine.KERNELS.value, "batch")
-_HOST_MARGIN = 2**24
-"""For the buffers of NumPy and Python."""
 _BATCHES = "tensorops.network.batches"
 _IN_A_BATCH: tuple[float, str, dict[str, str]] = (0.5e-6, "its size", {})
 
@@ -71,7 +69,7 @@ class _Builder:
         self._steps = self._schedule.steps + self._unstaging
         self._room = draft.memory_limit - draft.outline.fixed_bytes
         limit = request.workspace_limit - (draft.staged[0].nbytes if draft.staged else 0)
-        unseen = min(_HOST_MARGIN, draft.memory_limit / 10) if self._device.name == HOST else 0
+        unseen = unseen_bytes(self._device.name == HOST, draft.memory_limit)
         if (spare := self._room - draft.outline.arena_bytes - unseen) < limit + FULL_ALIGNMENT:
             limit = min(limit, max(0, int(spare) // FULL_ALIGNMENT * FULL_ALIGNMENT))
         self._request = replace(request, workspace_limit=limit, brief=len(self._steps) > 1 and not timed)

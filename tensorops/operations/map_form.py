@@ -16,6 +16,7 @@ from tensorops.problem.dtypes import INT64, UINT64, DType
 from tensorops.problem.errors import InvalidTypeError, InvalidValueError
 from tensorops.problem.formula import WORD_BYTES, Apply, Load, Node, Parameter, Reduce
 from tensorops.problem.function import Conversion, Function
+from tensorops.problem.integer_steps import check_integer_steps, integer_steps
 from tensorops.problem.layout import HOST, Layout, packed_layout
 from tensorops.problem.notation import Equation, Subscripts, parse, resolve, spell
 from tensorops.problem.operators import BinaryOperator, UnaryOperator
@@ -120,6 +121,8 @@ class MapForm:
         weak = [n for n, role in enumerate(roles) if isinstance(role, ScalarOperand) and role.is_weak]
         function = specialise(recipe, [tree.stated_dtype(leaf, INT64) for leaf in leaves], weak=weak)
         self._narrowings = _narrowings(function, weak)
+        integers = [n for n in weak if roles[n] == ScalarOperand(INT64, is_weak=True)]
+        self._among_integers = integer_steps(recipe, integers)
         self._formula: Node = Apply(function, leaves)
         if how is not None:
             self._formula = self._reduced(self._formula, function.dtype, how, requested)
@@ -186,6 +189,8 @@ class MapForm:
         """The bits of the scalar operands."""
         for position, dtype in self._narrowings:
             dtypes.scalar_as(operands[position], dtype)
+        if self._among_integers:
+            check_integer_steps(self._among_integers, operands)
         words: list[int] = []
         for operand, role in zip(operands, self._roles, strict=True):
             if isinstance(role, ScalarOperand):

@@ -101,7 +101,9 @@ def widened(dtype: DType, requested: DType | None) -> DType:
     if requested is None or not keeps_kind(dtype, requested):
         return dtype
     both = promote([dtype, requested])
-    return both if is_inexact(both) == is_inexact(requested) else dtype
+    return (
+        both if is_inexact(both) == is_inexact(requested) else promote([dtype, INT64 if dtype.kind == "i" else UINT64])
+    )
 
 
 def pair(first: DType, second: DType) -> DType:

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from tensorops.problem import dtypes
 from tensorops.problem import formula as tree
 from tensorops.problem.dtypes import BOOL, DType, check_storable
-from tensorops.problem.formula import Apply, Load, Node, Reduce
+from tensorops.problem.formula import Apply, Load, Node, Reduce, Scale
 from tensorops.problem.function import Action, Function
 from tensorops.problem.notation import Equation
 from tensorops.problem.operators import Binary, Operator, UnaryOperator
-from tensorops.problem.reductions import Reducer, reduction
+from tensorops.problem.reductions import Reducer, converted, reduction
 from tensorops.problem.specialising import specialise
 from tensorops.problem.tracing import Recipe
 
@@ -43,6 +43,8 @@ def infer_types(
     if converts and requested is not None and not dtypes.is_inexact(requested):
         working = dtypes.widened(dtypes.promote(operands), requested)
     own = _lifted(dtypes.promote(operands), operators)
+    if len(operands) > 1 and requested is not None and _gives_bool(sketch, own):
+        working = own  # A wider type for the answer must not round what is compared.
     if len(operands) == 1 and _tests_or_counts(sketch, operators, own, equation):
         # The operand keeps its type, and the scalars and C take that of the answer.
         sketch = tree.rewrite(sketch, lambda node: Load(0, own) if isinstance(node, Load) else node)
@@ -51,6 +53,11 @@ def infer_types(
     else:
         working = _lifted(working, [*operators, addend_operator])
         formula = _settled(sketch, working, equation, requested)
+        scaled = [tree.stated_dtype(n.arguments[0], working) for n in tree.walk(formula) if isinstance(n, Scale)]
+        if (wider := dtypes.promote([working, *scaled])) != working:
+            # A function has widened a value: the scalars and C follow, but the operands keep their type.
+            sketch = tree.rewrite(sketch, lambda node: Load(node.index, working) if isinstance(node, Load) else node)
+            formula, working = _settled(sketch, wider, equation, requested, lifts=True), wider
         natural = tree.stated_dtype(formula, working)
     if requested is not None and not converts:
         check_storable(natural, requested)
@@ -73,8 +80,19 @@ def _tests_or_counts(sketch: Node, operators: Sequence[Any], dtype: DType, equat
     return any(tree.stated_dtype(node, dtype) == BOOL for node in tree.walk(formula))
 
 
-def _settled(sketch: Node, working: DType, equation: Equation, requested: DType | None) -> Node:
+def _gives_bool(sketch: Node, dtype: DType) -> bool:
+    operator = getattr(sketch, "operator", None)
+    return isinstance(operator, Operator) and dtype != BOOL and operator.signature([dtype]).result == BOOL
+
+
+def _settled(sketch: Node, working: DType, equation: Equation, requested: DType | None, lifts: bool = False) -> Node:
+    """If it `lifts`, integers take the working type before they are scaled."""
+
     def settle(node: Node) -> Node:
+        if lifts and isinstance(node, Scale):
+            dtype = tree.stated_dtype(node.arguments[0], working)
+            lifted = converted(node.arguments[0], dtype, dtype if dtypes.is_inexact(dtype) else working)
+            return replace(node, arguments=(lifted,))
         if not isinstance(node, Apply | Reduce):
             return node
         operator: Any = node.operator

@@ -46,7 +46,9 @@ class Task:
         for mode in equation.reduced:
             label = equation.labels[mode]
             if reduce is None:
-                raise InvalidValueError(f"mode {label!r} is missing from the result, and this operation sums nothing")
+                raise InvalidValueError(
+                    f"mode {label!r} is missing from the result, and this operation sums nothing; a map takes reduce="
+                )
             if equation.extents[mode] == 0 and reduce.identity is None:
                 name = reduce.operator if isinstance(reduce.operator, Operator) else "reduction"
                 raise InvalidValueError(f"mode {label!r} has extent 0, and the {name} of nothing is undefined")

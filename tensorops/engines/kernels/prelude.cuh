@@ -42,7 +42,7 @@ template <class To, class From> INLINE To convert(From x) {
         const unsigned nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
         return BFloat{(unsigned short)(x != x ? 0x7fff : nearest_even)};
     } else if constexpr (is_float<From> && !is_float<To> && !is_complex<To> && !same<To, bool>) {
-        // Through 64 bits, so that values beyond a narrow type wrap as on the CPU.
+        // Through 64 bits, so that values just beyond a narrow type wrap and do not saturate.
         return x < 0 ? To((long long)x) : To((unsigned long long)x);
     } else {
         return To(x);
