@@ -1,8 +1,6 @@
 """The automatic store: one small JSON file for each problem that has been timed, and for each path found."""
 
-import hashlib
 import json
-import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -10,10 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 from tensorops.engines.candidate import Request
 from tensorops.engines.offers import engine_module, engines_for
 from tensorops.problem.problem import Problem
-from tensorops.runtime.files import cache_folder, write_atomically
+from tensorops.runtime.files import Shelf
 from tensorops.version import __version__
-
-logger = logging.getLogger(__name__)
 
 Stored = TypeVar("Stored")
 
@@ -34,8 +30,7 @@ def environment(request: Request) -> dict[str, str]:
 def _entry(subject: object, request: Request) -> Path:
     options = request.options
     settings = (options.precision, options.required_engine, options.algorithm, options.jit, options.workspace)
-    key = repr((subject, settings, environment(request)))
-    return cache_folder() / "plans" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
+    return Shelf.PLANS.entry(repr((subject, settings, environment(request))))
 
 
 def read(subject: object, request: Request, parse: Callable[[Any], Stored]) -> Stored | None:
@@ -47,11 +42,7 @@ def read(subject: object, request: Request, parse: Callable[[Any], Stored]) -> S
 
 
 def write(subject: object, request: Request, content: object) -> None:
-    entry = _entry(subject, request)
-    try:
-        write_atomically(entry, json.dumps(content).encode())
-    except OSError as error:
-        logger.warning("a tuned plan could not be stored in %s: %s", entry.parent, error)
+    Shelf.PLANS.put(_entry(subject, request), json.dumps(content).encode())
 
 
 def recall(problem: Problem, request: Request) -> Decision | None:

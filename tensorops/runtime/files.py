@@ -1,10 +1,24 @@
 """The cache folder, and writing files that are never seen half-written."""
 
+import hashlib
+import logging
 import os
+import re
 import uuid
+from contextlib import suppress
+from enum import Enum
 from pathlib import Path
 
 import platformdirs
+
+logger = logging.getLogger(__name__)
+
+ENTRIES_KEPT = 10_000
+"""On each shelf."""
+_TRIMMING_PREFIX = "00"
+"""Names are hashes, so one write in 256 trims its shelf, and processes need share no counter."""
+
+_complaints: dict[Path, object] = {}
 
 
 def cache_folder() -> Path:
@@ -19,3 +33,44 @@ def write_atomically(path: Path, content: bytes) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+class Shelf(Enum):
+    """A part of the cache folder, by the suffix of its entries. Any number of processes may share it."""
+
+    PLANS = "json"
+    KERNELS = "bin"
+
+    @property
+    def folder(self) -> Path:
+        return cache_folder() / self.name.lower()
+
+    def entry(self, key: str) -> Path:
+        return self.folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.{self.value}"
+
+    def put(self, entry: Path, content: bytes) -> None:
+        """A folder that cannot be written costs one warning."""
+        try:
+            write_atomically(entry, content)
+            if entry.name.startswith(_TRIMMING_PREFIX):
+                self.trim(ENTRIES_KEPT)
+        except OSError as error:
+            if _complaints.setdefault(cache_folder(), ours := object()) is ours:  # Atomic, for compiling threads.
+                logger.warning("plans and kernels could not be stored in %s: %s", cache_folder(), error.strerror)
+
+    def files(self) -> dict[Path, os.stat_result]:
+        """The entries, and the drafts of writers that were killed. The folder may hold other people's files too."""
+        ours, found = re.compile(rf"[0-9a-f]{{32}}\.{self.value}|\.[0-9a-f]{{32}}\.tmp"), {}
+        for path in self.folder.iterdir() if self.folder.is_dir() else ():
+            if ours.fullmatch(path.name):
+                with suppress(FileNotFoundError):
+                    found[path] = path.lstat()
+        return found
+
+    def trim(self, kept: int) -> int:
+        """Remove all but the newest files, and say how many went."""
+        files = self.files()
+        surplus = sorted(files, key=lambda path: files[path].st_mtime, reverse=True)[kept:]
+        for path in surplus:
+            path.unlink(missing_ok=True)
+        return len(surplus)
