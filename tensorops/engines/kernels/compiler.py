@@ -11,7 +11,7 @@ from cuda.bindings import nvrtc
 from tensorops.engines.candidate import DeclinedError
 from tensorops.problem.errors import DeviceError
 from tensorops.runtime.device import missing_library
-from tensorops.runtime.files import cache_folder, write_atomically
+from tensorops.runtime.files import Shelf
 
 logger = logging.getLogger(__name__)
 
@@ -35,17 +35,13 @@ def architectures() -> list[int]:
 
 def binary_for(source: str, architecture: int) -> bytes:
     """From the cache folder if it is there and whole. A checksum stands before each binary."""
-    key = hashlib.sha256(f"{version()} {architecture} {source}".encode()).hexdigest()[:32]
-    entry = cache_folder() / "kernels" / f"{key}.bin"
+    entry = Shelf.KERNELS.entry(f"{version()} {architecture} {source}")
     with suppress(OSError):
         content = entry.read_bytes()
         if content[:_CHECKSUM_BYTES] == hashlib.sha256(content[_CHECKSUM_BYTES:]).digest():
             return content[_CHECKSUM_BYTES:]
     binary = compile_source(source, architecture)
-    try:
-        write_atomically(entry, hashlib.sha256(binary).digest() + binary)
-    except OSError as error:
-        logger.warning("a compiled kernel could not be stored in %s: %s", entry.parent, error)
+    Shelf.KERNELS.put(entry, hashlib.sha256(binary).digest() + binary)
     return binary
 
 
