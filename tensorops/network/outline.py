@@ -50,7 +50,7 @@ def outline(source: Source, path: Path, limit: float, sliced: Iterable[int] = ()
                 f"the intermediates need {_size(forecast.peak)}. Within the memory limit of {_size(limit)} "
                 f"that takes at least {cut.slicing.count:,} slices, and {_cost(cut)}"
             )
-        if cut.slicing.lengths and target == limit and cut.peak > _SHARE_WHEN_SLICED * limit:
+        if cut.slicing.lengths and 0 < target == limit and cut.peak > _SHARE_WHEN_SLICED * limit:
             target *= _SHARE_WHEN_SLICED
             continue
         fitted = fixed_outline(source, cut.tree, cut.slicing, folded)
