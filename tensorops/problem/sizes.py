@@ -8,7 +8,7 @@ _UNITS = {"": 1, "b": 1} | {
     for power, prefix in enumerate("kmgt", start=1)
     for suffix, base in (("b", 1000), ("ib", 1024), ("", 1024))
 }
-_AMOUNT = re.compile(r"(\d+\.?\d*|\.\d+)\s*(%|[a-z]*)")
+_AMOUNT = re.compile(r"(\d{1,20}(?:\.\d*)?|\.\d+)\s*(%|[a-z]*)")
 
 
 class Share(NamedTuple):
