@@ -6,7 +6,7 @@ Each thread's offsets are one computed start plus constants.
 
 import math
 from collections.abc import Sequence
-from functools import cache, cached_property, lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from tensorops.engines.kernels import costs
@@ -145,7 +145,7 @@ def _lane_offsets(spread: tuple[int, ...], strides: tuple[int, ...]) -> tuple[in
     return tuple(offsets[:WARP])
 
 
-@cache
+@lru_cache(maxsize=2**16)
 def _spread(counts: tuple[int, ...], threads: int, first: bool = True) -> tuple[int, tuple[int, ...]]:
     """The fewest turns in which `threads` cover a box, and how they lie. They crowd towards its fastest axis."""
     if not counts:
