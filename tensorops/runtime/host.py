@@ -85,7 +85,10 @@ class Host(Device):
         # Overcommitted memory does not fail at allocation, so ask first.
         if sum(high - low for _, (low, high) in tensors) > psutil.virtual_memory().available // 2:
             raise OutOfMemoryError("tuning's scratch does not fit")
-        buffers = [np.resize(sample_bytes(dtype, high - low), high - low) for dtype, (low, high) in tensors]
+        try:
+            buffers = [np.resize(sample_bytes(dtype, high - low), high - low) for dtype, (low, high) in tensors]
+        except MemoryError as error:
+            raise OutOfMemoryError("tuning's scratch does not fit") from error
         yield _TestBed([buffer.ctypes.data - low for buffer, (_, (low, _)) in zip(buffers, tensors, strict=True)])
 
 
