@@ -8,7 +8,7 @@ from tensorops.network.paths import parse_optimize
 from tensorops.operations import choosing
 from tensorops.operations.defaults import current_defaults
 from tensorops.operations.statement import Statement
-from tensorops.problem import dtypes
+from tensorops.problem import dtypes, limits
 from tensorops.problem.choices import Choice
 from tensorops.problem.dtypes import DType
 from tensorops.problem.errors import InvalidTypeError, InvalidValueError, concerning
@@ -32,6 +32,7 @@ def drafting(expr: Any, operands: Sequence[Any], count: int | None = None) -> It
     with concerning(spell(expression)):
         if count not in (None, len(operands)):
             raise InvalidValueError(f"this operation takes {count} operand(s), not {len(operands)}")
+        limits.OPERANDS.check(len(operands), "the operation")
         yield Draft(expression, operands)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from tensorops.network.paths import checked_path
 from tensorops.network.tree import Path
 from tensorops.planning.store import Decision
+from tensorops.problem import limits
 from tensorops.problem.errors import InvalidTypeError, InvalidValueError, MissingPlanFileError, PlanFileError
 from tensorops.problem.task import Task
 from tensorops.runtime.files import write_atomically
@@ -56,10 +57,12 @@ def write(file: File, expression: str, problem: Mapping[str, Any], plan: SavedPl
 
 def read(file: File, problem: Mapping[str, Any]) -> SavedPlan:
     try:
-        content = _located(file).read_bytes()
+        with _located(file).open("rb") as source:
+            content = source.read(limits.PLAN_FILE.most + 1)
     except OSError as error:
         kind = MissingPlanFileError if isinstance(error, FileNotFoundError) else PlanFileError
         raise kind(f"the plan cannot be read from {file}: {error.strerror}") from error
+    limits.PLAN_FILE.check(len(content), str(file))
     try:
         fields = json.loads(content)
         refusal = _refusal(fields, problem)
@@ -71,13 +74,13 @@ def read(file: File, problem: Mapping[str, Any]) -> SavedPlan:
             )
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
-        raise InvalidValueError(f"{file} is damaged, or is not a plan file: {cause}") from error
+        raise InvalidValueError(f"{file} is damaged, or is not a plan file: {str(cause)[:200]}") from error
     raise InvalidValueError(f"{file} {refusal}")
 
 
 def _refusal(fields: Any, problem: Mapping[str, Any]) -> str | None:
     if fields["format"] != FORMAT:
-        return f"has format {fields['format']!r}, and this release of tensorops reads format {FORMAT}"
+        return f"has format {fields['format']!r:.200}, and this release of tensorops reads format {FORMAT}"
     for name, value in problem.items():
         if (saved := fields["problem"][name]) != value:
             return f"is for another problem: its {name} is {str(saved)[:200]}, not {str(value)[:200]}"

@@ -1,14 +1,17 @@
 """Einsum notation: from a string or interleaved lists to numbered modes with extents."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorops.problem import limits
 from tensorops.problem.errors import InvalidTypeError, InvalidValueError, concerning
 
 Term = tuple[Hashable, ...]
@@ -60,6 +63,7 @@ def split_arguments(arguments: tuple[Any, ...]) -> tuple[str | Subscripts, tuple
         return arguments[0], arguments[1:]
     if len(arguments) == 1:
         raise InvalidValueError("give an expression before the operand, or its list of labels after it")
+    limits.OPERANDS.check(len(arguments) // 2, "the expression")
     output = _sublist(arguments[-1]) if len(arguments) % 2 else None
     return Subscripts(tuple(map(_sublist, arguments[1::2])), output), arguments[:-1:2]
 
@@ -68,13 +72,14 @@ def _sublist(labels: Any) -> Term:
     try:
         if isinstance(labels, set | frozenset):
             raise TypeError
-        term = tuple(labels.tolist() if isinstance(labels, np.ndarray) else labels)
+        term = tuple(islice(labels, limits.MODES.most + 1))
         hash(term)
     except TypeError:
         raise InvalidTypeError(
             "the first argument is not a string, so each operand must be followed by a list of "
             f"hashable labels; this {type(labels).__name__} is not one"
         ) from None
+    limits.MODES.check(len(term), "a list of labels")
     return tuple(label.item() if isinstance(label, np.generic) else label for label in term)
 
 
@@ -96,6 +101,8 @@ def parse(expression: str | Subscripts) -> Subscripts:
 
 @lru_cache(maxsize=1024)
 def _parse(text: str) -> Subscripts:
+    limits.EXPRESSION.check(len(text), "the expression")
+    limits.OPERANDS.check(text.count(",") + 1, "the expression")
     inputs, *outputs = text.split("->")
     if len(outputs) > 1:
         raise InvalidValueError("there is more than one '->'")
@@ -104,6 +111,7 @@ def _parse(text: str) -> Subscripts:
 
 def _parse_term(text: str) -> Term:
     tokens = re.findall(r"\.\.\.|\S", text)
+    limits.MODES.check(len(tokens), "a term of the expression")
     for token in tokens:
         # opt_einsum's generated labels run through all of Unicode, letters or not.
         if token != "..." and ((token.isascii() and not token.isalpha()) or token in "→…"):
@@ -135,6 +143,8 @@ def resolve(
     subscripts = parse(expression)
     terms, extents = label_axes(subscripts.inputs, shapes)
     output = _output(subscripts.output, terms, sums, diagonal)
+    limits.MODES.check(len(output), "the result")
+    limits.ELEMENTS.check(math.prod(extents[label] or 1 for label in output), "the result")
     modes = {label: mode for mode, label in enumerate(extents)}
     return Equation(
         inputs=tuple(tuple(modes[label] for label in term) for term in terms),
@@ -145,6 +155,8 @@ def resolve(
 
 
 def _expand(term: Term, shape: tuple[int, ...], operand: int) -> Term:
+    limits.MODES.check(len(shape), f"operand {operand}")
+    limits.ELEMENTS.check(math.prod(filter(None, shape)), f"operand {operand}")
     named = sum(label is not Ellipsis for label in term)
     if len(term) > named + 1:
         raise InvalidValueError(f"operand {operand} has more than one '...'")
@@ -220,6 +232,7 @@ def split_explicit(arguments: tuple[Any, ...], operand_count: int | None = None,
     """Read `(expr, *operands)`, or the interleaved form with a list of labels for each result at its end."""
     if arguments and isinstance(text := arguments[0], str):
         with concerning(text):
+            limits.EXPRESSION.check(len(text), "the expression")
             head, arrow, tail = text.partition("->")
             if not arrow or tail.count(",") + 1 != result_count:
                 raise InvalidValueError(f"the expression must name {result_count} result(s) after '->'")
