@@ -65,6 +65,10 @@ class DeviceError(TensorOpsError, RuntimeError):
     """A GPU or one of its libraries is missing, or failed."""
 
 
+class MissingExtraError(TensorOpsError, ImportError):
+    """An optional library is not installed."""
+
+
 class PlanFileError(TensorOpsError, OSError):
     """A plan file cannot be read or written."""
 
