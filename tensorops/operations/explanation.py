@@ -1,13 +1,23 @@
 """What was planned, and why."""
 
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from tensorops.network.plan import Plan
 from tensorops.network.steps import Step
+from tensorops.network.tree import Network
+from tensorops.operations.chart import Chart, Point
 from tensorops.planning.planner import Choice
+from tensorops.problem.errors import MissingExtraError
 from tensorops.problem.notation import Equation
 from tensorops.problem.sizes import format_size
+from tensorops.problem.task import Task
+from tensorops.runtime.device import Device
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _STEPS_SHOWN = 40
 _TIMINGS_SHOWN = 5
@@ -30,13 +40,25 @@ class Explanation:
     declined: Mapping[str, str]
     """For each engine that declined, its reason."""
     _text: str = field(compare=False)
+    _chart: Chart = field(compare=False)
 
     def __repr__(self) -> str:
         return self._text
 
+    def plot(self, file: str | os.PathLike[str] | None = None) -> "Figure":
+        """Draw each step against the roofline, and a network's tree: into `file`, or else in a pyplot figure."""
+        try:
+            from tensorops.operations.drawing import draw
 
-def explain(title: str, equation: Equation, plan: Plan, notes: Sequence[str]) -> Explanation:
-    schedule, choices = plan.schedule, [choice for _, choice in plan.steps]
+            return draw(self._chart, file)
+        except ImportError as error:
+            raise MissingExtraError(
+                f"a plot needs {error.name}, which did not load. In a clone of tensorops, run: pip install '.[plot]'"
+            ) from error
+
+
+def explain(title: str, task: Task, device: Device, plan: Plan, notes: Sequence[str]) -> Explanation:
+    equation, schedule, choices = task.equation, plan.schedule, [choice for _, choice in plan.steps]
     engine = "+".join(dict.fromkeys(choice.decision.engine for choice in choices)) or "none"
     flops, workspace, slices = schedule.flops, plan.executable.workspace_bytes, schedule.slicing.count
     largest = max((step.problem.volume(step.problem.kept_modes) for step in schedule.steps), default=0)
@@ -52,22 +74,47 @@ def explain(title: str, equation: Equation, plan: Plan, notes: Sequence[str]) ->
         lines.append(f"  {len(schedule.folding):,} steps on constants are done already")
     folded = set(schedule.folding)
     left = [(step, choice) for step, choice in plan.steps if step not in folded]
+    chart = _chart(title, task, device, plan, left)
     if len(left) > _STEPS_SHOWN:
         lines.append(f"  {len(plan.steps):,} steps in {plan.launches:,} launches, of which the costliest are:")
         left = sorted(left, key=lambda pair: -pair[1].seconds)[: _STEPS_SHOWN // 4]
     for step, choice in left:
         lines += _describe_step(equation, step, choice)
     lines += [f"  note: {note}" for note in notes]
-    return Explanation(engine, flops, workspace, largest, list(schedule.path), slices, declined, "\n".join(lines))
+    return Explanation(
+        engine, flops, workspace, largest, list(schedule.path), slices, declined, "\n".join(lines), chart
+    )
+
+
+def _chart(title: str, task: Task, device: Device, plan: Plan, steps: Sequence[tuple[Step, Choice]]) -> Chart:
+    points = [
+        Point(
+            _spell_step(task.equation, step),
+            choice.decision.engine,
+            step.problem.flops or step.problem.volume(step.problem.kept_modes),
+            step.problem.traffic,
+            choice.seconds,
+            bool(choice.timings),
+        )
+        for step, choice in steps
+    ]
+    rates, network, lengths = device.rates, Network.of(task), plan.schedule.slicing.lengths
+    one_slice = replace(network, extents=tuple(lengths.get(mode, n) for mode, n in enumerate(network.extents)))
+    peak = rates.matrix_flops.get(task.dtype, rates.plain_flops)
+    return Chart(title, device.model, rates.bytes_per_second, peak, points, one_slice, plan.schedule.path)
 
 
 def _describe_step(equation: Equation, step: Step, choice: Choice) -> list[str]:
-    *inputs, output = (_spell(equation, tensor.modes) for tensor in (*step.inputs, step.output))
     engine, candidate = choice.decision
-    lines = [f"  {','.join(inputs)}->{output}: {engine} ({candidate}), chosen by {choice.basis}"]
+    lines = [f"  {_spell_step(equation, step)}: {engine} ({candidate}), chosen by {choice.basis}"]
     timings = sorted(choice.timings.items(), key=lambda item: item[1])[:_TIMINGS_SHOWN]
     lines += [f"    {seconds * 1e3:10.4f} ms  {engine} ({candidate})" for (engine, candidate), seconds in timings]
     return lines + [f"    {name} declined: {reason}" for name, reason in choice.declined.items()]
+
+
+def _spell_step(equation: Equation, step: Step) -> str:
+    *inputs, output = (_spell(equation, tensor.modes) for tensor in (*step.inputs, step.output))
+    return f"{','.join(inputs)}->{output}"
 
 
 def _spell(equation: Equation, modes: Sequence[int]) -> str:

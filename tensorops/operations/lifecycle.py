@@ -73,7 +73,7 @@ class Operation:
         """Describe the plan used last, planning first if there is none."""
         with concerning(self._expression), self._activity:
             page = self._book.last_used or self._planned()
-            return explain(repr(self)[1:-1], self._statement.task.equation, page.plan, self._notes)
+            return explain(repr(self)[1:-1], self._statement.task, self._device, page.plan, self._notes)
 
     def save_plan(self, path: plan_file.File) -> None:
         """Write the decisions of the first plan as JSON, planning first if there is none."""
