@@ -16,10 +16,11 @@ from tensorops.network.plan import Plan, make_plan
 from tensorops.network.schedule import Signature
 from tensorops.network.tree import Path
 from tensorops.operations.drafter import Drafter
+from tensorops.operations.observing import observed
 from tensorops.operations.statement import Statement
 from tensorops.planning.planner import workspace_limit
 from tensorops.planning.store import Decision
-from tensorops.problem.errors import DeviceError, TensorOpsError
+from tensorops.problem.errors import DeviceError, OutOfMemoryError, TensorOpsError
 from tensorops.problem.options import Autotune, Workspace
 from tensorops.runtime.device import Device
 
@@ -104,7 +105,7 @@ class PlanBook:
         self.drafter.forget_free_memory()
         draft = self.drafter.draft(page.signature, page.plan.schedule.path)
         with self.request.device.active():
-            lean = make_plan(draft, replace(self.request, options=options), timed=False)
+            lean = observed(self._expression, lambda: make_plan(draft, replace(self.request, options=options), False))
         if lean.executable.workspace_bytes >= page.plan.executable.workspace_bytes:
             return False
         logger.warning("%s takes a plan with less workspace, as memory is short", self._expression)
@@ -155,9 +156,16 @@ class PlanBook:
     def _plan(
         self, signature: Signature, timed: bool, given: Sequence[Decision] = (), path: Path | None = None
     ) -> Plan:
-        draft = self.drafter.draft(signature, path or self.path)
-        with self.request.device.active():
-            return make_plan(draft, self.request, timed, given)
+        def make() -> Plan:
+            draft = self.drafter.draft(signature, path or self.path)
+            with self.request.device.active():
+                return make_plan(draft, self.request, timed, given)
+
+        try:
+            return observed(self._expression, make)
+        except OutOfMemoryError:
+            self.drafter.forget_free_memory()  # There may be more at the next attempt.
+            raise
 
 
 def _refuse_capture(capturing: bool) -> None:
