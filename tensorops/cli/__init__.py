@@ -1,0 +1,29 @@
+"""The `tensorops` command. Each subcommand is a module with `add_arguments` and `run`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from tensorops.cli import cache, explain, info
+from tensorops.problem.errors import TensorOpsError
+from tensorops.version import __version__
+
+_COMMANDS = {"info": info, "explain": explain, "cache": cache}
+_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="tensorops", description="An einsum engine for CUDA and the CPU.")
+    parser.add_argument("--version", action="version", version=f"tensorops {__version__}")
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name, command in _COMMANDS.items():
+        command.add_arguments(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__))
+    arguments = parser.parse_args(argv)
+    try:
+        _COMMANDS[arguments.command].run(arguments)
+    except (TensorOpsError, OSError, UnicodeError) as error:
+        print(f"tensorops: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    return 0

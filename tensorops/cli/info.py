@@ -1,0 +1,75 @@
+"""Show the devices and libraries, and how to install what is missing."""
+
+import platform
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from importlib import metadata
+
+from tensorops.engines.offers import engine_module
+from tensorops.problem.errors import DeviceError
+from tensorops.problem.layout import HOST
+from tensorops.problem.options import Engine
+from tensorops.problem.sizes import format_size
+from tensorops.runtime.device import get_device, import_gpu_module
+from tensorops.runtime.files import cache_folder
+from tensorops.version import __version__
+
+_PACKAGES = {
+    "pip install .": ["numpy", "opt_einsum", "cotengra"],
+    "pip install '.[cu13]' (or '.[cu12]' for a CUDA 12 driver)": ["cupy", "nvmath", "cuquantum"],
+    "pip install '.[plot]'": ["matplotlib", "networkx", "scipy"],
+    "pip install '.[dask]'": ["distributed"],
+    "pip install torch": ["torch"],
+    "pip install jax": ["jax"],
+}
+"""By the command that installs them."""
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    """It takes none."""
+
+
+def run(arguments: Namespace) -> None:
+    print(f"tensorops {__version__}, Python {platform.python_version()}, {platform.system()}")
+    print(f"Cache folder: {cache_folder()}")
+    sections = {"Devices": _devices(), "Engines": _engines(), "Packages (run the commands in a clone)": _packages()}
+    for title, rows in sections.items():
+        print(f"\n{title}")
+        for name, state in rows:
+            print(f"  {name:12}{state}")
+
+
+def _devices() -> Iterator[tuple[str, str]]:
+    yield _described(HOST)
+    try:
+        for index, _ in enumerate(import_gpu_module("tensorops.runtime.gpu").identities()):
+            yield _described(f"cuda:{index}")
+    except DeviceError as error:
+        yield "cuda", _reason(error)
+
+
+def _described(name: str) -> tuple[str, str]:
+    device = get_device(name)
+    return name, f"{device.model}, {format_size(device.total_memory)}"
+
+
+def _engines() -> Iterator[tuple[str, str]]:
+    for engine in Engine:
+        try:
+            yield engine, ", ".join(map(" ".join, engine_module(engine).versions().items()))
+        except DeviceError as error:
+            yield engine, _reason(error)
+
+
+def _reason(error: DeviceError) -> str:
+    """A missing package's install command stands beside the package, so it is not repeated here."""
+    cause = error.__cause__
+    return f"needs {cause.name}" if isinstance(cause, ModuleNotFoundError) else str(error)
+
+
+def _packages() -> Iterator[tuple[str, str]]:
+    installed = metadata.packages_distributions()
+    for command, packages in _PACKAGES.items():
+        for package in packages:
+            versions = [f"{name} {metadata.version(name)}" for name in dict.fromkeys(installed.get(package, ()))]
+            yield package, ", ".join(versions).removeprefix(f"{package} ") or f"missing: {command}"
