@@ -9,10 +9,10 @@ import tempfile
 from pathlib import Path
 
 import tensorops as to
-from bench import catalogue, compare, memory, overhead, paths, planning, suites
+from bench import catalogue, compare, load, memory, overhead, paths, planning, suites
 from tensorops.problem.sizes import parse_size
 
-ALL_SUITES = [*suites.NAMES, "overhead", "memory", "planning", "networks", "paths", "slicing", "catalogue"]
+ALL_SUITES = [*suites.NAMES, "overhead", "memory", "planning", "networks", "paths", "slicing", "catalogue", "load"]
 NETWORK_PEERS = ["cuquantum", "cuquantum-known", "torch", "graph"]
 
 
@@ -40,6 +40,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--odd", action="store_true", help="make every extent above 8 odd")
     add("--time-limit", type=float, default=float("inf"), metavar="SECONDS", help="start no case after this long")
     add("--cycles", type=int, default=10_000, help="for the memory suite")
+    add("--operations", type=int, default=100_000, help="for the load suite")
     add("--json", type=Path, metavar="FILE", help="write every figure here too")
     arguments = parser.parse_args(argv)
     for given, known in [
@@ -55,6 +56,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     tables = [name for name in arguments.suites if name in [*suites.NAMES, "networks"]]
     if tables and not any(suites.load(name, arguments.only) for name in tables):
         parser.error(f"no case matches {', '.join(arguments.only)}")
+    if "load" in arguments.suites and not load.chosen(arguments.only):
+        parser.error(f"the load suite's checks are {', '.join(load.CHECKS)}")
     return arguments
 
 
@@ -77,12 +80,14 @@ def main(argv: list[str] | None = None) -> int:
             figures["slicing"] = importlib.import_module("bench.networks").run_sliced(arguments)
         if "catalogue" in arguments.suites:
             figures["catalogue"] = catalogue.run(arguments)
+        if "load" in arguments.suites:
+            figures["load"] = load.run(arguments)
         if set(arguments.suites) & set(suites.NAMES):
             figures |= compare.run(arguments)
     if arguments.json:
         arguments.json.write_text(json.dumps(figures, indent=1))
     cases = [case for table in figures.get("tables", []) for case in table["cases"]]
-    cases += [case for name in ("networks", "slicing", "catalogue") for case in figures.get(name, [])]
+    cases += [case for name in ("networks", "slicing", "catalogue", "load") for case in figures.get(name, [])]
     return int(any(case["wrong"] for case in cases))
 
 
