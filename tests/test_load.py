@@ -1,6 +1,8 @@
 """The proof under load at a small size, the faults that it found, and the cache folder."""
 
 import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -48,3 +50,16 @@ def test_a_full_shelf_loses_its_oldest_entries(monkeypatch):
     assert len(Shelf.PLANS.files()) == 5
     Shelf.PLANS.put(entries[-1], b"{}")
     assert set(Shelf.PLANS.files()) == set(entries[-3:])
+
+
+def test_one_thread_may_bind_while_another_synchronizes():
+    a, interval = np.ones(2), sys.getswitchinterval()
+    with to.Permutation("i", a) as operation, ThreadPoolExecutor(1) as binder:
+        sys.setswitchinterval(1e-6)
+        try:
+            binding = binder.submit(lambda: [operation.bind(a) for _ in range(1000)])
+            while not binding.done():
+                operation.synchronize()
+        finally:
+            sys.setswitchinterval(interval)
+        assert binding.result()[-1]().tolist() == [1, 1]

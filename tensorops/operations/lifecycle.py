@@ -42,7 +42,7 @@ class Operation:
         self._device = get_device(statement.device)
         self._book = PlanBook(statement, self._device)
         self._activity = Activity()
-        self._bound: weakref.WeakSet[BoundCall] = weakref.WeakSet()
+        self._bound: weakref.WeakValueDictionary[int, BoundCall] = weakref.WeakValueDictionary()
         self._notes: list[str] = []
         self._express: ExpressLane | None = None
         self._ready_scalars = {"b": (), "i": (int,), "u": (int,)}.get(statement.task.scalar_dtype.kind, (int, float))
@@ -148,7 +148,7 @@ class Operation:
                 executable = self._page_for(call, stream).plan.executable
                 binding = self._device.bind(executable, call, stream, self._statement.options.blocking, self._activity)
             bound = BoundCall(binding, call.arrays[-1], call.library.mark_written if out is not None else None)
-            self._bound.add(bound)
+            self._bound[id(bound)] = bound
             return bound
 
     def _read(self, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) -> Call:
@@ -239,11 +239,15 @@ class Operation:
 
     # Waiting and closing
 
+    def _bound_calls(self) -> list[BoundCall]:
+        """`valuerefs` copies in one step, so other threads may bind meanwhile."""
+        return [bound for reference in self._bound.valuerefs() if (bound := reference()) is not None]
+
     def synchronize(self) -> None:
         """Wait for the work of every call that has returned or been awaited, on any stream."""
         with concerning(self._expression):
             with self._activity:
-                bound_calls = list(self._bound)
+                bound_calls = self._bound_calls()
             for bound in bound_calls:
                 bound._binding.wait()
             self._activity.wait()
@@ -256,7 +260,7 @@ class Operation:
         """Wait for the work in flight and free everything. Later use raises; closing again does nothing."""
         try:
             self._activity.close()
-            for bound in list(self._bound):
+            for bound in self._bound_calls():
                 bound._close()
             self._device.release_finished()
         finally:
