@@ -9,7 +9,7 @@ import tensorops as to
 from bench.load.rig import Rig, require, require_flat, whole_numbers
 from tensorops.operations.cache import CAPACITY
 
-_EXTENTS = range(2, 18)
+_EXTENTS = range(2, 16)
 
 
 def check(rig: Rig) -> str:

@@ -13,7 +13,7 @@ from bench.load.rig import Rig, limited, require, whole_numbers
 
 _EXTENT = 8192
 """A square of this side takes 512 MiB."""
-_ROOM = 192 * 2**20
+_ROOM = 384 * 2**20
 
 
 def check(rig: Rig) -> str:
@@ -39,7 +39,7 @@ def check(rig: Rig) -> str:
             to.Contraction("i,j,ij->j", *placed[:2], _rows(rig, placed[2]), **through_a_square),
             [*placed[:2], _rows(rig, placed[2])],
             (x.sum() * y, z),
-            ["execution"],
+            ["execution", "neither stage"],  # A GPU may fuse the two steps, and need no intermediate.
         ),
         "a network's result": (
             to.Contraction("i,j,j->ij", *placed),

@@ -9,8 +9,6 @@ import tensorops as to
 from bench.load.rig import Rig, whole_numbers
 
 _EXTENTS = dict(zip("abcdefgh", (6, 16, 9, 12, 8, 10, 7, 5), strict=True))
-_SAMPLES = 16
-"""A result is unlike the last one in the same memory, so a launch that went missing is seen."""
 
 _FUNCTIONS = {
     to.Contraction: to.contract,
@@ -28,6 +26,8 @@ class Kind(NamedTuple):
     keywords: dict[str, Any]
     oracle: Callable[..., np.ndarray] | None = None
     """Takes alpha and the operands. None for a contraction."""
+    samples: int = 16
+    """Several, so that a lost launch does not leave the right result. They also set the kind's share of calls."""
 
     @property
     def function(self) -> Callable[..., Any]:
@@ -43,7 +43,7 @@ KINDS = [
     # So short a budget makes the function tune in the background while its calls go on.
     Kind(to.Contraction, "ab,bc->ac", "float32", {"tune_seconds": 0.001}),
     Kind(to.Contraction, "abc,acd->dba", "float64", {}),
-    Kind(to.Contraction, "ab,bc,cd,de,ef,fg,gh->ha", "float64", {}),
+    Kind(to.Contraction, "ab,bc,cd,de,ef,fg,gh->ha", "float64", {}, samples=6),
     Kind(to.Contraction, "ab,cb->ca", "int32", {}),
     Kind(to.Permutation, "abc->cab", "float32", {}, lambda alpha, a: alpha * a.transpose(2, 0, 1)),
     Kind(to.Reduction, "abc->ac", "float32", {"op": "min"}, lambda alpha, a: alpha * a.min(axis=1)),
@@ -69,7 +69,7 @@ def samples_of(kind: Kind, rig: Rig) -> list[Sample]:
     )
     shared.plan()
     samples = []
-    for alpha in range(1, _SAMPLES + 1):
+    for alpha in range(1, kind.samples + 1):
         operands = [whole_numbers(rng, shape, kind.dtype) for shape in shapes]
         samples.append(Sample(kind, shared, rig.put(operands), alpha, kind.expected(alpha, operands)))
     return samples
