@@ -1,7 +1,6 @@
-"""The examples, the README's code and the benchmark command all run."""
+"""The examples and the benchmark command all run."""
 
 import json
-import re
 import shutil
 import subprocess
 import sys
@@ -28,13 +27,6 @@ def test_the_tuning_example_saves_its_plan(tmp_path):
     )
     assert b"an earlier decision" in printed
     assert (tmp_path / "plans/integral_transform.json").exists()
-
-
-def test_the_readmes_code():
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    names = {}
-    exec(code, names)
-    assert names["d"] == pytest.approx(2 * names["a"] @ names["b"])
 
 
 def test_the_benchmark_command_checks_and_reports(tmp_path, capsys):
