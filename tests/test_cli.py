@@ -39,11 +39,11 @@ def test_explain_reads_extents_as_people_type_them(extents, capsys):
 def test_explain_tunes_saves_and_plots(backend, tmp_path, capsys):
     plan, picture = tmp_path / "my plan.json", tmp_path / "new" / "plan.PNG"
     flags = ["--device", backend.device, "--tune", "--tune-seconds", "0.2", "--save", plan, "--plot", picture]
-    assert main(["explain", *CHAIN, *map(str, flags)]) == 0
+    assert main(["explain", "bij,bjk->bik", "b=40,i=8,j=8,k=8", *map(str, flags)]) == 0
     assert "chosen by timing" in capsys.readouterr().out
     assert picture.read_bytes().startswith(b"\x89PNG")
-    specs = [to.TensorSpec(shape, "float64", device=backend.device) for shape in [(8, 900), (900, 8), (8, 900)]]
-    with to.Contraction(CHAIN[0], *specs) as operation:
+    spec = to.TensorSpec((40, 8, 8), "float64", device=backend.device)
+    with to.Contraction("bij,bjk->bik", spec, spec) as operation:
         operation.load_plan(plan)
         assert json.loads(plan.read_text())["steps"][0]["candidate"] in str(operation.explain())
         assert "note:" not in str(operation.explain())
