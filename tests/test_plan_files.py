@@ -98,3 +98,10 @@ def test_missing_and_unwritable_files(saved):
         operation.load_plan(saved.with_name("absent.json"))
     with pytest.raises(to.TensorOpsError, match="cannot be written to"):
         operation.save_plan(saved / "below a file.json")
+
+
+@pytest.mark.parametrize(("saved", "loaded"), [(None, "max_plus"), ("max_plus", None)])
+def test_a_plan_under_another_semiring_is_for_another_problem(tmp_path, saved, loaded):
+    to.Contraction(EXPR, *OPERANDS, semiring=saved).save_plan(tmp_path / "plan.json")
+    with pytest.raises(ValueError, match=f"its semiring is {saved}, not {loaded}"):
+        to.Contraction(EXPR, *OPERANDS, semiring=loaded).load_plan(tmp_path / "plan.json")
