@@ -81,6 +81,8 @@ def read(file: File, problem: Mapping[str, Any]) -> SavedPlan:
 def _refusal(fields: Any, problem: Mapping[str, Any]) -> str | None:
     if fields["format"] != FORMAT:
         return f"has format {fields['format']!r:.200}, and this release of tensorops reads format {FORMAT}"
+    if not {"operation", "shapes"} <= fields["problem"].keys():
+        raise KeyError("problem")
     for name in {**problem, **fields["problem"]}:
         if (saved := fields["problem"].get(name)) != (value := problem.get(name)):
             return f"is for another problem: its {name} is {str(saved)[:200]}, not {str(value)[:200]}"
