@@ -1,6 +1,7 @@
 """Write the einsum you mean; get the fastest correct way to run it on this hardware."""
 
 from tensorops import compare, fill, indexing, linalg
+from tensorops.interop.backend import tensordot, transpose
 from tensorops.operations.cache import clear_cache
 from tensorops.operations.classes import (
     ElementwiseBinary,
@@ -66,4 +67,6 @@ __all__ = [
     "map",
     "permute",
     "reduce",
+    "tensordot",
+    "transpose",
 ]

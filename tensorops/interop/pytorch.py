@@ -5,11 +5,15 @@ from functools import cache, lru_cache
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 
 from tensorops.problem.dtypes import DType, parse_dtype
 from tensorops.problem.errors import InvalidTypeError, InvalidValueError
 from tensorops.problem.layout import FULL_ALIGNMENT, HOST, Layout, alignment_of
 from tensorops.runtime.arrays import LayoutFields, Library
+from tensorops.runtime.recording import NeedsGradientError
+
+_PENDING = (((), ("neg",)), (("conj",), ("conj", "neg")))
 
 
 @lru_cache(maxsize=4096)
@@ -21,7 +25,7 @@ def _storage(strides: tuple[int, ...], dtype: torch.dtype, device: torch.device)
 
 
 @cache
-def _torch_dtype(dtype: DType) -> torch.dtype:
+def torch_dtype(dtype: DType) -> torch.dtype:
     if not isinstance(converted := getattr(torch, np.dtype(dtype).name, None), torch.dtype):
         raise InvalidTypeError(f"the result is {dtype}, which PyTorch does not have")
     return converted
@@ -33,24 +37,32 @@ class _PyTorch(Library):
 
     def describe(self, array: torch.Tensor) -> tuple[LayoutFields, int]:
         if array.requires_grad and torch.is_grad_enabled():
-            raise InvalidTypeError(
-                "a tensor requires a gradient, which tensorops does not compute; detach it or use torch.no_grad()"
+            raise NeedsGradientError(
+                "a tensor requires a gradient, which only the operands and c of einsum, contract, tensordot and "
+                "Contraction.execute get, without an executor; detach it or use torch.no_grad()"
             )
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None:
+            raise InvalidTypeError("a tensor has a forward-mode tangent, but tensorops differentiates only in reverse")
         try:
             pointer = array.data_ptr()
             strides, dtype, device = _storage(array.stride(), array.dtype, array.device)
         except RuntimeError as error:
-            raise InvalidTypeError(f"only dense tensors that hold their own data work: {error}") from error
-        pending = ("conj",) * array.is_conj() + ("neg",) * array.is_neg()
+            raise InvalidTypeError(
+                f"only dense tensors that hold their own data work, so none inside torch.func's transforms: {error}"
+            ) from error
+        pending = _PENDING[array.is_conj()][array.is_neg()]
         alignment = FULL_ALIGNMENT if device == HOST else alignment_of(pointer)
         return (tuple(array.shape), strides, dtype, device, alignment, pending), pointer
+
+    def layout(self, array: torch.Tensor) -> LayoutFields:
+        return self.describe(array.detach())[0]
 
     def storage(self, array: torch.Tensor) -> object:
         return array.untyped_storage()  # Assigning to `.data` takes it away from the tensor.
 
     def empty(self, layout: Layout) -> tuple[torch.Tensor, int]:
         strides = [stride // layout.dtype.itemsize for stride in layout.strides]
-        dtype = _torch_dtype(layout.dtype)
+        dtype = torch_dtype(layout.dtype)
         try:
             tensor = torch.empty_strided(layout.shape, strides, dtype=dtype, device=layout.device)
         except RuntimeError as error:

@@ -3,6 +3,8 @@
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
+from uuid import uuid4
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -16,13 +18,17 @@ from tensorops.operations.draft import drafting
 from tensorops.operations.in_parts import InParts
 from tensorops.operations.lifecycle import Arguments, Operation
 from tensorops.problem import dtypes
-from tensorops.problem.errors import InvalidTypeError, InvalidValueError, concerning
+from tensorops.problem.errors import InvalidTypeError, InvalidValueError, TensorOpsError, concerning
 from tensorops.problem.formula import Factor, Product
 from tensorops.problem.layout import HOST, Layout, packed_layout, slowest_first
 from tensorops.problem.operators import UnaryOperator
 from tensorops.problem.options import parse_flag
 from tensorops.problem.spec import RawTensor, TensorSpec
-from tensorops.runtime.arrays import Call, allocate
+from tensorops.runtime.arrays import NUMPY, Call, allocate, gpu_library, still_writable
+from tensorops.runtime.recording import Invocation, NeedsGradientError, Recorder, is_intercepted
+
+BY_TOKEN: WeakValueDictionary[str, "Contraction"] = WeakValueDictionary()
+"""How compiled code, which can hold only text, finds an operation."""
 
 
 class Contraction(Operation):
@@ -36,6 +42,9 @@ class Contraction(Operation):
 
     _scalar_names = ("alpha", "beta")
     _in_parts: InParts | None = None
+    _semiring: Any = None
+    _backward: Any = None
+    """The backward pass, which `interop` plans when a gradient is first needed."""
 
     def __init__(
         self,
@@ -63,6 +72,8 @@ class Contraction(Operation):
             super().__init__(draft.state(Product(tuple(factors)).node, **options))
             if fixed:
                 self._copy_constants({position: draft.arguments[position] for position in fixed})
+        self._token = uuid4().hex
+        BY_TOKEN[self._token] = self
 
     def _copy_constants(self, arrays: dict[int, Any]) -> None:
         statement, layouts = self._statement, {}
@@ -77,7 +88,9 @@ class Contraction(Operation):
         copy_all(zip(arrays.values(), constants.tensors.values(), strict=True), statement.device)
         if not statement.variables:  # No call will say what kind the result is.
             call = Call([next(iter(arrays.values()))])
-            self._result_kind = call.library, statement.device if call.layouts[0][3] == statement.device else HOST
+            device = statement.device if call.layouts[0][3] == statement.device else HOST
+            mutable = NUMPY if device == HOST else gpu_library()
+            self._result_kind = mutable if call.library.is_immutable else call.library, device
 
     def execute(
         self,
@@ -99,9 +112,20 @@ class Contraction(Operation):
             arguments = self._arguments(*operands, alpha=alpha, beta=beta, c=c, out=out)
             return self._execute_in_parts(arguments, out, stream, Form.PARTS, executor, progress)[0]
         if type(beta) is int and not beta and 0 < len(operands) == len(self._statement.variables):
-            return self._execute((operands, (alpha,)), out, stream)  # The same, in less time.
-        arguments = self._arguments(*operands, alpha=alpha, beta=beta, c=c, out=out)
-        return self._execute(arguments, self._out_for(arguments[0], out), stream)
+            arguments = operands, (alpha,)  # The same, in less time.
+        else:
+            arguments = self._arguments(*operands, alpha=alpha, beta=beta, c=c, out=out)
+            out = self._out_for(arguments[0], out)
+        if not is_intercepted(arguments[0]):
+            try:
+                return self._execute(arguments, out, stream)
+            except NeedsGradientError:
+                pass
+        try:
+            return Recorder.run(Invocation(self, self._expression, {}, *arguments, out, stream))
+        except TensorOpsError as error:
+            error.concerning(self._expression)
+            raise
 
     def execute_scaled(
         self,
@@ -177,18 +201,19 @@ class Contraction(Operation):
         return [tensors[position] for position in range(len(tensors))]
 
     def _finish(self, total: np.ndarray, out: Any, stream: Any, scalars: dict[str, Any]) -> Any:
-        modes = range(total.ndim)
+        modes, target = range(total.ndim), still_writable(out)
         with Contraction(
-            total, modes, modes, semiring=self._semiring, out=out, device=self._device.name, **PLAIN_OPTIONS
+            total, modes, modes, semiring=self._semiring, out=target, device=self._device.name, **PLAIN_OPTIONS
         ) as finishing:
-            return finishing.execute(total, out=out, stream=stream, **scalars)
+            finishing.execute(total, out=target, stream=stream, **scalars)
+        return out
 
     def close(self) -> None:
         """Wait for the work in flight and free everything. Later use raises; closing again does nothing."""
         try:
             super().close()
         finally:
-            self._in_parts = self._book.drafter.constants = None
+            self._in_parts = self._backward = self._book.drafter.constants = None
 
 
 def positions_in(name: str, given: Any, count: int) -> list[int]:

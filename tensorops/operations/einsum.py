@@ -20,6 +20,7 @@ from tensorops.problem.notation import Equation, Subscripts, resolve, spell, spl
 from tensorops.problem.operators import UnaryOperator
 from tensorops.problem.task import Task
 from tensorops.runtime.arrays import Call
+from tensorops.runtime.recording import Invocation, NeedsGradientError, Recorder, is_intercepted
 
 
 class _Order(Choice):
@@ -40,13 +41,18 @@ class _Casting(Choice):
 def einsum(*operands: Any, out: Any = None, stream: Any = None, **keywords: Any) -> Any:
     """einsum(subscripts, *operands, out=None, dtype=None, order="K", casting="safe", optimize=False)
 
-    As `numpy.einsum`, on NumPy, CuPy or PyTorch arrays; it also takes `stream`, `memory_limit` and the options.
+    As `numpy.einsum`, on NumPy, CuPy, PyTorch or JAX arrays, with `stream`, `memory_limit` and the options too.
     It always optimises, never returns a view of an input, and gives C or F order for `order="K"`.
     """
     expression, operands = split_arguments(operands)
     try:
-        operation, call = _prepare(expression, operands, out, keywords)
-        return _returned(operation._run(call, stream), out)
+        if not is_intercepted(operands):
+            try:
+                operation, call = _prepare(expression, operands, out, keywords)
+                return _returned(operation._run(call, stream), out)
+            except NeedsGradientError:
+                pass
+        return Recorder.run(Invocation(Einsum, expression, keywords, operands, (1,), out, stream))
     except TensorOpsError as error:
         error.concerning(spell(expression))
         raise
@@ -69,7 +75,7 @@ def _prepare(
         call = Call(
             [_from_objects(array, dtype, casting, n) for n, array in enumerate(call.arrays[: len(operands)])], out
         )
-    operation = operation_for(_Einsum, expression, call, len(operands), keywords)
+    operation = operation_for(Einsum, expression, call, len(operands), keywords)
     return operation, operation._accept(call, (1,))
 
 
@@ -88,7 +94,7 @@ def _from_objects(array: Any, dtype: DType, casting: _Casting, position: int) ->
         raise kind(f"operand {position} cannot be converted to {dtype}: {error}") from error
 
 
-class _Einsum(Contraction):
+class Einsum(Contraction):
     """Here `dtype` is the type of the arithmetic, and `casting` rules every conversion."""
 
     def __init__(

@@ -19,6 +19,7 @@ from tensorops.operations.lifecycle import Operation
 from tensorops.problem.errors import TensorOpsError, concerning
 from tensorops.problem.notation import spell, split_arguments
 from tensorops.runtime.arrays import Call
+from tensorops.runtime.recording import Invocation, NeedsGradientError, Recorder, is_intercepted
 
 
 def contract(
@@ -90,9 +91,15 @@ def _run(
     if kind in (Contraction, Reduction):
         inputs, scalars = with_addend(expression, operands, scalars[0], scalars[1], c, out)
     try:
-        call = Call(inputs, out)
-        operation = operation_for(kind, expression, call, len(operands), keywords)
-        return operation._run(operation._accept(call, scalars), stream)
+        if not (kind is Contraction and is_intercepted(inputs)):
+            try:
+                call = Call(inputs, out)
+                operation = operation_for(kind, expression, call, len(operands), keywords)
+                return operation._run(operation._accept(call, scalars), stream)
+            except NeedsGradientError:
+                if kind is not Contraction:
+                    raise
+        return Recorder.run(Invocation(kind, expression, keywords, inputs, scalars, out, stream))
     except TensorOpsError as error:
         error.concerning(spell(expression))
         raise

@@ -16,12 +16,17 @@ from tensorops.problem.layout import ANYWHERE, FULL_ALIGNMENT, HOST, Layout
 from tensorops.problem.sizes import format_size
 from tensorops.problem.spec import RawTensor, TensorSpec, spec_layout
 from tensorops.runtime.executable import Scalars
+from tensorops.runtime.recording import NeedsGradientError
 
 LayoutFields = tuple[Any, ...]
 """A `Layout` as a plain tuple, which is equal to it and quicker to make."""
 
 # Array types are matched by the package that defines them; each module here exports `LIBRARY`.
-_ADAPTERS = {"cupy": "tensorops.runtime.cupy_arrays", "torch": "tensorops.interop.pytorch"}
+_ADAPTERS = {
+    "cupy": "tensorops.runtime.cupy_arrays",
+    "jax": "tensorops.interop.jax_arrays",
+    "torch": "tensorops.interop.pytorch",
+}
 
 # The whole address space as one buffer. It starts at 1 because NumPy reads address 0 as "allocate".
 _MEMORY: Any = (ctypes.c_char * sys.maxsize).from_address(1)
@@ -38,12 +43,18 @@ class Library(ABC):
     name: str
     is_special = False
     """Whether its arrays cannot say what kind the result should be."""
+    is_immutable = False
+    """Whether a result must be complete when a call returns, and is never written again."""
     mark_written: Callable[[Any], None] | None = None
     """Tells the library that an array has changed behind its back."""
 
     @abstractmethod
     def describe(self, array: Any) -> tuple[LayoutFields, int]:
         """The array's layout, and the address of its first element."""
+
+    def layout(self, array: Any) -> LayoutFields:
+        """For planning, which reads no element and so loses no gradient."""
+        return self.describe(array)[0]
 
     def is_writable(self, array: Any) -> bool:
         return True
@@ -152,9 +163,30 @@ def as_operand(value: Any, position: int) -> Any:
         )
     try:
         return np.asarray(value).view(_Literal)
-    except (TypeError, ValueError) as error:
-        kind = InvalidTypeError if isinstance(error, TypeError) else InvalidValueError
+    except (TypeError, ValueError, RuntimeError) as error:  # The last, for a list of tensors that require gradients.
+        kind = InvalidValueError if isinstance(error, ValueError) else InvalidTypeError
         raise kind(f"operand {position} cannot be read as an array: {error}") from error
+
+
+def untracked(scalar: Any) -> Any:
+    """Return a scalar as it is, unless reading it as a number would lose its gradient."""
+    if hasattr(scalar, "__dlpack__") and (library := library_of(scalar)):
+        try:
+            library.describe(scalar)
+        except NeedsGradientError:
+            raise InvalidTypeError(
+                "a scalar requires a gradient, which it cannot get; in a contraction, make it a 0-d operand"
+            ) from None
+    return scalar
+
+
+def still_writable(result: Any) -> Any:
+    """A result that has just been allocated, in a form that `out=` takes."""
+    library = library_of(result)
+    if library is None or not library.is_immutable:
+        return result
+    fields, pointer = library.describe(result)
+    return RawTensor(Layout(*fields), pointer)
 
 
 def layout_of(operand: Any, position: int) -> Layout:
@@ -164,7 +196,7 @@ def layout_of(operand: Any, position: int) -> Layout:
     if isinstance(operand, TensorSpec):
         return spec_layout(operand)
     operand = as_operand(operand, position)
-    return Layout(*_BY_TYPE[type(operand)].describe(operand)[0])
+    return Layout(*_BY_TYPE[type(operand)].layout(operand))
 
 
 def allocate(library: Library, layout: Layout, purpose: str) -> tuple[Any, int]:
@@ -177,6 +209,8 @@ def allocate(library: Library, layout: Layout, purpose: str) -> tuple[Any, int]:
 
 
 def allocate_workspace(library: Library, nbytes: int, device: str) -> tuple[Any, int]:
+    if library.is_immutable:  # Its pool would hand the memory on without waiting for our stream.
+        library = gpu_library()
     return allocate(library, Layout((nbytes,), (1,), BYTE, device), "workspace") if nbytes else (None, 0)
 
 
@@ -253,7 +287,7 @@ def checked_out(out: Any) -> Any:
     if library is None:
         raise InvalidTypeError(f"out must be an array, not {type(out).__name__}")
     if not library.is_writable(out):
-        raise InvalidValueError("out is read-only")
+        raise InvalidValueError("out is read-only" + f", as all {library.name} arrays are" * library.is_immutable)
     if library.mark_written:
         library.mark_written(out)
     return out

@@ -1,0 +1,68 @@
+"""What opt_einsum, cotengra and quimb look for in a back end, besides `einsum`."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from tensorops.operations.functions import contract
+from tensorops.problem.errors import InvalidTypeError, InvalidValueError
+from tensorops.problem.notation import Subscripts
+from tensorops.runtime.arrays import as_operand
+
+
+def tensordot(a: Any, b: Any, axes: Any = 2, **keywords: Any) -> Any:
+    """The sum of a * b over the last `axes` axes of `a` and the first of `b`, or over a pair of lists of axes.
+
+    As `numpy.tensordot`. It also takes the keywords of `contract`.
+    """
+    first, second = _shape_of(a, 0), _shape_of(b, 1)
+    left, right = _paired_axes(axes, len(first), len(second))
+    for one, other in zip(left, right, strict=True):
+        if first[one] != second[other]:
+            raise InvalidValueError(
+                f"axis {one} of a has extent {first[one]}, but axis {other} of b has extent {second[other]}"
+            )
+    labels_a = tuple(range(len(first)))
+    labels_b = tuple(left[right.index(axis)] if axis in right else len(first) + axis for axis in range(len(second)))
+    kept = tuple(label for label in labels_a + labels_b if label not in left)
+    return contract(Subscripts((labels_a, labels_b), kept), a, b, **keywords)
+
+
+def transpose(a: Any, axes: Iterable[int] | None = None) -> Any:
+    """`a` with its axes in this order, or reversed. As `numpy.transpose` it gives a view; `permute` makes a copy."""
+    rank = len(_shape_of(a, 0))
+    order = list(range(rank))[::-1] if axes is None else _distinct_axes(axes, rank, "a")
+    if len(order) != rank:
+        raise InvalidValueError(f"axes={axes!r} names {len(order)} axes, but a has {rank}")
+    return a.permute(order) if hasattr(a, "permute") else np.transpose(a, order)
+
+
+def _shape_of(operand: Any, position: int) -> Any:
+    return (operand if hasattr(operand, "shape") else as_operand(operand, position)).shape
+
+
+def _paired_axes(axes: Any, first_rank: int, second_rank: int) -> tuple[list[int], list[int]]:
+    if isinstance(axes, int | np.integer):
+        if not 0 <= axes <= min(first_rank, second_rank):
+            raise InvalidValueError(f"axes={axes} is out of range, as a has {first_rank} axes and b has {second_rank}")
+        return list(range(first_rank - axes, first_rank)), list(range(axes))
+    try:
+        of_a, of_b = axes
+    except (TypeError, ValueError):
+        raise InvalidTypeError(f"axes={axes!r} is neither a count nor a pair of lists of axes") from None
+    left, right = _distinct_axes(of_a, first_rank, "a"), _distinct_axes(of_b, second_rank, "b")
+    if len(left) != len(right):
+        raise InvalidValueError(f"axes={axes!r} pairs {len(left)} axes of a with {len(right)} of b")
+    return left, right
+
+
+def _distinct_axes(given: Any, rank: int, name: str) -> list[int]:
+    try:
+        axes = [operator.index(axis) for axis in (given if isinstance(given, Iterable) else [given])]
+    except TypeError:
+        raise InvalidTypeError(f"the axes of {name} must be integers, not {given!r}") from None
+    if not all(-rank <= axis < rank for axis in axes) or len({axis % rank for axis in axes}) < len(axes):
+        raise InvalidValueError(f"{given!r} are not distinct axes of {name}, which has {rank}")
+    return [axis % rank for axis in axes]

@@ -1,0 +1,72 @@
+"""JAX's arrays, eagerly. JAX shares no stream, so a call waits for its operands and then for its own work."""
+
+from functools import lru_cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from tensorops.problem.dtypes import DType
+from tensorops.problem.errors import InvalidTypeError, InvalidValueError
+from tensorops.problem.layout import FULL_ALIGNMENT, HOST, Layout, alignment_of, packed_strides
+from tensorops.runtime.arrays import LayoutFields, Library
+
+_BUFFER_MAKERS_KEPT = 1024
+
+
+def _name_of(device: Any) -> str:
+    if device.platform not in ("cpu", "gpu"):
+        raise InvalidValueError(f"a JAX array is on {device}, but only the CPU and CUDA work")
+    return HOST if device.platform == "cpu" else f"cuda:{device.local_hardware_id}"
+
+
+@lru_cache(_BUFFER_MAKERS_KEPT)
+def _buffer_maker(shape: tuple[int, ...], dtype: DType, device: str) -> Any:
+    """Compiled ahead of time, so that it gives a new and real buffer even while JAX is tracing."""
+    place = next(
+        one for one in jax.local_devices(backend="cpu" if device == HOST else "gpu") if _name_of(one) == device
+    )
+    sharding = jax.sharding.SingleDeviceSharding(place)
+    return jax.jit(lambda: jnp.empty(shape, dtype), out_shardings=sharding).lower().compile()
+
+
+class _Jax(Library):
+    name = "JAX"
+    is_immutable = True
+
+    def describe(self, array: Any) -> tuple[LayoutFields, int]:
+        if isinstance(array, jax.core.Tracer):
+            raise InvalidTypeError(
+                "JAX arrays work only eagerly, and this one is traced by jax.jit, jax.grad, jax.vmap or the like; "
+                "use jax.numpy.einsum there"
+            )
+        if array.is_deleted():
+            raise InvalidValueError("a JAX array has been deleted or donated")
+        if len(devices := array.devices()) > 1:
+            raise InvalidValueError(f"a JAX array lies on {len(devices)} devices; put it on one with jax.device_put")
+        device, pointer = _name_of(*devices), array.block_until_ready().unsafe_buffer_pointer()
+        strides = packed_strides(array.shape, array.dtype.itemsize, array.format.layout.major_to_minor)
+        alignment = FULL_ALIGNMENT if device == HOST else alignment_of(pointer)
+        return (array.shape, strides, array.dtype, device, alignment, ()), pointer
+
+    def is_writable(self, array: Any) -> bool:
+        return False
+
+    def empty(self, layout: Layout) -> tuple[Any, int]:
+        """Nobody else has seen the array yet, so it may still be written."""
+        shape, strides, dtype, device, *_ = layout
+        if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+            raise InvalidTypeError(f"the result is {dtype}, which JAX has only under jax_enable_x64; or pass dtype=")
+        axes = zip(shape, strides, packed_strides(shape, dtype.itemsize), strict=True)
+        if layout.nbytes and any(extent > 1 and stride != packed for extent, stride, packed in axes):
+            raise InvalidValueError("a JAX result is in C order, but another order was asked for")
+        try:
+            array = _buffer_maker(shape, dtype, device)().block_until_ready()
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" in str(error):
+                raise MemoryError from error
+            raise
+        return array, array.unsafe_buffer_pointer()
+
+
+LIBRARY = _Jax()

@@ -1,0 +1,85 @@
+"""A contraction as one node of PyTorch's autograd graph. Forwards, it runs the same plan as without a gradient."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensorops.interop.torch_gradients import Backward
+from tensorops.operations.cache import operation_for
+from tensorops.problem.errors import InvalidTypeError, InvalidValueError
+from tensorops.runtime.arrays import Call, as_operand, library_of, untracked
+from tensorops.runtime.recording import Invocation
+
+
+def run(invocation: Invocation) -> Any:
+    if not (torch.is_grad_enabled() and any(map(_requires_grad, (*invocation.inputs, invocation.out)))):
+        return execute(*prepare(invocation), invocation.stream)
+    if invocation.out is not None:
+        raise InvalidValueError("a tensor requires a gradient, which out= cannot carry; use the result, and c= for C")
+    if invocation.stream is not None:
+        raise InvalidValueError(
+            "a tensor requires a gradient, and autograd follows only the current stream; "
+            "use `with torch.cuda.stream(...)` in place of stream="
+        )
+    if torch._C._are_functorch_transforms_active():
+        raise InvalidTypeError("torch.func's transforms cannot pass through tensorops; use torch.autograd")
+    for scalar in invocation.scalars:  # Inside the node, autograd is off and would not tell.
+        untracked(scalar)
+    return _Node.apply(invocation, *_with_literals_as_tensors(invocation.inputs))
+
+
+def prepare(invocation: Invocation) -> tuple[Any, Call]:
+    """The operation, and its checked call."""
+    operation, call = invocation.source, Call(invocation.inputs, invocation.out)
+    if isinstance(operation, type):
+        operation = operation_for(operation, invocation.expression, call, invocation.operand_count, invocation.keywords)
+    return operation, operation._accept(call, invocation.scalars)
+
+
+def execute(operation: Any, call: Call, stream: Any = None) -> Any:
+    return operation._run(call, stream)
+
+
+def backward_of(operation: Any) -> Backward:
+    """The operation keeps it, and so does each node, whose backward pass may come after `close`."""
+    with operation._activity:
+        backward: Backward = operation._backward or Backward(operation, _run_step)
+        operation._backward = backward
+    return backward
+
+
+class _Node(torch.autograd.Function):  # type: ignore[misc]
+    # With `setup_context`, as torch.func needs it, each call would inspect a signature and take twice as long.
+    @staticmethod
+    def forward(context: Any, invocation: Invocation, *inputs: torch.Tensor) -> Any:
+        operation, call = prepare(invocation._replace(inputs=inputs))
+        context.backward_pass, context.scalars = backward_of(operation), call.scalars
+        context.backward_pass.check_memory(context.needs_input_grad[1:])
+        context.save_for_backward(*inputs)
+        return execute(operation, call)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> Any:
+        wanted = context.needs_input_grad[1:]
+        return None, *context.backward_pass.gradients(context.saved_tensors, context.scalars, gradient, wanted)
+
+
+def _run_step(step: Any, operands: Sequence[torch.Tensor], alpha: Any) -> Any:
+    """A step of a backward pass is recorded in its turn under `create_graph`, which gives derivatives of any order."""
+    if torch.is_grad_enabled():
+        return run(Invocation(step, step._expression, {}, operands, (alpha,), None, None))
+    return step._execute((operands, (alpha,)), None, None)
+
+
+def _requires_grad(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.requires_grad
+
+
+def _with_literals_as_tensors(inputs: Sequence[Any]) -> list[Any]:
+    device = next(filter(_requires_grad, inputs)).device
+    return [
+        value if library_of(value) else torch.from_numpy(np.array(as_operand(value, position))).to(device)
+        for position, value in enumerate(inputs)
+    ]

@@ -1,0 +1,34 @@
+"""Contractions that PyTorch must see: cast for autocast, and then recorded for the compiler or for autograd."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tensorops.interop import torch_autograd
+from tensorops.runtime.recording import Invocation
+
+
+def run(invocation: Invocation) -> Any:
+    if torch._C._is_any_autocast_enabled() and _leaves_dtype_open(invocation):
+        invocation = invocation._replace(inputs=_autocast(invocation.inputs))
+    if torch.compiler.is_compiling():
+        from tensorops.interop import torch_operator  # It loads the compiler, which takes a second or two.
+
+        return torch_operator.trace(invocation)
+    return torch_autograd.run(invocation)
+
+
+def _leaves_dtype_open(invocation: Invocation) -> bool:
+    """Autocast is for products whose type the caller has not fixed, as with PyTorch's own."""
+    keywords = invocation.keywords
+    is_product = invocation.operand_count > 1 and keywords.get("semiring") is None
+    return is_product and isinstance(invocation.source, type) and invocation.out is keywords.get("dtype") is None
+
+
+def _autocast(inputs: Sequence[Any]) -> list[Any]:
+    def is_eligible(x: Any) -> bool:
+        is_single_or_half = isinstance(x, torch.Tensor) and x.is_floating_point() and x.dtype != torch.float64
+        return is_single_or_half and torch.is_autocast_enabled(x.device.type)
+
+    return [x.to(torch.get_autocast_dtype(x.device.type)) if is_eligible(x) else x for x in inputs]

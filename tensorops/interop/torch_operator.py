@@ -1,0 +1,154 @@
+"""The custom operators `tensorops::contract` and `tensorops::contract_backward`, which torch.compile traces.
+
+Eager calls do not go through them, because their dispatch costs more than a small contraction.
+An operator cannot take a Python object, so the rest of a call travels as a recipe in JSON.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from string import ascii_letters
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensorops.interop import torch_autograd
+from tensorops.interop.pytorch import torch_dtype
+from tensorops.operations.cache import CAPACITY
+from tensorops.operations.contraction import BY_TOKEN, Contraction
+from tensorops.operations.draft import read_dtype
+from tensorops.operations.einsum import Einsum
+from tensorops.problem.errors import ClosedError, concerning
+from tensorops.problem.layout import HOST
+from tensorops.problem.notation import resolve
+from tensorops.runtime.recording import Invocation
+
+_CLASSES = {kind.__name__: kind for kind in (Contraction, Einsum)}
+_FIRST_IDEOGRAPH = 0x4E00
+
+
+def trace(invocation: Invocation) -> Any:
+    """What the operator cannot express breaks the graph, and runs eagerly."""
+    source, expression, scalars = invocation.source, invocation.expression, invocation.scalars
+    if (
+        invocation.out is None
+        and invocation.stream is None
+        and all(isinstance(tensor, torch.Tensor) for tensor in invocation.inputs)
+        and all(isinstance(scalar, int | float | complex) for scalar in scalars)
+    ):
+        name = source.__name__ if isinstance(source, type) else source._token
+        # The compiler would lose the fields of a named tuple.
+        plain = expression if isinstance(expression, str) else (expression.inputs, expression.output)
+        if recipe := _write_recipe(name, plain, invocation.keywords):
+            return torch.ops.tensorops.contract(list(invocation.inputs), recipe, list(scalars))
+    return _run_eagerly(invocation)
+
+
+_run_eagerly = torch.compiler.disable(
+    torch_autograd.run, reason="tensorops traces tensors and plain options, without out=, stream= or order="
+)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _write_recipe(name: str, expression: str | tuple[Any, Any], keywords: Mapping[str, Any]) -> str | None:
+    """`name` is that of a function's class, or the token of an operation."""
+    if name not in _CLASSES:
+        return json.dumps([name, "", {}])
+    if "order" in keywords:
+        return None
+    settled = {**keywords, "order": "C"} if name == Einsum.__name__ else {**keywords}
+    if settled.get("dtype") is not None:
+        settled["dtype"] = read_dtype(settled["dtype"]).name
+    try:
+        return json.dumps([name, _as_text(expression), settled])
+    except TypeError:
+        return None
+
+
+def _as_text(expression: str | tuple[Any, Any]) -> str:
+    if isinstance(expression, str):
+        return expression
+    inputs, output = expression
+    labels: list[Any] = [
+        *dict.fromkeys(label for term in (*inputs, output or ()) for label in term if label is not ...)
+    ]
+    alphabet = [*sorted(ascii_letters), *(chr(_FIRST_IDEOGRAPH + n) for n in range(len(labels)))]
+    letters = dict(zip(sorted(labels) if output is None else labels, alphabet, strict=False)) | {...: "..."}
+    terms = ["".join(map(letters.__getitem__, term)) for term in (*inputs, output or ())]
+    return ",".join(terms[:-1]) + ("" if output is None else f"->{terms[-1]}")
+
+
+_parse_recipe = lru_cache(CAPACITY)(json.loads)
+
+
+def _read_recipe(inputs: Sequence[torch.Tensor], recipe: str, scalars: Sequence[Any]) -> Invocation:
+    name, expression, keywords = _parse_recipe(recipe)
+    source: Any = _CLASSES.get(name) or BY_TOKEN.get(name)
+    if source is None:
+        raise ClosedError("the Contraction that this code was compiled for no longer exists")
+    return Invocation(source, expression or source._expression, keywords, inputs, tuple(scalars), None, None)
+
+
+def _contract(inputs: Sequence[torch.Tensor], recipe: str, scalars: Sequence[Any]) -> Any:
+    invocation = _read_recipe(inputs, recipe, scalars)
+    with concerning(str(invocation.expression)), torch.no_grad():
+        return torch_autograd.execute(*torch_autograd.prepare(invocation))
+
+
+def _fake_result(inputs: Sequence[torch.Tensor], recipe: str, scalars: Sequence[Any]) -> Any:
+    invocation = _read_recipe(inputs, recipe, scalars)
+    device = next((x.device for x in inputs if x.device.type != HOST), HOST)
+    if isinstance(invocation.source, Contraction):
+        shape, strides, dtype, *_ = invocation.source._statement.result
+        return torch.empty_strided(
+            shape, [n // dtype.itemsize for n in strides], dtype=torch_dtype(dtype), device=device
+        )
+    with concerning(str(invocation.expression)):
+        equation = resolve(invocation.expression, [tuple(x.shape) for x in inputs[: invocation.operand_count]])
+        # Extents may be symbols, but the dtype is that of the same call on single elements.
+        elements = [np.zeros((1,) * x.ndim, read_dtype(x.dtype)) for x in inputs]
+        keywords = {**invocation.keywords, "device": invocation.keywords.get("device") or str(device)}
+        dtype = torch_autograd.prepare(invocation._replace(inputs=elements, keywords=keywords))[1].result_layout.dtype
+    return torch.empty(equation.shape_of(equation.output), dtype=torch_dtype(dtype), device=device)
+
+
+def _contract_backward(
+    inputs: Sequence[torch.Tensor], recipe: str, scalars: Sequence[Any], gradient: torch.Tensor, wanted: Sequence[bool]
+) -> Any:
+    invocation = _read_recipe(inputs, recipe, scalars)
+    with concerning(str(invocation.expression)), torch.no_grad():
+        operation, call = torch_autograd.prepare(invocation)
+        backward = torch_autograd.backward_of(operation)
+        backward.check_memory(wanted)
+        return [x.contiguous() for x in backward.gradients(inputs, call.scalars, gradient, wanted) if x is not None]
+
+
+def _fake_gradients(
+    inputs: Sequence[torch.Tensor], recipe: str, scalars: Sequence[Any], gradient: torch.Tensor, wanted: Sequence[bool]
+) -> Any:
+    return [x.new_empty(x.shape) for x, is_wanted in zip(inputs, wanted, strict=True) if is_wanted]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:  # PyTorch passes these by name.
+    tensors, ctx.recipe, ctx.scalars = inputs
+    ctx.wanted = [x.requires_grad for x in tensors]
+    ctx.save_for_backward(*tensors)
+
+
+def _differentiate(context: Any, gradient: torch.Tensor) -> Any:
+    arguments = list(context.saved_tensors), context.recipe, context.scalars, gradient, context.wanted
+    found = iter(torch.ops.tensorops.contract_backward(*arguments))
+    return [next(found) if is_wanted else None for is_wanted in context.wanted], None, None
+
+
+_CALL = "Tensor[] inputs, str recipe, Scalar[] scalars"
+_forward = torch.library.custom_op("tensorops::contract", _contract, mutates_args=(), schema=f"({_CALL}) -> Tensor")
+_forward.register_fake(_fake_result)
+_forward.register_autograd(_differentiate, setup_context=_save)
+torch.library.custom_op(
+    "tensorops::contract_backward",
+    _contract_backward,
+    mutates_args=(),
+    schema=f"({_CALL}, Tensor gradient, bool[] wanted) -> Tensor[]",
+).register_fake(_fake_gradients)

@@ -1,0 +1,43 @@
+"""Handing a contraction over to PyTorch's autograd, autocast or compiler, which `interop` knows how to serve."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from tensorops.problem.errors import InvalidTypeError
+from tensorops.problem.notation import Subscripts
+
+
+class NeedsGradientError(InvalidTypeError):
+    """Raised on reading a tensor that autograd follows. What has a gradient catches it, and hands the call over."""
+
+
+class Invocation(NamedTuple):
+    """A call of `einsum`, `contract` or `Contraction.execute`."""
+
+    source: Any
+    """The operation, or the class of which the functions' cache builds one from `keywords`."""
+    expression: str | Subscripts
+    keywords: Mapping[str, Any]
+    inputs: Sequence[Any]
+    """The operands, and then C if there is a beta."""
+    scalars: tuple[Any, ...]
+    out: Any
+    stream: Any
+
+    @property
+    def operand_count(self) -> int:
+        return len(self.inputs) + 1 - len(self.scalars)
+
+
+class Recorder:
+    run: ClassVar[Callable[[Invocation], Any]]
+    """Set by `interop`."""
+
+
+def is_intercepted(operands: Sequence[Any]) -> bool:
+    """Whether autocast or the compiler must see a call. The compiler traces this, before any adapter is loaded."""
+    torch = sys.modules.get("torch")
+    if torch is not None and (torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled()):
+        return any(isinstance(operand, torch.Tensor) for operand in operands)
+    return False
