@@ -20,7 +20,7 @@ from tensorops.problem.dtypes import BOOL, FLOAT64, UINT64, DType, check_storabl
 from tensorops.problem.errors import InvalidTypeError, InvalidValueError
 from tensorops.problem.layout import Layout
 from tensorops.problem.notation import Subscripts
-from tensorops.runtime.arrays import as_operand, checked_out, layout_of
+from tensorops.runtime.arrays import as_operand, checked_out, layout_of, untracked
 
 __all__ = [
     "constant",
@@ -158,12 +158,12 @@ class _Target:
         self._modes = tuple(range(len(self.shape)))
 
     def fitted(self, value: Any, name: str) -> Any:
-        return dtypes.fitted(value, self.dtype, name)[()]
+        return dtypes.fitted(untracked(value), self.dtype, name)[()]
 
     def coefficient(self, value: Any, name: str) -> Any:
         """In a type that computes a sequence without loss, or wraps as the elements do."""
         if dtypes.is_inexact(self.dtype):
-            return dtypes.fitted(value, dtypes.promote([self.dtype, FLOAT64]), name)[()]
+            return dtypes.fitted(untracked(value), dtypes.promote([self.dtype, FLOAT64]), name)[()]
         if not isinstance(value, Integral) and not _finite(value, name).is_integer():
             raise InvalidTypeError(f"{name} is {value}, which does not fit {self.dtype}")
         return np.uint64(int(value) % 2**64)
@@ -230,7 +230,7 @@ def _check_bits(bits: Any) -> None:
 
 
 def _finite(value: Any, name: str) -> float:
-    if not math.isfinite(number := float(dtypes.fitted(value, FLOAT64, name))):
+    if not math.isfinite(number := float(dtypes.fitted(untracked(value), FLOAT64, name))):
         raise InvalidValueError(f"{name}={value!r} is not finite")
     return number
 

@@ -15,6 +15,7 @@ from tensorops.problem.choices import Choice
 from tensorops.problem.errors import InvalidValueError, concerning
 from tensorops.problem.formula import Apply, Factor, Product
 from tensorops.problem.notation import Subscripts, spell
+from tensorops.runtime.arrays import untracked
 
 
 class Nest(Choice):
@@ -150,7 +151,7 @@ def with_addend(
     expression: str | Subscripts, operands: Sequence[Any], alpha: Any, beta: Any, c: Any, out: Any
 ) -> Arguments:
     """The arguments of a call that may add beta * C."""
-    if getattr(beta, "ndim", 0) == 0 and beta == 0:
+    if getattr(beta, "ndim", 0) == 0 and (beta if type(beta) is int else untracked(beta)) == 0:
         return operands, (alpha,)
     if c is None and out is None:
         with concerning(spell(expression)):

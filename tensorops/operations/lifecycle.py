@@ -19,7 +19,7 @@ from tensorops.problem.errors import InvalidTypeError, OutOfMemoryError, TensorO
 from tensorops.problem.layout import HOST, Layout
 from tensorops.problem.sizes import format_size
 from tensorops.runtime.activity import Activity, wait_in_thread
-from tensorops.runtime.arrays import Call
+from tensorops.runtime.arrays import Call, untracked
 from tensorops.runtime.device import Binding, get_device, import_gpu_module
 
 logger = logging.getLogger(__name__)
@@ -114,7 +114,7 @@ class Operation:
                         return result
             call = self._accept(Call(arguments[0], out), arguments[1])
             result = self._run(call, stream)
-            if out is None and stream is None:
+            if out is None and stream is None and not call.library.is_immutable:
                 self._open_express_lane(call)
             return result
         except TensorOpsError as error:  # Not `concerning`, which would cost a tenth of a small call.
@@ -141,6 +141,10 @@ class Operation:
         """Check and plan a call of `execute` once. Calling the result only launches it, and returns its result."""
         with concerning(self._expression), self._activity:
             call = self._read(args, kwargs, out)
+            if call.library.is_immutable:
+                raise InvalidTypeError(
+                    f"a bound call writes one array again and again, which {call.library.name} forbids"
+                )
             if self._needs_transfers(call):
                 self._allocate_result(call)
                 binding = Binding(partial(self._run, call, stream))
@@ -165,7 +169,7 @@ class Operation:
     def _accept(self, call: Call, scalars: tuple[Any, ...]) -> Call:
         for scalar in scalars:
             if type(scalar) not in self._ready_scalars or abs(scalar) > _LARGEST_SCALAR:
-                scalars = tuple(map(self._statement.task.convert_scalar, scalars, self._scalar_names))
+                scalars = tuple(map(self._statement.task.convert_scalar, map(untracked, scalars), self._scalar_names))
                 break
         call.scalars, call.result_layout = scalars, self._statement.result
         return call

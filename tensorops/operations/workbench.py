@@ -21,6 +21,7 @@ from tensorops.runtime.arrays import (
     gpu_library,
     host_view,
     library_of,
+    still_writable,
 )
 from tensorops.runtime.device import get_device, import_gpu_module
 
@@ -145,7 +146,7 @@ class Workbench:
         if self._is_plain(out, result.dtype) and not (self.on_gpu and out.dtype == BFLOAT16):
             self.xp.copyto(self._view(out), result, casting="unsafe")
         else:
-            permute("...", result, out=out.array)
+            permute("...", result, out=still_writable(out.array))
 
     def _is_plain(self, array: Borrowed, other: DType) -> bool:
         """Whether `xp` can address the array, and convert between its type and the `other`."""

@@ -41,5 +41,7 @@ def on_stream(
         try:
             yield
         finally:
-            if {target, *producers} != {streams.DEFAULT}:
+            if any(library.is_immutable for library in libraries):
+                streams.Event(target).wait()
+            elif {target, *producers} != {streams.DEFAULT}:
                 gpu.keeper.keep(owners, target)

@@ -156,7 +156,7 @@ class Gpu(Device):
         try:
             current = call.library.current_stream(self.index)
             target = current if stream is None else stream_handle(stream)
-            given = len(call.arrays)
+            given, blocking = len(call.arrays), blocking or call.library.is_immutable
             if target == current and not call.other_libraries:
                 self._launch(executable, call, target)
                 if target == DEFAULT and not blocking:
