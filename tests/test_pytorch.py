@@ -34,7 +34,7 @@ def test_lazy_conjugates_and_negations_are_honoured(device):
 def test_a_gradient_is_never_dropped_silently(device):
     a = torch.nn.Parameter(torch.ones(3, device=device))
     with pytest.raises(TypeError, match="requires a gradient"):
-        to.einsum("i,i", a, a)
+        asyncio.run(to.einsum_async("i,i", a, a))
     with torch.no_grad():
         assert to.einsum("i,i", a, a).item() == asyncio.run(to.einsum_async("i,i", a, a)).item() == 3
 

@@ -1,0 +1,201 @@
+"""Gradients through PyTorch's autograd, against finite differences and against torch.einsum."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+import pytest
+
+import tensorops as to
+from tests.support import networks
+
+torch = pytest.importorskip("torch")
+assert_close = torch.testing.assert_close
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def leaves(request):
+    """Makes random tensors that require gradients, on each device."""
+    torch.manual_seed(0)
+
+    def make(*shapes, dtype=torch.float64):
+        return [torch.randn(shape, dtype=dtype, device=request.param, requires_grad=True) for shape in shapes]
+
+    return make
+
+
+def assert_same_gradients(ours, theirs, inputs, **tolerances):
+    assert_close(ours, theirs, **tolerances)
+    weights = torch.randn_like(theirs)
+    assert_close(torch.autograd.grad(ours, inputs, weights), torch.autograd.grad(theirs, inputs, weights), **tolerances)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
+@pytest.mark.parametrize(
+    ("expr", "shapes"),
+    [
+        ("ij,jk->ki", [(2, 3), (3, 4)]),
+        ("iji->j", [(3, 2, 3)]),
+        ("iij,jkl->ik", [(2, 2, 3), (3, 2, 2)]),
+        ("...ij,...j->...i", [(2, 1, 2, 3), (3, 1)]),
+        (",i,jj->", [(), (2,), (3, 3)]),
+        ("ai,aj,ak,kl->ijl", [(2, 2), (2, 3), (1, 2), (2, 1)]),
+    ],
+)
+def test_first_and_second_order_match_finite_differences(leaves, expr, shapes, dtype):
+    function, operands = partial(to.einsum, expr), leaves(*shapes, dtype=dtype)
+    assert torch.autograd.gradcheck(function, operands, fast_mode=True, nondet_tol=1e-12)
+    assert torch.autograd.gradgradcheck(function, operands, fast_mode=True, nondet_tol=1e-12)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_any_network_with_some_gradients_wanted(leaves, seed):
+    rng = np.random.default_rng(seed)
+    arrays, terms, output = networks.tangle(rng, 3 + seed, longest=3)
+    operands = leaves(*(array.shape for array in arrays), dtype=[torch.float64, torch.complex128][seed % 2])
+    operands[1:] = [x if rng.random() < 0.7 else x.detach() for x in operands[1:]]
+    arguments = networks.interleaved(operands, terms, output)
+    assert_same_gradients(to.einsum(*arguments), torch.einsum(*arguments), [x for x in operands if x.requires_grad])
+
+
+def test_empty_operands_have_empty_or_zero_gradients(leaves):
+    operands = leaves((2, 0), (0, 3), (3, 2))
+    assert_same_gradients(to.einsum("ij,jk,kl", *operands), torch.einsum("ij,jk,kl", *operands), operands)
+
+
+def test_conjugates_scalars_and_the_addend(leaves):
+    a, b, c = leaves((2, 3), (3, 4), (1, 4), dtype=torch.complex128)
+    (real,) = leaves((4, 4))
+
+    def ours(a, b, real, c):
+        return to.contract("ij,jk,kl", a, b.conj(), real, conj=0, alpha=2 - 1j, beta=3j, c=c)
+
+    theirs = (2 - 1j) * a.conj() @ b.conj() @ real.to(a.dtype) + 3j * c
+    assert_same_gradients(ours(a, b, real, c), theirs, [a, b, real, c])
+    assert torch.autograd.gradgradcheck(ours, [a, b, real, c], fast_mode=True, nondet_tol=1e-12)
+    assert_same_gradients(to.contract("ij,jk", a.detach(), b.detach(), beta=2, c=c), (a @ b).detach() + 2 * c, [c])
+
+
+def test_other_dtypes_literals_and_a_repeated_operand(leaves):
+    (a,) = leaves((3, 3), dtype=torch.float32)
+    counts = torch.arange(3, device=a.device)
+    theirs = 0.5 * a.double() @ a.double() @ (counts * torch.tensor([1.0, 2, 3], device=a.device)).double()
+    assert_same_gradients(to.einsum(",ij,jk,k,k", 0.5, a, a, counts, [1, 2, 3]), theirs, [a])
+
+
+def test_bfloat16_keeps_single_precision_between_the_steps(leaves):
+    operands = leaves((8, 30), (30, 30), (30, 8), dtype=torch.bfloat16)
+    theirs = torch.einsum("ij,jk,kl", *(x.double() for x in operands)).bfloat16()
+    assert_same_gradients(to.einsum("ij,jk,kl", *operands), theirs, operands)
+
+
+def test_an_operation_with_constants_is_differentiated_after_it_closes(leaves):
+    a, b, x = leaves((3, 4), (4, 5), (5, 2))
+    fixed = a.detach().clone()
+    with to.Contraction("ij,jk,kl", fixed, b, x, constants=0, workspace="10%") as operation:
+        fixed.zero_()
+        ours = operation.execute(b, x, alpha=2)
+        with torch.no_grad():
+            assert torch.equal(ours, operation.execute(b, x, alpha=2))
+    assert_same_gradients(ours, 2 * a.detach() @ b @ x, [b, x])
+    with pytest.raises(RuntimeError, match="closed"):
+        operation.execute(b, x)
+
+
+def test_the_backward_pass_takes_at_most_three_times_the_arithmetic(leaves, monkeypatch):
+    arrays, terms, output = networks.grid(np.random.default_rng(0), 3, 3)
+    operands = leaves(*(array.shape for array in arrays))
+    operation = to.Contraction(*networks.interleaved(operands, terms, output))
+    result, forward, flops = operation.execute(*operands), operation.explain().flops, []
+    execute = to.Contraction._execute
+
+    def counting(step, *arguments):
+        flops.append(step.explain().flops)
+        return execute(step, *arguments)
+
+    monkeypatch.setattr(to.Contraction, "_execute", counting)
+    result.backward()
+    assert 2 * forward <= sum(flops) <= 3 * forward
+
+
+def test_a_memory_limit_holds_for_the_backward_pass(leaves):
+    a, b, c = operands = leaves((64, 64), (64, 64), (64, 64))
+    assert_same_gradients(to.einsum("ij,jk,kl", *operands, memory_limit="1MiB"), a @ b @ c, operands)
+    with pytest.raises(MemoryError, match=r"backward pass, which is not sliced, holds 64.* KiB.*limit of 40"):
+        to.einsum("ij,jk,kl", *operands, memory_limit="40KiB")
+
+
+def test_an_operand_changed_before_the_backward_pass_is_noticed(leaves):
+    (a,) = leaves((3,))
+    b = torch.ones_like(a)
+    result = to.einsum("i,i", a, b)
+    b.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.backward()
+
+
+def test_autocast_casts_products_whose_dtype_is_open(leaves):
+    a, b = leaves((4, 5), (5, 6), dtype=torch.float32)
+    with torch.autocast(a.device.type, torch.bfloat16):
+        ours, theirs = to.einsum("ij,jk", a, b), a @ b
+        assert to.contract("ij,jk", a.detach(), b.detach()).dtype is torch.bfloat16
+        assert to.einsum("ij,jk", a.double(), b.double()).dtype is torch.float64
+        assert to.einsum("ij,jk", a, b, dtype=torch.float32).dtype is torch.float32
+        assert to.einsum("ij->ji", a).dtype is to.Contraction("ij,jk", a, b).execute(a, b).dtype is torch.float32
+    assert_same_gradients(ours, theirs, [a, b], rtol=2**-7, atol=1e-5)
+
+
+REFUSALS = {
+    "out": lambda a: to.einsum("i,i->i", a, a, out=torch.empty(3)),
+    "out that requires one": lambda a: to.einsum("i", a.detach(), out=a),
+    "stream": lambda a: to.einsum("i,i", a, a, stream=0),
+    "semiring": lambda a: to.contract("i,i", a, a, semiring="max_plus"),
+    "cast to integers": lambda a: to.einsum("i,i", a, a, dtype=int, casting="unsafe"),
+    "alpha": lambda a: to.contract("i,i", a, a, alpha=a[0]),
+    "zero beta": lambda a: to.contract("i->i", a.detach(), beta=0 * a[0], c=a.detach()),
+    "constant": lambda a: to.Contraction("i,i", a, a, constants=0),
+    "executor": lambda a: to.contract("i,i", a, a, executor=ThreadPoolExecutor(1)),
+    "scaled": lambda a: to.Contraction("i,i", a, a).execute_scaled(a, a),
+    "bind": lambda a: to.Contraction("i,i", a, a).bind(a, a),
+    "list": lambda a: to.einsum("i", [a[0], a[1]]),
+    "permute": lambda a: to.permute("i", a),
+    "reduce": lambda a: to.Reduction("i->", a).execute(a),
+    "elementwise": lambda a: to.elementwise_binary("i,i", a.detach(), a.detach(), gamma=a[0]),
+    "map": lambda a: to.map("i->i", "exp", a),
+    "fill": lambda a: to.fill.constant(torch.empty(3), a[0]),
+    "compare": lambda a: to.compare.bit_equal(a, a),
+    "indexing": lambda a: to.indexing.gather("i,n->n", a, torch.tensor([0])),
+    "linalg": lambda a: to.linalg.svd("ij->ix,xj", a[None]),
+}
+
+
+@pytest.mark.parametrize("name", REFUSALS)
+def test_what_has_no_gradient_raises(name):
+    with pytest.raises(to.TensorOpsError, match=r"requires (a )?grad"):
+        REFUSALS[name](torch.ones(3, requires_grad=True))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_forward_mode_and_function_transforms_raise():
+    a = torch.ones(3)
+    with torch.autograd.forward_ad.dual_level():
+        dual = torch.autograd.forward_ad.make_dual(a, a)
+        for call in (partial(to.einsum, "i,i", a, dual), partial(to.contract, "i,i", a, a, alpha=dual[0])):
+            with pytest.raises(TypeError, match="forward-mode"):
+                call()
+    for transform in (torch.func.grad, torch.func.vmap):
+        with pytest.raises(to.TensorOpsError, match=r"torch\.func"):
+            transform(lambda x: to.einsum("...,...", x, x).sum())(a)
+
+
+@pytest.mark.gpu
+def test_both_passes_use_the_current_stream_and_torchs_allocator():
+    a, b = (torch.randn(512, 512, dtype=torch.float64, device="cuda", requires_grad=True) for _ in range(2))
+    to.einsum("ij,jk", a, b).backward(torch.ones_like(a))  # Planning would hide a race.
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(100_000_000)
+        late, before = a + 1, torch.cuda.memory_allocated()
+        ours = to.einsum("ij,jk", late, b)
+        assert torch.cuda.memory_allocated() >= before + ours.nbytes
+        assert_same_gradients(ours, (a + 1) @ b, [a, b])

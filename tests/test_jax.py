@@ -1,0 +1,84 @@
+import asyncio
+import os
+
+import numpy as np
+import pytest
+
+import tensorops as to
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Or JAX takes three quarters of the GPU.
+jax = pytest.importorskip("jax")
+jnp = jax.numpy
+
+A = np.arange(9, dtype=np.float32).reshape(3, 3)
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def a(request):
+    return jax.device_put(A, jax.devices(request.param)[0])
+
+
+def assert_is(result, expected, like):
+    assert isinstance(result, jax.Array)
+    assert result.devices() == like.devices()
+    np.testing.assert_allclose(np.asarray(result, complex), expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "bfloat16", "float32", "complex64"])
+def test_arrays_in_and_arrays_out(a, dtype):
+    result = to.einsum("ij,jk->ki", a.astype(dtype), a.astype(dtype))
+    assert result.dtype == dtype
+    assert_is(result + 1, (A @ A).T + 1, a)
+
+
+def test_each_result_has_its_own_memory(a):
+    with to.Contraction("ij,ij", a, a) as operation:
+        results = [operation.execute(a, a, alpha=n) for n in range(4)]
+    assert [float(result) for result in results] == [0, 204, 408, 612]
+    assert jnp.empty(()) == 0
+
+
+def test_the_other_operations(a):
+    assert_is(asyncio.run(to.einsum_async("ij,jk,kl", a, a, a)), A @ A @ A, a)
+    assert_is(to.einsum("ij,j", a, [True] * 3), A.sum(1), a)
+    assert_is(to.contract("ij,jk", a[:, :0], a[:0], beta=2, c=a), 2 * A, a)
+    assert_is(to.map("ij->ji", lambda x: x * x, a), A.T**2, a)
+    assert_is(to.transpose(to.tensordot(a, a, 1)), (A @ A).T, a)
+    assert_is(to.indexing.gather("ij,n->jn", a.astype("bfloat16"), [2, 0]), A[[2, 0]].T, a)
+    assert_is(to.linalg.svd("ij->ix,xj", a)[1], np.linalg.svd(A)[1], a)
+    mantissa, exponent = to.Contraction("ij,jk", a, a).execute_scaled(a, a)
+    assert_is(mantissa * 10**exponent, A @ A, a)
+
+
+def test_an_operand_that_jax_is_still_computing(a):
+    large = jax.device_put(np.ones((300, 300), np.float32), a.device)
+    power = jax.jit(lambda x: jax.lax.fori_loop(0, 20, lambda _, y: jnp.minimum(y @ x, y + 1), x))
+    for _ in range(2):
+        assert_is(to.einsum("ij->i", power(large)), np.full(300, 21 * 300), a)
+
+
+def test_tracing_is_refused_plainly(a):
+    for transform in (jax.jit, jax.grad, jax.vmap):
+        with pytest.raises(TypeError, match=r"only eagerly.*jax\.jit, jax\.grad"):
+            transform(lambda x: to.einsum("...,...", x, x).sum())(a)
+    with pytest.raises(TypeError, match="only eagerly"):
+        jax.grad(lambda alpha: to.contract("ij,ij", a, a, alpha=alpha))(1.0)
+    assert_is(jax.jit(lambda x: x + to.einsum("ij,jk", a, a))(a), A + A @ A, a)
+
+
+def test_an_array_is_never_written(a):
+    with pytest.raises(ValueError, match="read-only, as all JAX arrays are"):
+        to.einsum("ij->ji", a, out=a)
+    with pytest.raises(TypeError, match=r"bound call.*JAX"):
+        to.Permutation("ij->ji", a).bind(a)
+    np.testing.assert_array_equal(a, A)
+
+
+def test_what_jax_cannot_hold(a):
+    with pytest.raises(TypeError, match=r"float64.*jax_enable_x64"):
+        to.einsum("ij", a, dtype=float)
+    with pytest.raises(ValueError, match="C order"):
+        to.einsum("ij", a, order="F")
+    (gone := a + 1).delete()
+    with pytest.raises(ValueError, match="deleted"):
+        to.einsum("ij", gone)
