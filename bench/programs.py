@@ -1,0 +1,72 @@
+"""Other people's programs on the CPU, as they are and with one line changed. Needs quimb and pyscf."""
+
+import time
+from collections.abc import Callable
+from fnmatch import fnmatch
+from functools import partial
+from unittest.mock import patch
+
+import tensorops as to
+
+ROUNDS = 3
+TOLERANCE = 1e-9
+WATER = "O 0 0 0.1173; H 0 0.7572 -0.4692; H 0 -0.7572 -0.4692"
+
+Program = Callable[[bool], complex]
+"""Takes whether to use tensorops, and gives its answer."""
+
+
+def circuit_amplitude(qubits: int, depth: int) -> Program:
+    import quimb.tensor as qtn
+
+    circuit = qtn.circ_ansatz_1D_brickwork(qubits, depth, seed=0)
+    return lambda ours: complex(
+        circuit.amplitude("0" * qubits, optimize="greedy", backend="tensorops" if ours else None)
+    )
+
+
+def ccsd_energy(basis: str) -> Program:
+    from pyscf import cc, gto, lib, scf
+
+    field = scf.RHF(gto.M(atom=WATER, basis=basis, verbose=0)).run()
+
+    def energy(ours: bool) -> float:
+        with patch.object(lib, "einsum", to.einsum if ours else lib.einsum):
+            return cc.CCSD(field).run().e_tot
+
+    return energy
+
+
+PROGRAMS = {
+    "quimb-12x8": partial(circuit_amplitude, 12, 8),
+    "quimb-24x20": partial(circuit_amplitude, 24, 20),
+    "pyscf-dz": partial(ccsd_energy, "cc-pvdz"),
+    "pyscf-tz": partial(ccsd_energy, "cc-pvtz"),
+}
+
+
+def run(patterns: list[str]) -> list[dict]:
+    print("\nwhole programs: seconds of CPU time")
+    rows = []
+    for name, build in PROGRAMS.items():
+        if any(fnmatch(name, pattern) for pattern in patterns):
+            program = build()
+            program(False)  # The program's own caches and compilers are no part of the comparison.
+            to.clear_cache()
+            answer, first = _timed(program, True)
+            turns = [(_timed(program, False), _timed(program, True)) for _ in range(ROUNDS)]
+            theirs, ours = (min(seconds for _, seconds in runs) for runs in zip(*turns, strict=True))
+            error = abs(answer / turns[0][0][0] - 1)
+            print(
+                f"{name:14}unchanged {theirs:7.3f}  tensorops {ours:7.3f}, first run {first:7.3f}  | "
+                f"{theirs / ours:4.2f}x, first run {theirs / first:4.2f}x  difference {error:.0e}",
+                flush=True,
+            )
+            seconds = {"unchanged": theirs, "tensorops": ours, "first run": first}
+            rows.append({"name": name, "seconds": seconds, "error": error, "wrong": not error < TOLERANCE})
+    return rows
+
+
+def _timed(program: Program, ours: bool) -> tuple[complex, float]:
+    start = time.process_time()
+    return program(ours), time.process_time() - start
