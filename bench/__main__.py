@@ -9,10 +9,11 @@ import tempfile
 from pathlib import Path
 
 import tensorops as to
-from bench import catalogue, compare, memory, overhead, paths, planning, suites
+from bench import catalogue, compare, memory, overhead, paths, planning, programs, suites
 from tensorops.problem.sizes import parse_size
 
 ALL_SUITES = [*suites.NAMES, "overhead", "memory", "planning", "networks", "paths", "slicing", "catalogue"]
+ALL_SUITES += ["gradients", "programs"]
 NETWORK_PEERS = ["cuquantum", "cuquantum-known", "torch", "graph"]
 
 
@@ -77,12 +78,17 @@ def main(argv: list[str] | None = None) -> int:
             figures["slicing"] = importlib.import_module("bench.networks").run_sliced(arguments)
         if "catalogue" in arguments.suites:
             figures["catalogue"] = catalogue.run(arguments)
+        if "gradients" in arguments.suites:
+            figures["gradients"] = importlib.import_module("bench.gradients").run(arguments)
+        if "programs" in arguments.suites:
+            figures["programs"] = programs.run(arguments.only)
         if set(arguments.suites) & set(suites.NAMES):
             figures |= compare.run(arguments)
     if arguments.json:
         arguments.json.write_text(json.dumps(figures, indent=1))
     cases = [case for table in figures.get("tables", []) for case in table["cases"]]
     cases += [case for name in ("networks", "slicing", "catalogue") for case in figures.get(name, [])]
+    cases += [*figures.get("gradients", []), *figures.get("programs", [])]
     return int(any(case["wrong"] for case in cases))
 
 
