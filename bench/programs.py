@@ -39,7 +39,7 @@ def ccsd_energy(basis: str) -> Program:
 
 PROGRAMS = {
     "quimb-12x8": partial(circuit_amplitude, 12, 8),
-    "quimb-24x20": partial(circuit_amplitude, 24, 20),
+    "quimb-20x14": partial(circuit_amplitude, 20, 14),
     "pyscf-dz": partial(ccsd_energy, "cc-pvdz"),
     "pyscf-tz": partial(ccsd_energy, "cc-pvtz"),
 }

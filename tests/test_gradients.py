@@ -188,6 +188,12 @@ def test_forward_mode_and_function_transforms_raise():
             transform(lambda x: to.einsum("...,...", x, x).sum())(a)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_the_old_tracer_is_refused():
+    with pytest.raises(TypeError, match=r"torch\.jit\.trace"):
+        torch.jit.trace(lambda x: to.einsum("i,i", x, x), torch.ones(3))
+
+
 @pytest.mark.gpu
 def test_both_passes_use_the_current_stream_and_torchs_allocator():
     a, b = (torch.randn(512, 512, dtype=torch.float64, device="cuda", requires_grad=True) for _ in range(2))

@@ -44,7 +44,7 @@ def test_every_form_is_traced_into_one_graph(device, dtype):
 
 def test_symbolic_extents_need_one_compilation(device):
     def function(a, b):
-        return to.einsum("...ij,jk,lk->...il", a, b, b)
+        return to.contract("...ij,jk,lk->...il", a, b, b, alpha=1 / b.shape[0])
 
     compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
     assert_compiled_agrees(compiled, function, leaves(device, (2, 3, 4), (4, 5)))

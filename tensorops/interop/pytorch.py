@@ -1,7 +1,7 @@
 """PyTorch's tensors, allocator and current stream."""
 
 from contextlib import AbstractContextManager
-from functools import cache, lru_cache
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -24,11 +24,13 @@ def _storage(strides: tuple[int, ...], dtype: torch.dtype, device: torch.device)
     return tuple(stride * converted.itemsize for stride in strides), converted, str(device)
 
 
-@cache
-def torch_dtype(dtype: DType) -> torch.dtype:
+@lru_cache(maxsize=4096)
+def in_torch_terms(
+    strides: tuple[int, ...], dtype: DType, device: str
+) -> tuple[tuple[int, ...], torch.dtype, torch.device]:
     if not isinstance(converted := getattr(torch, np.dtype(dtype).name, None), torch.dtype):
         raise InvalidTypeError(f"the result is {dtype}, which PyTorch does not have")
-    return converted
+    return tuple(stride // dtype.itemsize for stride in strides), converted, torch.device(device)
 
 
 class _PyTorch(Library):
@@ -55,16 +57,18 @@ class _PyTorch(Library):
         return (tuple(array.shape), strides, dtype, device, alignment, pending), pointer
 
     def layout(self, array: torch.Tensor) -> LayoutFields:
-        return self.describe(array.detach())[0]
+        with torch.no_grad():
+            return self.describe(array)[0]
 
     def storage(self, array: torch.Tensor) -> object:
         return array.untyped_storage()  # Assigning to `.data` takes it away from the tensor.
 
     def empty(self, layout: Layout) -> tuple[torch.Tensor, int]:
-        strides = [stride // layout.dtype.itemsize for stride in layout.strides]
-        dtype = torch_dtype(layout.dtype)
+        if torch._C._is_tracing():
+            raise InvalidTypeError("torch.jit.trace would record an empty result; use torch.compile or torch.export")
+        strides, dtype, device = in_torch_terms(layout.strides, layout.dtype, layout.device)
         try:
-            tensor = torch.empty_strided(layout.shape, strides, dtype=dtype, device=layout.device)
+            tensor = torch.empty_strided(layout.shape, strides, dtype=dtype, device=device)
         except RuntimeError as error:
             if isinstance(error, torch.OutOfMemoryError) or layout.device == HOST:
                 raise MemoryError from error

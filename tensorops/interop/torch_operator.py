@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from tensorops.interop import torch_autograd
-from tensorops.interop.pytorch import torch_dtype
+from tensorops.interop.pytorch import in_torch_terms
 from tensorops.operations.cache import CAPACITY
 from tensorops.operations.contraction import BY_TOKEN, Contraction
 from tensorops.operations.draft import read_dtype
@@ -98,19 +98,21 @@ def _contract(inputs: Sequence[torch.Tensor], recipe: str, scalars: Sequence[Any
 
 def _fake_result(inputs: Sequence[torch.Tensor], recipe: str, scalars: Sequence[Any]) -> Any:
     invocation = _read_recipe(inputs, recipe, scalars)
-    device = next((x.device for x in inputs if x.device.type != HOST), HOST)
+    place = next((str(x.device) for x in inputs if x.device.type != HOST), HOST)
     if isinstance(invocation.source, Contraction):
-        shape, strides, dtype, *_ = invocation.source._statement.result
-        return torch.empty_strided(
-            shape, [n // dtype.itemsize for n in strides], dtype=torch_dtype(dtype), device=device
-        )
+        result = invocation.source._statement.result
+        strides, dtype, device = in_torch_terms(result.strides, result.dtype, place)
+        return torch.empty_strided(result.shape, strides, dtype=dtype, device=device)
     with concerning(str(invocation.expression)):
         equation = resolve(invocation.expression, [tuple(x.shape) for x in inputs[: invocation.operand_count]])
-        # Extents may be symbols, but the dtype is that of the same call on single elements.
-        elements = [np.zeros((1,) * x.ndim, read_dtype(x.dtype)) for x in inputs]
-        keywords = {**invocation.keywords, "device": invocation.keywords.get("device") or str(device)}
-        dtype = torch_autograd.prepare(invocation._replace(inputs=elements, keywords=keywords))[1].result_layout.dtype
-    return torch.empty(equation.shape_of(equation.output), dtype=torch_dtype(dtype), device=device)
+        # Extents and scalars may be symbols, but the dtype is that of the same call on single elements.
+        stand_in = invocation._replace(
+            inputs=[np.zeros((1,) * x.ndim, read_dtype(x.dtype)) for x in inputs],
+            keywords={**invocation.keywords, "device": invocation.keywords.get("device") or place},
+            scalars=(1,) * len(scalars),
+        )
+        _, dtype, device = in_torch_terms((), torch_autograd.prepare(stand_in)[1].result_layout.dtype, place)
+    return torch.empty(equation.shape_of(equation.output), dtype=dtype, device=device)
 
 
 def _contract_backward(

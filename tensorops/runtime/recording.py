@@ -37,7 +37,7 @@ class Recorder:
 
 def is_intercepted(operands: Sequence[Any]) -> bool:
     """Whether autocast or the compiler must see a call. The compiler traces this, before any adapter is loaded."""
-    torch = sys.modules.get("torch")
-    if torch is not None and (torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled()):
-        return any(isinstance(operand, torch.Tensor) for operand in operands)
+    for operand in operands:
+        if hasattr(operand, "requires_grad") and (torch := sys.modules.get("torch")):  # The quickest test for a tensor.
+            return torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled()
     return False
