@@ -15,7 +15,7 @@ from tensorops.runtime.recording import Invocation
 
 def run(invocation: Invocation) -> Any:
     if not (torch.is_grad_enabled() and any(map(_requires_grad, (*invocation.inputs, invocation.out)))):
-        return execute(*prepare(invocation), invocation.stream)
+        return execute(invocation)
     if invocation.out is not None:
         raise InvalidValueError("a tensor requires a gradient, which out= cannot carry; use the result, and c= for C")
     if invocation.stream is not None:
@@ -27,7 +27,8 @@ def run(invocation: Invocation) -> Any:
         raise InvalidTypeError("torch.func's transforms cannot pass through tensorops; use torch.autograd")
     for scalar in invocation.scalars:  # Inside the node, autograd is off and would not tell.
         untracked(scalar)
-    return _Node.apply(invocation, *_with_literals_as_tensors(invocation.inputs))
+    invocation.inputs = _with_literals_as_tensors(invocation.inputs)
+    return _Node.apply(invocation, *invocation.inputs)
 
 
 def prepare(invocation: Invocation) -> tuple[Any, Call]:
@@ -38,8 +39,10 @@ def prepare(invocation: Invocation) -> tuple[Any, Call]:
     return operation, operation._accept(call, invocation.scalars)
 
 
-def execute(operation: Any, call: Call, stream: Any = None) -> Any:
-    return operation._run(call, stream)
+def execute(invocation: Invocation) -> Any:
+    """Without recording."""
+    operation, call = prepare(invocation)
+    return operation._run(call, invocation.stream)
 
 
 def backward_of(operation: Any) -> Backward:
@@ -51,14 +54,14 @@ def backward_of(operation: Any) -> Backward:
 
 
 class _Node(torch.autograd.Function):  # type: ignore[misc]
-    # With `setup_context`, as torch.func needs it, each call would inspect a signature and take twice as long.
+    # With `setup_context`, which torch.func needs, every call would have to inspect a signature.
     @staticmethod
     def forward(context: Any, invocation: Invocation, *inputs: torch.Tensor) -> Any:
-        operation, call = prepare(invocation._replace(inputs=inputs))
+        operation, call = prepare(invocation)
         context.backward_pass, context.scalars = backward_of(operation), call.scalars
         context.backward_pass.check_memory(context.needs_input_grad[1:])
         context.save_for_backward(*inputs)
-        return execute(operation, call)
+        return operation._run(call, None)
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> Any:

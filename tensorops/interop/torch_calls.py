@@ -11,7 +11,7 @@ from tensorops.runtime.recording import Invocation
 
 def run(invocation: Invocation) -> Any:
     if torch._C._is_any_autocast_enabled() and _leaves_dtype_open(invocation):
-        invocation = invocation._replace(inputs=_autocast(invocation.inputs))
+        invocation.inputs = _autocast(invocation.inputs)
     if torch.compiler.is_compiling():
         from tensorops.interop import torch_operator  # It loads the compiler, which takes a second or two.
 
@@ -23,7 +23,8 @@ def _leaves_dtype_open(invocation: Invocation) -> bool:
     """Autocast is for products whose type the caller has not fixed, as with PyTorch's own."""
     keywords = invocation.keywords
     is_product = invocation.operand_count > 1 and keywords.get("semiring") is None
-    return is_product and isinstance(invocation.source, type) and invocation.out is keywords.get("dtype") is None
+    is_function = isinstance(invocation.source, type)
+    return is_product and is_function and invocation.out is None and keywords.get("dtype") is None
 
 
 def _autocast(inputs: Sequence[Any]) -> list[Any]:

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import torch
 
 from tensorops.interop.pytorch import LIBRARY
+from tensorops.network.layouts import choose_orders
+from tensorops.network.prices import Prices
 from tensorops.network.tree import Network, Tree, volume
 from tensorops.operations.contraction import Contraction
 from tensorops.operations.copies import copy_all
@@ -52,7 +54,8 @@ class Backward:
         _check_differentiable(operation)
         self._tree = Tree(Network.of(self._task), operation._book.path)
         self._parents = {child: node for node, children in self._tree.children.items() for child in children}
-        self._labels, self._uses = self._label_nodes(), self._tree.network.uses()
+        self._labels = self._label_nodes(Prices.of(operation._device, self._task.dtype))
+        self._uses = self._tree.network.uses()
         self._constants = _constants_as_tensors(operation)
         self._memory_limit = operation._book.drafter.memory_limit
         self._options = vars(statement.options).copy()
@@ -61,18 +64,16 @@ class Backward:
         self._operations: dict[_Step, Contraction] = {}
         self._by_edge: dict[tuple[int, bool], Contraction] = {}
 
-    def _label_nodes(self) -> dict[int, Labels]:
-        """An intermediate takes the order of its larger operand's modes, and then the other's."""
+    def _label_nodes(self, prices: Prices) -> dict[int, Labels]:
+        """An order of modes that suits a step suits the steps back too, as they have the same three tensors."""
         tree, task = self._tree, self._task
         terms = [*zip(task.equation.inputs, task.shapes, strict=True), (task.equation.output, task.result_shape)]
         labels = {
             node: tuple(_UNIT if extent == 1 else mode for mode, extent in zip(modes, shape, strict=True))
             for node, (modes, shape) in zip([*range(len(task.shapes)), tree.root], terms, strict=True)
         }
-        for node in tree.steps[:-1]:
-            children = sorted(tree.children[node], key=self._elements, reverse=True)
-            labels[node] = tuple(dict.fromkeys(m for child in children for m in labels[child] if m in tree.modes[node]))
-        return labels
+        fixed = {node: tuple(_distinct(term)) for node, term in labels.items()}
+        return choose_orders(tree, [max(extent, 1) for extent in tree.network.extents], fixed, prices) | labels
 
     def _elements(self, node: int) -> float:
         return volume(self._tree.modes[node], self._tree.network.extents)

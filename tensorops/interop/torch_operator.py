@@ -6,6 +6,7 @@ An operator cannot take a Python object, so the rest of a call travels as a reci
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from string import ascii_letters
 from typing import Any
@@ -35,7 +36,7 @@ def trace(invocation: Invocation) -> Any:
         invocation.out is None
         and invocation.stream is None
         and all(isinstance(tensor, torch.Tensor) for tensor in invocation.inputs)
-        and all(isinstance(scalar, int | float | complex) for scalar in scalars)
+        and all(isinstance(scalar, (int, float, complex)) for scalar in scalars)
     ):
         name = source.__name__ if isinstance(source, type) else source._token
         # The compiler would lose the fields of a named tuple.
@@ -93,7 +94,7 @@ def _read_recipe(inputs: Sequence[torch.Tensor], recipe: str, scalars: Sequence[
 def _contract(inputs: Sequence[torch.Tensor], recipe: str, scalars: Sequence[Any]) -> Any:
     invocation = _read_recipe(inputs, recipe, scalars)
     with concerning(str(invocation.expression)), torch.no_grad():
-        return torch_autograd.execute(*torch_autograd.prepare(invocation))
+        return torch_autograd.execute(invocation)
 
 
 def _fake_result(inputs: Sequence[torch.Tensor], recipe: str, scalars: Sequence[Any]) -> Any:
@@ -106,7 +107,8 @@ def _fake_result(inputs: Sequence[torch.Tensor], recipe: str, scalars: Sequence[
     with concerning(str(invocation.expression)):
         equation = resolve(invocation.expression, [tuple(x.shape) for x in inputs[: invocation.operand_count]])
         # Extents and scalars may be symbols, but the dtype is that of the same call on single elements.
-        stand_in = invocation._replace(
+        stand_in = replace(
+            invocation,
             inputs=[np.zeros((1,) * x.ndim, read_dtype(x.dtype)) for x in inputs],
             keywords={**invocation.keywords, "device": invocation.keywords.get("device") or place},
             scalars=(1,) * len(scalars),

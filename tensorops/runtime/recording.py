@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 from tensorops.problem.errors import InvalidTypeError
 from tensorops.problem.notation import Subscripts
@@ -12,7 +13,8 @@ class NeedsGradientError(InvalidTypeError):
     """Raised on reading a tensor that autograd follows. What has a gradient catches it, and hands the call over."""
 
 
-class Invocation(NamedTuple):
+@dataclass
+class Invocation:
     """A call of `einsum`, `contract` or `Contraction.execute`."""
 
     source: Any
@@ -38,6 +40,7 @@ class Recorder:
 def is_intercepted(operands: Sequence[Any]) -> bool:
     """Whether autocast or the compiler must see a call. The compiler traces this, before any adapter is loaded."""
     for operand in operands:
-        if hasattr(operand, "requires_grad") and (torch := sys.modules.get("torch")):  # The quickest test for a tensor.
+        if hasattr(operand, "requires_grad") and "torch" in sys.modules:  # The quickest test for a tensor.
+            torch = sys.modules["torch"]
             return torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled()
     return False
