@@ -32,6 +32,8 @@ def run(arguments: Namespace) -> list[dict]:
     deadline, rows = time.monotonic() + arguments.time_limit, []
     for dtype in arguments.dtype:
         for title, cases in [("irregular", suites.load("irregular", arguments.only)), ("networks", networks)]:
+            if not cases:
+                continue
             print(f"\n{title}, {dtype}, forward plus backward on {machine.environment()['device']}: milliseconds")
             ratios = []
             for full in cases:

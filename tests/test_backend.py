@@ -8,6 +8,7 @@ import pytest
 import tensorops as to
 from bench import programs
 from bench.__main__ import main as bench
+from tensorops.operations import cache
 from tests.support import networks
 
 
@@ -80,16 +81,21 @@ def test_gradients_pass_through_opt_einsum():
     )
 
 
+def assert_agrees_on_our_engine(program):
+    unchanged = program(False)
+    assert cache._operation.cache_info().currsize == 0
+    assert program(True) == pytest.approx(unchanged, rel=1e-11)
+    assert cache._operation.cache_info().currsize > 0
+
+
 def test_a_quimb_circuit_amplitude():
     pytest.importorskip("quimb")
-    amplitude = programs.circuit_amplitude(6, 4)
-    assert amplitude(True) == pytest.approx(amplitude(False), rel=1e-10)
+    assert_agrees_on_our_engine(programs.circuit_amplitude(6, 4))
 
 
 def test_pyscfs_ccsd_energy_of_water():
     pytest.importorskip("pyscf")
-    energy = programs.ccsd_energy("6-31g")
-    assert energy(True) == pytest.approx(energy(False), abs=1e-9)
+    assert_agrees_on_our_engine(programs.ccsd_energy("6-31g"))
 
 
 def test_the_gradients_benchmark_checks_its_results(capsys, monkeypatch):

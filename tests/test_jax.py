@@ -35,7 +35,7 @@ def test_each_result_has_its_own_memory(a):
     with to.Contraction("ij,ij", a, a) as operation:
         results = [operation.execute(a, a, alpha=n) for n in range(4)]
     assert [float(result) for result in results] == [0, 204, 408, 612]
-    assert jnp.empty(()) == 0
+    assert jnp.zeros(()) == 0
 
 
 def test_the_other_operations(a):
