@@ -69,7 +69,7 @@ def _sublist(labels: Any) -> Term:
         if isinstance(labels, set | frozenset):
             raise TypeError
         term = tuple(labels.tolist() if isinstance(labels, np.ndarray) else labels)
-        hash(term)
+        dict.fromkeys(term)  # It hashes each label, as torch.compile can follow.
     except TypeError:
         raise InvalidTypeError(
             "the first argument is not a string, so each operand must be followed by a list of "
