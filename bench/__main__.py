@@ -9,10 +9,11 @@ import tempfile
 from pathlib import Path
 
 import tensorops as to
-from bench import catalogue, compare, load, memory, overhead, paths, planning, suites
+from bench import catalogue, compare, load, memory, overhead, paths, planning, programs, suites
 from tensorops.problem.sizes import parse_size
 
-ALL_SUITES = [*suites.NAMES, "overhead", "memory", "planning", "networks", "paths", "slicing", "catalogue", "load"]
+LISTS_OF_CASES = ["networks", "slicing", "catalogue", "load", "gradients", "programs"]
+ALL_SUITES = [*suites.NAMES, "overhead", "memory", "planning", "paths", *LISTS_OF_CASES]
 NETWORK_PEERS = ["cuquantum", "cuquantum-known", "torch", "graph"]
 
 
@@ -82,12 +83,16 @@ def main(argv: list[str] | None = None) -> int:
             figures["catalogue"] = catalogue.run(arguments)
         if "load" in arguments.suites:
             figures["load"] = load.run(arguments)
+        if "gradients" in arguments.suites:
+            figures["gradients"] = importlib.import_module("bench.gradients").run(arguments)
+        if "programs" in arguments.suites:
+            figures["programs"] = programs.run(arguments.only)
         if set(arguments.suites) & set(suites.NAMES):
             figures |= compare.run(arguments)
     if arguments.json:
         arguments.json.write_text(json.dumps(figures, indent=1))
     cases = [case for table in figures.get("tables", []) for case in table["cases"]]
-    cases += [case for name in ("networks", "slicing", "catalogue", "load") for case in figures.get(name, [])]
+    cases += [case for name in LISTS_OF_CASES for case in figures.get(name, [])]
     return int(any(case["wrong"] for case in cases))
 
 

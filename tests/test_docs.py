@@ -7,10 +7,17 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 NEEDS_A_GPU = re.compile(r"""\bcupy\b|["']cuda\b|\.cuda\(""")
+OPTIONAL_IMPORT = re.compile(r"^(?:import|from) (torch|jax|quimb|pyscf)\b", re.MULTILINE)
+
+
+def need_of(block):
+    """The GPU, an optional package, or nothing."""
+    package = OPTIONAL_IMPORT.search(block)
+    return "gpu" if NEEDS_A_GPU.search(block) else package and package[1]
 
 
 def programs():
-    """Each page without its GPU blocks, and again with them if it has any."""
+    """Each page with the blocks that need nothing, and again with those of each need added."""
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
         text = page.read_text(encoding="utf-8")
         # Padded, so that a traceback gives the page's own line numbers.
@@ -18,15 +25,16 @@ def programs():
             "\n" * text.count("\n", 0, match.start(1)) + match[1]
             for match in re.finditer(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
         ]
-        on_cpu = [block for block in blocks if not NEEDS_A_GPU.search(block)]
-        if on_cpu:
-            yield pytest.param(page, on_cpu, id=page.name)
-        if blocks != on_cpu:
-            yield pytest.param(page, blocks, id=f"{page.name}-gpu", marks=pytest.mark.gpu)
+        for need in dict.fromkeys(map(need_of, blocks)):
+            chosen = [block for block in blocks if need_of(block) in (None, need)]
+            marks = [pytest.mark.gpu] if need == "gpu" else []
+            yield pytest.param(page, chosen, id=f"{page.name}-{need}" if need else page.name, marks=marks)
 
 
 @pytest.mark.parametrize(("page", "blocks"), list(programs()))
 def test_the_code_on_a_page(page, blocks, tmp_path, monkeypatch):
+    for package in OPTIONAL_IMPORT.findall("".join(blocks)):
+        pytest.importorskip(package)
     monkeypatch.chdir(tmp_path)
     names = {"__name__": __name__}
     for block in blocks:

@@ -4,6 +4,8 @@ import contextvars
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
+from uuid import uuid4
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -17,13 +19,17 @@ from tensorops.operations.draft import drafting
 from tensorops.operations.in_parts import InParts, progress_bar
 from tensorops.operations.lifecycle import Arguments, Operation
 from tensorops.problem import dtypes
-from tensorops.problem.errors import InvalidTypeError, InvalidValueError, concerning
+from tensorops.problem.errors import InvalidTypeError, InvalidValueError, TensorOpsError, concerning
 from tensorops.problem.formula import Factor, Product
 from tensorops.problem.layout import HOST, Layout
 from tensorops.problem.operators import UnaryOperator
 from tensorops.problem.options import parse_flag
 from tensorops.problem.spec import RawTensor, TensorSpec
-from tensorops.runtime.arrays import Call, allocate
+from tensorops.runtime.arrays import NUMPY, Call, allocate, gpu_library, still_writable
+from tensorops.runtime.recording import Invocation, NeedsGradientError, Recorder, is_intercepted
+
+BY_TOKEN: WeakValueDictionary[str, "Contraction"] = WeakValueDictionary()
+"""How compiled code, which can hold only text, finds an operation."""
 
 
 class Contraction(Operation):
@@ -37,6 +43,9 @@ class Contraction(Operation):
 
     _scalar_names = ("alpha", "beta")
     _in_parts: InParts | None = None
+    _semiring: Any = None
+    _backward: Any = None
+    """The backward pass, which `interop` plans when a gradient is first needed."""
 
     def __init__(
         self,
@@ -64,6 +73,8 @@ class Contraction(Operation):
             super().__init__(draft.state(Product(tuple(factors)).node, **options))
             if fixed:
                 self._copy_constants({position: draft.arguments[position] for position in fixed})
+        self._token = uuid4().hex
+        BY_TOKEN[self._token] = self
 
     def _copy_constants(self, arrays: dict[int, Any]) -> None:
         statement, calls = self._statement, {}
@@ -76,7 +87,9 @@ class Contraction(Operation):
         tensors = {n: RawTensor(statement.operands[n], call.pointers[0]) for n, call in calls.items()}
         self._book.drafter.constants = copies_on(self._device, tensors)
         # If all are constants, no call will say what kind the result is.
-        self._result_kind = call.library, statement.device if call.layouts[0][3] == statement.device else HOST
+        device = statement.device if call.layouts[0][3] == statement.device else HOST
+        mutable = NUMPY if device == HOST else gpu_library()
+        self._result_kind = mutable if call.library.is_immutable else call.library, device
 
     def execute(
         self,
@@ -98,9 +111,20 @@ class Contraction(Operation):
             arguments = self._arguments(*operands, alpha=alpha, beta=beta, c=c, out=out)
             return self._execute_in_parts(arguments, out, stream, Form.PARTS, executor, progress)[0]
         if type(beta) is int and not beta and 0 < len(operands) == len(self._statement.variables):
-            return self._execute((operands, (alpha,)), out, stream)  # The same, in less time.
-        arguments = self._arguments(*operands, alpha=alpha, beta=beta, c=c, out=out)
-        return self._execute(arguments, self._out_for(arguments[0], out), stream)
+            arguments = operands, (alpha,)  # The same, in less time.
+        else:
+            arguments = self._arguments(*operands, alpha=alpha, beta=beta, c=c, out=out)
+            out = self._out_for(arguments[0], out)
+        if not is_intercepted(arguments[0]):
+            try:
+                return self._execute(arguments, out, stream)
+            except NeedsGradientError:
+                pass
+        try:
+            return Recorder.run(Invocation(self, self._expression, {}, *arguments, out, stream))
+        except TensorOpsError as error:
+            error.concerning(self._expression)
+            raise
 
     def execute_scaled(
         self,
@@ -190,18 +214,19 @@ class Contraction(Operation):
         return [tensors[position] for position in range(len(tensors))]
 
     def _finish(self, total: np.ndarray, out: Any, stream: Any, scalars: dict[str, Any]) -> Any:
-        modes = range(total.ndim)
+        modes, target = range(total.ndim), still_writable(out)
         with Contraction(
-            total, modes, modes, semiring=self._semiring, out=out, device=self._device.name, **PLAIN_OPTIONS
+            total, modes, modes, semiring=self._semiring, out=target, device=self._device.name, **PLAIN_OPTIONS
         ) as finishing:
-            return finishing.execute(total, out=out, stream=stream, **scalars)
+            finishing.execute(total, out=target, stream=stream, **scalars)
+        return out
 
     def close(self) -> None:
         """Wait for the work in flight and free everything. Later use raises; closing again does nothing."""
         try:
             super().close()
         finally:
-            self._in_parts = self._book.drafter.constants = None
+            self._in_parts = self._backward = self._book.drafter.constants = None
 
 
 def positions_in(name: str, given: Any, count: int) -> list[int]:

@@ -31,10 +31,11 @@ def copies_on(device: Device, tensors: Mapping[int, RawTensor]) -> Constants:
     """Copies without gaps. A broadcast axis still takes no room."""
     layouts = {n: tensor.layout.repacked(device.name)._replace(pending=()) for n, tensor in tensors.items()}
     copies = Constants(layouts, device)
-    copy_all(zip(map(_stored, tensors.values()), map(_stored, copies.tensors.values()), strict=True), device.name)
+    copy_all(zip(map(stored, tensors.values()), map(stored, copies.tensors.values()), strict=True), device.name)
     return copies
 
 
-def _stored(tensor: RawTensor) -> RawTensor:
+def stored(tensor: RawTensor) -> RawTensor:
+    """With each broadcast axis cut to one element."""
     device = HOST if tensor.layout.device == ANYWHERE else tensor.layout.device
     return RawTensor(tensor.layout._replace(shape=tensor.layout.stored_shape, device=device), tensor.pointer)

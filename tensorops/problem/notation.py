@@ -73,7 +73,7 @@ def _sublist(labels: Any) -> Term:
         if isinstance(labels, set | frozenset):
             raise TypeError
         term = tuple(islice(labels, limits.MODES.most + 1))
-        hash(term)
+        dict.fromkeys(term)  # It hashes each label, as torch.compile can follow.
     except TypeError:
         raise InvalidTypeError(
             "the first argument is not a string, so each operand must be followed by a list of "
