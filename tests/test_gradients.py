@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
+import opt_einsum
 import pytest
 
 import tensorops as to
@@ -102,27 +103,73 @@ def test_an_operation_with_constants_is_differentiated_after_it_closes(leaves):
         operation.execute(b, x)
 
 
-def test_the_backward_pass_takes_at_most_three_times_the_arithmetic(leaves, monkeypatch):
-    arrays, terms, output = networks.grid(np.random.default_rng(0), 3, 3)
+def backward_plan(operation):
+    (book,) = operation._backward._plans._books.values()
+    return book.first.plan
+
+
+def test_the_backward_pass_is_one_plan_of_at_most_three_times_the_arithmetic(leaves):
+    arrays, terms, output = networks.grid(np.random.default_rng(0), 6, 2)
     operands = leaves(*(array.shape for array in arrays))
-    operation = to.Contraction(*networks.interleaved(operands, terms, output))
-    result, forward, flops = operation.execute(*operands), operation.explain().flops, []
-    execute = to.Contraction._execute
-
-    def counting(step, *arguments):
-        flops.append(step.explain().flops)
-        return execute(step, *arguments)
-
-    monkeypatch.setattr(to.Contraction, "_execute", counting)
-    result.backward()
-    assert 2 * forward <= sum(flops) <= 3 * forward
+    arguments = networks.interleaved(operands, terms, output)
+    operation = to.Contraction(*arguments)
+    assert_same_gradients(operation.execute(*operands), opt_einsum.contract(*arguments), operands)
+    plan, forward = backward_plan(operation), operation.explain().flops
+    assert 2 * forward <= plan.schedule.flops <= 3 * forward
+    assert plan.launches < 10 or not operands[0].is_cuda
 
 
-def test_a_memory_limit_holds_for_the_backward_pass(leaves):
-    a, b, c = operands = leaves((64, 64), (64, 64), (64, 64))
-    assert_same_gradients(to.einsum("ij,jk,kl", *operands, memory_limit="1MiB"), a @ b @ c, operands)
-    with pytest.raises(MemoryError, match=r"backward pass, which is not sliced, holds 64.* KiB.*limit of 40"):
-        to.einsum("ij,jk,kl", *operands, memory_limit="40KiB")
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
+@pytest.mark.parametrize("open_legs", [0, 2])
+def test_the_backward_pass_is_sliced_to_fit_a_memory_limit(leaves, open_legs, dtype):
+    arrays, terms, output = networks.grid(np.random.default_rng(0), 3, 7, open_legs=open_legs)
+    operands, limit = leaves(*(array.shape for array in arrays), dtype=dtype), dtype.itemsize * 2**12
+    arguments = networks.interleaved(operands, terms, output)
+    operation = to.Contraction(*arguments, memory_limit=limit)
+    assert_same_gradients(operation.execute(*operands, alpha=3), 3 * opt_einsum.contract(*arguments), operands)
+    plan = backward_plan(operation)
+    assert plan.schedule.slicing.count > 1
+    assert plan.executable.workspace_bytes <= limit
+
+
+def test_sliced_halves_add_up_in_single_precision(leaves):
+    operands = leaves((64, 64), (64, 64), (64, 64), dtype=torch.bfloat16)
+    theirs = torch.einsum("ij,jk,kl", *(x.double() for x in operands)).bfloat16()
+    assert_same_gradients(
+        to.einsum("ij,jk,kl", *operands, memory_limit="8KiB"), theirs, operands, rtol=2**-7, atol=1e-3
+    )
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_constants_that_are_conjugated_broadcast_and_folded(leaves, create_graph):
+    a, row, x, y = leaves((3, 4), (1, 5), (5, 2), (2, 2), dtype=torch.complex128)
+    a, b = a.detach(), row.detach().expand(4, 5)
+    operation = to.Contraction("ij,jk,kl,lm", a, b, x, y, constants=(0, 1), conj=(1, 2))
+    ours, theirs = operation.execute(x, y, alpha=1j), 1j * a @ b.conj() @ x.conj() @ y
+    weights = torch.randn_like(ours)
+    found = torch.autograd.grad(ours, [x, y], weights, create_graph=create_graph)
+    assert_close(found, torch.autograd.grad(theirs, [x, y], weights))
+    assert create_graph or backward_plan(operation).schedule.folding
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("autotune", ["none", "measure"])
+def test_large_steps_back_on_new_arrays(autotune):
+    """Their intermediates are large enough to be fused, if only one step reads them."""
+    expr, shapes = "ab,ab,bc,ac,c->a", [(1500, 1200), (1500, 1200), (1200, 900), (1500, 900), (900,)]
+    for count in (5, 1, 5):
+        operands = [torch.randn(shape, dtype=torch.complex128, device="cuda") for shape in shapes]
+        wanted = [x.requires_grad_() for x in operands[:count]]
+        ours = to.contract(expr, *operands, alpha=2j, autotune=autotune, tune_seconds=1)
+        assert_same_gradients(ours, 2j * opt_einsum.contract(expr, *operands), wanted)
+
+
+@pytest.mark.gpu
+def test_host_tensors_get_their_gradients_back_from_the_gpu():
+    operands = [torch.randn(5, 5, dtype=torch.float64, requires_grad=True) for _ in range(3)]
+    assert_same_gradients(
+        to.einsum("ij,jk,kl", *operands, device="cuda:0"), torch.einsum("ij,jk,kl", *operands), operands
+    )
 
 
 def test_an_operand_changed_before_the_backward_pass_is_noticed(leaves):

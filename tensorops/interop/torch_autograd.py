@@ -48,7 +48,7 @@ def execute(invocation: Invocation) -> Any:
 def backward_of(operation: Any) -> Backward:
     """The operation keeps it, and so does each node, whose backward pass may come after `close`."""
     with operation._activity:
-        backward: Backward = operation._backward or Backward(operation, _run_step)
+        backward: Backward = operation._backward or Backward(operation)
         operation._backward = backward
     return backward
 
@@ -59,7 +59,6 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
     def forward(context: Any, invocation: Invocation, *inputs: torch.Tensor) -> Any:
         operation, call = prepare(invocation)
         context.backward_pass, context.scalars = backward_of(operation), call.scalars
-        context.backward_pass.check_memory(context.needs_input_grad[1:])
         context.save_for_backward(*inputs)
         return operation._run(call, None)
 
@@ -67,13 +66,6 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
     def backward(context: Any, gradient: torch.Tensor) -> Any:
         wanted = context.needs_input_grad[1:]
         return None, *context.backward_pass.gradients(context.saved_tensors, context.scalars, gradient, wanted)
-
-
-def _run_step(step: Any, operands: Sequence[torch.Tensor], alpha: Any) -> Any:
-    """A step of a backward pass is recorded in its turn under `create_graph`, which gives derivatives of any order."""
-    if torch.is_grad_enabled():
-        return run(Invocation(step, step._expression, {}, operands, (alpha,), None, None))
-    return step._execute((operands, (alpha,)), None, None)
 
 
 def _requires_grad(value: Any) -> bool:

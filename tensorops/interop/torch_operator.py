@@ -124,7 +124,6 @@ def _contract_backward(
     with concerning(str(invocation.expression)), torch.no_grad():
         operation, call = torch_autograd.prepare(invocation)
         backward = torch_autograd.backward_of(operation)
-        backward.check_memory(wanted)
         return [x.contiguous() for x in backward.gradients(inputs, call.scalars, gradient, wanted) if x is not None]
 
 

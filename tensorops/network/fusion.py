@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 from tensorops.engines.candidate import Candidate, Request
 from tensorops.engines.chain import Buffer, Chain, Link
-from tensorops.network.steps import Step, Temporary, product_step
+from tensorops.network.steps import Spot, Step, Temporary, product_step
 from tensorops.planning.planner import Choice
 from tensorops.problem.layout import HOST
 from tensorops.problem.options import Engine
@@ -18,10 +18,14 @@ Planned = tuple[Step, Choice]
 
 
 def fuse(
-    planned: Mapping[Step, Planned], request: Request, contest: Callable[[Problem, Candidate], Choice]
+    planned: Mapping[Step, Planned],
+    reads: Mapping[Spot, int],
+    request: Request,
+    contest: Callable[[Problem, Candidate], Choice],
 ) -> dict[Step, Planned]:
     """What runs in place of each step. One that has become part of a later step is left out."""
-    fused, writers = dict(planned), {step.output.spot: step for step in planned}
+    fused = dict(planned)
+    writers = {step.output.spot: step for step in planned if reads[step.output.spot] == 1 and not step.scaled}
     for step, choice in planned.values():
         earlier = [writers[t.spot] for t in step.inputs if isinstance(t.spot, Temporary) and t.spot in writers]
         if writer := max(earlier, key=lambda other: other.output.layout.nbytes, default=None):

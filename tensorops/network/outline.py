@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from tensorops.network.assembly import arena_bytes
+from tensorops.network.gradients import GradientSchedule
 from tensorops.network.schedule import Form, Schedule, Source
 from tensorops.network.sliced import offsets_of, reserved_bytes
 from tensorops.network.slicing import YEAR_SECONDS, Forecast, Slicing
@@ -37,7 +38,7 @@ def outline(source: Source, path: Path, limit: float, sliced: Iterable[int] = ()
     tree = Tree(network, path, copies_operands=form is Form.SCALED_PARTS)
     slicing = Slicing(network, {mode: 1 for mode in sliced if network.extents[mode] > 1 and not empty})
     if empty or (len(tree.steps) == 1 and form is Form.RESULT and not slicing.lengths):
-        return Outline(Schedule(source, tree, slicing), 0, 0)
+        return Outline(_schedule(source, tree, slicing), 0, 0)
     if folded := _foldable(tree, slicing, source.prices.itemsize, limit):
         with suppress(OutOfMemoryError):  # Their results cannot be sliced.
             return _fitted(source, tree, slicing, folded, limit)
@@ -77,9 +78,13 @@ def unseen_bytes(on_host: bool, limit: float) -> float:
 
 
 def fixed_outline(source: Source, tree: Tree, slicing: Slicing, folded: Iterable[int] = ()) -> Outline:
-    schedule = Schedule(source, tree, slicing, list(folded))
+    schedule = _schedule(source, tree, slicing, folded)
     fixed = offsets_of(schedule.held)[-1] + reserved_bytes(schedule)
     return Outline(schedule, fixed, max(map(arena_bytes, schedule.stages)))
+
+
+def _schedule(source: Source, tree: Tree, slicing: Slicing, folded: Iterable[int] = ()) -> Schedule:
+    return (GradientSchedule if source.signature.wanted else Schedule)(source, tree, slicing, list(folded))
 
 
 def _foldable(tree: Tree, slicing: Slicing, itemsize: int, limit: float) -> dict[int, None]:

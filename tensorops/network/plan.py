@@ -1,7 +1,7 @@
 """A schedule with a choice for each of its steps, joined into one executable."""
 
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from tensorops.network.constants import Constants
 from tensorops.network.outline import Outline, unseen_bytes
 from tensorops.network.schedule import Form, Schedule, copy_step
 from tensorops.network.sliced import Sliced, Stages
-from tensorops.network.steps import Step
+from tensorops.network.steps import Spot, Step, count_reads
 from tensorops.planning.planner import Choice, Planner
 from tensorops.planning.store import Decision
 from tensorops.problem.layout import FULL_ALIGNMENT, HOST, Layout
@@ -123,28 +123,31 @@ class _Builder:
 
     def _build(self, stage: Sequence[Step], launches: Sequence[Step | list[Step]]) -> Executable:
         """Batching and fusing change how long intermediates live, so they are given up if too much memory results."""
+        reads = count_reads(stage)
         try:
-            jobs, ran = self._jobs(launches, fusing=self._fuses)
+            jobs, ran = self._jobs(launches, reads, fusing=self._fuses)
             executable: Executable | None = self._assemble(jobs)
         except DeclinedError as reason:
             logger.info("tiny steps are launched one by one: %s", reason)
             executable = None
         if executable is None or executable.workspace_bytes > self._room:
             self._choose(stage)
-            jobs, ran = self._jobs(stage, fusing=False)
+            jobs, ran = self._jobs(stage, reads, fusing=False)
             executable = self._assemble(jobs)
         self._ran += ran
         self._launches += len(jobs)
         return executable
 
-    def _jobs(self, launches: Sequence[Step | list[Step]], fusing: bool) -> tuple[list[Job], list[tuple[Step, Choice]]]:
+    def _jobs(
+        self, launches: Sequence[Step | list[Step]], reads: Counter[Spot], fusing: bool
+    ) -> tuple[list[Job], list[tuple[Step, Choice]]]:
         planned = {step: (step, self._choices[step.problem]) for step in launches if isinstance(step, Step)}
         if fusing and len(planned) > 1:
-            planned = fusion.fuse(planned, self._request, self._contest)
+            planned = fusion.fuse(planned, reads, self._request, self._contest)
         jobs, ran = [], []
         for launch in launches:
             if not isinstance(launch, Step):
-                jobs.append(job := import_gpu_module(_BATCHES).build(launch, self._request))
+                jobs.append(job := import_gpu_module(_BATCHES).build(launch, reads, self._request))
                 ran += [(step, Choice(step.problem, BATCHED, job.executable, *_IN_A_BATCH)) for step in launch]
             elif launch in planned:
                 step, choice = planned[launch]

@@ -42,6 +42,12 @@ class Signature(NamedTuple):
     overlapping: bool = False
     """Whether the result shares memory with an input, so that it must be written last."""
     form: Form = Form.RESULT
+    wanted: tuple[int, ...] = ()
+    """In a backward pass, the operands whose gradients it writes. `result` is then the gradient that it reads."""
+
+    @property
+    def pointer_count(self) -> int:
+        return len(self.inputs) + 1 + len(self.wanted)
 
 
 @dataclass(frozen=True)
@@ -57,7 +63,7 @@ class Source:
     def tensors(self) -> tuple[list[Tensor], Tensor | None, Tensor]:
         """The operands, C and the result."""
         equation, (inputs, result, *_) = self.task.equation, self.signature
-        given, held = enumerate(inputs), enumerate(self.constants.values(), len(inputs) + 1)
+        given, held = enumerate(inputs), enumerate(self.constants.values(), self.signature.pointer_count)
         placed = [next(held if position in self.constants else given) for position in range(len(equation.inputs))]
         return (
             [Tensor(modes, layout, spot) for modes, (spot, layout) in zip(equation.inputs, placed, strict=True)],
@@ -81,7 +87,7 @@ class Schedule:
     def __init__(self, source: Source, tree: Tree, slicing: Slicing, folded: Sequence[int] = ()) -> None:
         """`folded` lists the steps that constants settle, which are no longer among the tree's."""
         self._source, self._tree, self.slicing, self.path = source, tree, slicing, tree.path
-        task, signature = source.task, source.signature
+        signature = source.signature
         self.held: list[int] = []
         self.reserved: list[int] = []
         self.factors: list[int] = []
@@ -91,23 +97,37 @@ class Schedule:
         self.bodies: dict[tuple[int, ...], Body] = {(): Body([])}
         self.form = signature.form
         self.in_parts = bool(slicing.lengths) or signature.form is not Form.RESULT
-        self.call_pointers = len(signature.inputs) + 1
+        self.call_pointers = signature.pointer_count
         self.operands, self.addend, self.result = source.tensors()
+        self._spots: dict[int, int] = {}
+        self._factor_of: dict[int, Tensor] = {}
+        self._fill(folded)
+
+    def _fill(self, folded: Sequence[int]) -> None:
+        source, task = self._source, self._source.task
         if 0 in task.result_shape:
             return
-        if len(tree.steps) == 1 and not (folded or self.in_parts):
+        if len(self._tree.steps) == 1 and not (folded or self.in_parts):
             inputs = [*self.operands, *filter(None, [self.addend])]
             dtype = dtypes.arithmetic(task.dtype) if source.options.precision is Precision.STRICT else task.dtype
             self.bodies[()].steps.append(make_step(inputs, self.result, task.formula_for(len(inputs)), dtype, True))
             return
-        product = as_product(task.formula)
+        self._read_product()
+        if empty := [operand for operand in self.operands if 0 in operand.layout.shape]:
+            step = product_step(self._product, empty[:1], self.result, task.dtype, self.addend, True)
+            self.bodies[()].steps.append(step)
+        else:
+            self._schedule_tree(folded)
+
+    def _read_product(self) -> None:
+        product = as_product(self._source.task.formula)
         assert product is not None
         self._product = product
         self.operands = [t._replace(operator=f.operator) for t, f in zip(self.operands, product.factors, strict=True)]
-        if empty := [operand for operand in self.operands if 0 in operand.layout.shape]:
-            self.bodies[()].steps.append(product_step(product, empty[:1], self.result, task.dtype, self.addend, True))
-        else:
-            self._schedule_tree(folded)
+
+    @property
+    def call_tensors(self) -> list[Tensor]:
+        return [*self.operands, *filter(None, [self.addend]), self.result]
 
     @property
     def stages(self) -> Iterator[list[Step]]:
@@ -133,7 +153,8 @@ class Schedule:
         before = self.call_pointers + len(self._source.constants) + len(self.held) + len(self.reserved)
         return before + len(self.factors) - 1
 
-    def _schedule_tree(self, folded: Sequence[int]) -> None:
+    def _lay_out(self, folded: Sequence[int]) -> None:
+        """Settle the order and the type of each intermediate, and hold those that constants settle."""
         tree, slicing = self._tree, self.slicing
         fixed = {node: self._order_of(operand) for node, operand in enumerate(self.operands)}
         whole = tree.with_steps([*folded, *tree.steps])
@@ -142,16 +163,21 @@ class Schedule:
         )
         self._heavy = set(filter(self._is_heavy, whole.steps))
         self._halves = self._heavy.union(*(tree.children[node] for node in self._heavy))
+        self._set_aside(tree.feeding(dict.fromkeys(tree.steps)), self.held)
+
+    def _set_aside(self, nodes: Iterable[int], sizes: list[int]) -> None:
+        for node in nodes:
+            if node not in self._spots:
+                self._spots[node] = self._new_pointer(sizes, self._tensor(node, self.slicing.extents).layout.nbytes)
+
+    def _schedule_tree(self, folded: Sequence[int]) -> None:
+        tree, slicing = self._tree, self.slicing
+        self._lay_out(folded)
         varying = slicing.varying(tree) if slicing.lengths else set(tree.steps)
         each = dict.fromkeys(node for node in tree.steps if node in varying)
-        self._spots: dict[int, int] = {}
-        for nodes, sizes in ((tree.feeding(dict.fromkeys(tree.steps)), self.held), (tree.feeding(each), self.reserved)):
-            for node in nodes:
-                if node not in self._spots:
-                    self._spots[node] = self._new_pointer(sizes, self._tensor(node, slicing.extents).layout.nbytes)
+        self._set_aside(tree.feeding(each), self.reserved)
         if self.in_parts:
             self._reserve_parts()
-        self._factor_of: dict[int, Tensor] = {}
         if self._source.signature.form is Form.SCALED_PARTS:
             layout = packed_layout((), dtypes.real_part(self.part_dtype), self.result.layout.device)
             self._factor_of = {
@@ -233,9 +259,12 @@ class Schedule:
                 steps += scaling.normalising_steps(output, self._factor_of[node])
         return steps
 
-    def _body(self, nodes: Iterable[int], shape: tuple[int, ...]) -> Body:
+    def _extents_of(self, shape: tuple[int, ...]) -> list[int]:
         cut = dict(zip(self.slicing.lengths, shape, strict=True))
-        extents = [cut.get(mode, extent) for mode, extent in enumerate(self.slicing.extents)]
+        return [cut.get(mode, extent) for mode, extent in enumerate(self.slicing.extents)]
+
+    def _body(self, nodes: Iterable[int], shape: tuple[int, ...]) -> Body:
+        extents = self._extents_of(shape)
         body = Body(self._steps_of(nodes, extents))
         if not self.in_parts:
             return body

@@ -43,8 +43,7 @@ class Sliced:
         self._arena = reserved_bytes(schedule)
         stages = [common, *(stage for body in bodies.values() for stage in body if stage)]
         self.workspace_bytes = self._arena + max(stage.workspace_bytes for stage in stages)
-        tensors = filter(None, [*schedule.operands, schedule.addend, schedule.result])
-        self._moves = [(tensor.spot, *move) for tensor in tensors for move in schedule.moves(tensor)]
+        self._moves = [(tensor.spot, *move) for tensor in schedule.call_tensors for move in schedule.moves(tensor)]
 
     def launcher(self, pointers: Sequence[int], scalars: Scalars, workspace: int, stream: int) -> Launch:
         return partial(self._run, pointers, scalars, workspace, stream)
@@ -53,23 +52,27 @@ class Sliced:
         slicing = self.schedule.slicing
         self.run_common(pointers, workspace, stream)
         for first in range(0, slicing.count, slicing.terms):
-            self.run_sum(range(first, first + slicing.terms), pointers, workspace, stream)
-            finish = self._bodies[slicing.shape(first)].finish
-            assert finish is not None
-            finish.launcher(self._in_slice(first, pointers, workspace), scalars, workspace + self._arena, stream)()
+            self._run_slices(range(first, first + slicing.terms), pointers, scalars, workspace, stream)
+            if finish := self._bodies[slicing.shape(first)].finish:
+                finish.launcher(self._in_slice(first, pointers, workspace), scalars, workspace + self._arena, stream)()
 
     def run_common(self, pointers: Sequence[int], workspace: int, stream: int) -> None:
         self._common.launcher(self._in_slice(0, pointers, workspace), (), workspace + self._arena, stream)()
 
     def run_sum(self, numbers: range, pointers: Sequence[int], workspace: int, stream: int) -> int:
         """Add up slices of one part of the result, after `run_common`. Returns the address of the sum."""
+        self._run_slices(numbers, pointers, (), workspace, stream)
+        return workspace + self._offsets[self.schedule.part_pointer - len(pointers)]
+
+    def _run_slices(
+        self, numbers: range, pointers: Sequence[int], scalars: Scalars, workspace: int, stream: int
+    ) -> None:
         for number in numbers:
             body, moved = self._bodies[self.schedule.slicing.shape(number)], self._in_slice(number, pointers, workspace)
             for stage in filter(None, (body.steps, body.start if number == numbers.start else body.add)):
-                stage.launcher(moved, (), workspace + self._arena, stream)()
+                stage.launcher(moved, scalars, workspace + self._arena, stream)()
             if report := on_slice.get():
                 report(self.schedule.slicing.count, stream)
-        return moved[self.schedule.part_pointer]
 
     def _in_slice(self, number: int, pointers: Sequence[int], workspace: int) -> list[int]:
         moved, ranges = [*pointers, *(workspace + n for n in self._offsets)], self.schedule.slicing.ranges(number)

@@ -1,6 +1,7 @@
 """One problem of a schedule, with the tensors that it reads and writes."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -38,6 +39,11 @@ class Step:
     output: Tensor
     scaled: bool = False
     """Whether it takes the call's scalars. The others take ones."""
+
+
+def count_reads(steps: Iterable[Step]) -> Counter[Spot]:
+    """A forward pass reads each intermediate once, and a backward pass up to twice."""
+    return Counter(tensor.spot for step in steps for tensor in step.inputs)
 
 
 def make_step(inputs: Sequence[Tensor], output: Tensor, formula: Node, dtype: DType, scaled: bool = False) -> Step:

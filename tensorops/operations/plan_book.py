@@ -47,7 +47,7 @@ class Page:
 
 
 class PlanBook:
-    def __init__(self, statement: Statement, device: Device) -> None:
+    def __init__(self, statement: Statement, device: Device, path: Path | None = None) -> None:
         self.request = Request(device, statement.options, workspace_limit(statement.options, device))
         self.drafter = Drafter(statement, self.request)
         self.shortcuts: dict[Hashable, Page] = {}
@@ -56,7 +56,7 @@ class PlanBook:
         self.last_used: Page | None = None
         self.promotion: Future[None] | None = None
         self._statement, self._expression = statement, statement.expression
-        self._path: Path | None = None
+        self._path = path
         self._path_is_hurried = statement.optimize is Finder.AUTO
         self._pages: dict[Signature, Page] = {}
         self._lock = threading.RLock()

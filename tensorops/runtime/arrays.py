@@ -271,6 +271,15 @@ class Call:
             self.layouts += (self.result_layout,)
             self.has_result = True
 
+    def allocate_results(self, layouts: Sequence[Layout]) -> list[Any]:
+        """For a call that has several, as a backward pass does."""
+        results, pointers = zip(*(allocate(self.library, layout, "result") for layout in layouts), strict=True)
+        self.arrays += results
+        self.pointers += pointers
+        self.layouts += tuple(layouts)
+        self.has_result = True
+        return list(results)
+
     def storages(self) -> list[object]:
         """For holding the memory beyond the call."""
         return [(library_of(array) or NUMPY).storage(array) for array in self.arrays]

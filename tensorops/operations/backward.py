@@ -1,0 +1,65 @@
+"""Planning and running a contraction's backward pass, as one network with a result for each gradient."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tensorops.network.gradients import GradientSchedule
+from tensorops.network.plan import Plan
+from tensorops.network.schedule import Signature
+from tensorops.operations.lifecycle import Operation
+from tensorops.operations.plan_book import Page, PlanBook
+from tensorops.problem.errors import OutOfMemoryError
+from tensorops.problem.layout import Layout
+from tensorops.runtime.activity import Activity
+from tensorops.runtime.arrays import Call
+
+_SELECTIONS_KEPT = 16
+
+Zero = Callable[[list[Any]], object]
+"""Fills arrays with zeros on their library's current stream."""
+
+
+class BackwardPlans:
+    """It outlives the operation, whose path and constants it shares."""
+
+    def __init__(self, operation: Operation) -> None:
+        self._statement, self._device, self._activity = operation._statement, operation._device, Activity()
+        self.path, self.constants = operation._book.path, operation._book.drafter.constants
+        self._books: dict[tuple[int, ...], PlanBook] = {}
+
+    def run(self, tensors: Sequence[Any], alpha: Any, wanted: tuple[int, ...], zero: Zero) -> list[Any]:
+        """The gradients of the `wanted` operands. `tensors` are those of the call, and then the result's gradient."""
+        book, call = self._books.get(wanted) or self._open_book(wanted), Call(tensors)
+        page = book.shortcuts.get(call.layouts)
+        if page is None or page.calls_until_tuning < 0:
+            page = self._page_for(book, call, wanted)
+        page.calls_until_tuning -= 1
+        try:
+            return self._launch(page.plan, call, alpha, zero)
+        except OutOfMemoryError:
+            if not book.economise(page):
+                raise
+        call = Call(tensors)  # It lets go of the first attempt's gradients.
+        return self._launch(page.plan, call, alpha, zero)
+
+    def _open_book(self, wanted: tuple[int, ...]) -> PlanBook:
+        if len(self._books) >= _SELECTIONS_KEPT:
+            self._books.clear()
+        book = PlanBook(self._statement, self._device, self.path)
+        book.drafter.constants = self.constants
+        return self._books.setdefault(wanted, book)
+
+    def _page_for(self, book: PlanBook, call: Call, wanted: tuple[int, ...]) -> Page:
+        *inputs, gradient = (self._statement.placed(Layout(*fields), "a tensor") for fields in call.layouts)
+        signature = Signature(tuple(inputs), gradient, wanted=wanted)
+        return book.page_for(signature, self._device.is_capturing(call, None), call.layouts)
+
+    def _launch(self, plan: Plan, call: Call, alpha: Any, zero: Zero) -> list[Any]:
+        schedule = plan.schedule
+        assert isinstance(schedule, GradientSchedule)
+        call.scalars = (alpha,)
+        gradients = call.allocate_results([tensor.layout for tensor in schedule.gradients.values()])
+        if schedule.in_parts:
+            zero(gradients)
+        self._device.run(plan.executable, call, None, self._statement.options.blocking, self._activity)
+        return gradients
