@@ -12,7 +12,7 @@ import tensorops as to
 from bench import catalogue, compare, load, memory, overhead, paths, planning, programs, suites
 from tensorops.problem.sizes import parse_size
 
-LISTS_OF_CASES = ["networks", "slicing", "catalogue", "load", "gradients", "programs"]
+LISTS_OF_CASES = ["networks", "slicing", "catalogue", "load", "gradients", "backward", "programs"]
 ALL_SUITES = [*suites.NAMES, "overhead", "memory", "planning", "paths", *LISTS_OF_CASES]
 NETWORK_PEERS = ["cuquantum", "cuquantum-known", "torch", "graph"]
 
@@ -85,6 +85,8 @@ def main(argv: list[str] | None = None) -> int:
             figures["load"] = load.run(arguments)
         if "gradients" in arguments.suites:
             figures["gradients"] = importlib.import_module("bench.gradients").run(arguments)
+        if "backward" in arguments.suites:
+            figures["backward"] = importlib.import_module("bench.gradients").run_networks(arguments)
         if "programs" in arguments.suites:
             figures["programs"] = programs.run(arguments.only)
         if set(arguments.suites) & set(suites.NAMES):

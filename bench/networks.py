@@ -4,17 +4,16 @@ import math
 import statistics
 import time
 from argparse import Namespace
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
 import cupy
-import opt_einsum
 import torch
 
 import tensorops as to
-from bench import compare, gpu, suites
+from bench import gpu, suites, torch_networks
 from bench.suites import Case, Network
 
 AUTOTUNE_ITERATIONS = 3
@@ -22,14 +21,7 @@ SLICED = ["ao2mo_4index", "rqc_48q_d16", "ising_2d_24x24"]
 
 
 def operands(network: Network) -> list[cupy.ndarray]:
-    """Random signs or phases, with magnitudes that keep the result near 1."""
-    torch.manual_seed(0)
-    uses, arrays = Counter(mode for term in network.inputs for mode in term), []
-    for term in network.inputs:
-        scale = math.prod(network.sizes[mode] ** (-0.5 / uses[mode]) for mode in term if mode not in network.output)
-        signs = torch.randn(network.shape_of(term), dtype=getattr(torch, network.dtype), device="cuda").sgn()
-        arrays.append(cupy.from_dlpack(signs.mul_(scale * (0.75 + torch.rand(signs.shape, device="cuda") / 2))))
-    return arrays
+    return list(map(cupy.from_dlpack, torch_networks.tensors(network, "cuda")))
 
 
 class CutensorGraph:
@@ -74,12 +66,8 @@ def cuquantum(network: Network, arrays: list[cupy.ndarray], stack: ExitStack, kn
 
 
 def opt_einsum_on_torch(network: Network, arrays: list[cupy.ndarray], _stack: ExitStack) -> Callable:
-    *inputs, output = ("".join(map(opt_einsum.get_symbol, term)) for term in (*network.inputs, network.output))
-    expression = opt_einsum.contract_expression(
-        f"{','.join(inputs)}->{output}", *(x.shape for x in arrays), optimize=list(map(tuple, network.known_path))
-    )
-    tensors = list(map(torch.from_dlpack, arrays))
-    return lambda: expression(*tensors, backend="torch").contiguous()
+    expression, tensors = torch_networks.on_known_path(network), list(map(torch.from_dlpack, arrays))
+    return lambda: expression(*tensors).contiguous()
 
 
 PEERS = {
@@ -94,11 +82,6 @@ def reference(network: Network, arrays: list[cupy.ndarray]) -> torch.Tensor:
     wide = torch.complex128 if "complex" in network.dtype else torch.float64
     graph = CutensorGraph(network, [cupy.from_dlpack(torch.from_dlpack(x).to(wide)) for x in arrays])
     return torch.from_dlpack(graph()).reshape(-1).clone()
-
-
-def _tolerance(network: Network) -> float:
-    """Errors add up over the steps, and a single number may be a small one by chance."""
-    return compare.TOLERANCES[network.dtype] * math.sqrt(len(network.inputs)) * (1 if network.output else 10)
 
 
 def _release() -> None:
@@ -124,13 +107,13 @@ def _run_network(network: Network, arguments: Namespace) -> dict:
             step = operation.bind(*arrays)
             row["plans"][autotune] = {"seconds": time.perf_counter() - start, "explain": str(operation.explain())}
             row["seconds"][autotune], row["errors"][autotune] = _time(step, expected)
-    row["wrong"] = [name for name, error in row["errors"].items() if not error <= _tolerance(network)]
+    row["wrong"] = [name for name, error in row["errors"].items() if not error <= torch_networks.tolerance(network)]
     for peer in (name for name in arguments.peers or PEERS if name in PEERS):
         _release()
         try:
             with ExitStack() as stack:
                 seconds, row["errors"][peer] = _time(PEERS[peer](network, arrays, stack), expected)
-            if not row["errors"][peer] <= _tolerance(network):
+            if not row["errors"][peer] <= torch_networks.tolerance(network):
                 raise ArithmeticError(f"its error is {row['errors'][peer]:.1e}")
             row["seconds"][peer] = seconds
         except Exception as error:  # A peer's failure is a finding, and must not end the run.
@@ -190,7 +173,7 @@ def run_sliced(arguments: Namespace) -> list[dict]:
                 operation.execute(*arrays, out=out)
             peak = max(pool.total_bytes(), free - cupy.cuda.runtime.memGetInfo()[0])
             seconds, error = _time(operation.bind(*arrays, out=out), expected)
-            slices, wrong = operation.explain().slices, not error <= _tolerance(network)
+            slices, wrong = operation.explain().slices, not error <= torch_networks.tolerance(network)
         rows.append({"name": network.name, "limit": limit, "peak": peak, "slices": slices, "wrong": wrong})
         print(
             f"=> {network.name:20} limit {limit / 2**20:,.0f} MiB, peak {peak / 2**20:,.0f} MiB, {slices} slices, "
