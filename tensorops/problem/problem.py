@@ -27,6 +27,10 @@ class Access(NamedTuple):
         return [mode for mode, stride in enumerate(self.strides) if stride]
 
     @property
+    def fastest_first(self) -> list[int]:
+        return [mode for mode in reversed(slowest_first(self.strides)) if self.strides[mode]]
+
+    @property
     def is_regular(self) -> bool:
         """Whether every element lies at a multiple of its size."""
         return math.gcd(self.alignment, *self.strides) % self.dtype.itemsize == 0
@@ -81,8 +85,7 @@ class Problem:
 
     def packed(self, access: Access, dtype: DType) -> Access:
         """The same modes in the same order, without gaps."""
-        order = [mode for mode in slowest_first(access.strides) if access.strides[mode]]
-        return Access(dtype, packed_strides(self.extents, dtype.itemsize, order))
+        return Access(dtype, packed_strides(self.extents, dtype.itemsize, access.fastest_first[::-1]))
 
     @cached_property
     def product(self) -> Product | None:

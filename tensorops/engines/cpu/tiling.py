@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from tensorops.problem.layout import slowest_first
 from tensorops.problem.problem import Problem
 from tensorops.problem.sizes import ceil_div
 
@@ -21,14 +20,7 @@ def tile_count(problem: Problem, block: Block, modes: Sequence[int]) -> int:
 class Tiler:
     def __init__(self, problem: Problem) -> None:
         self._extents = problem.extents
-        self._tensors = [
-            (
-                access,
-                [mode for mode in reversed(slowest_first(access.strides)) if access.strides[mode]],
-                problem.nbytes(access),
-            )
-            for access in problem.tensors
-        ]
+        self._tensors = [(access, access.fastest_first, problem.nbytes(access)) for access in problem.tensors]
         self._measured: dict[Block, tuple[float, int]] = {}
 
     def footprint(self, block: Block) -> int:

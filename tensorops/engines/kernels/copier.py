@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from tensorops.engines.kernels import costs
 from tensorops.engines.kernels.direct import WARP, WIDEST_ACCESS
-from tensorops.problem.layout import slowest_first
 from tensorops.problem.problem import Access
 from tensorops.problem.sizes import ceil_div
 
@@ -39,8 +38,8 @@ class Copier:
         self._extents, self._block, self._threads = extents, block, threads
         self.axes: list[_Axis] = []
         tensors = [shared, access, *([companion] if companion else [])]
-        for mode in reversed(slowest_first(access.strides)):
-            if access.strides[mode] and block[mode] > 1:
+        for mode in access.fastest_first:
+            if block[mode] > 1:
                 self._add_axis(mode, tuple(tensor.strides[mode] for tensor in tensors))
         self.axes = self.axes or [_Axis(1, (0,) * len(tensors), access.modes[0] if access.modes else 0)]
         first, size = self.axes[0], access.dtype.itemsize

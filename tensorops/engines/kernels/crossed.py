@@ -15,7 +15,7 @@ from tensorops.engines.kernels.source import Digit, Entry, Indexing, Program, c_
 from tensorops.problem import formula as tree
 from tensorops.problem.dtypes import BYTE
 from tensorops.problem.formula import Position, Reduce
-from tensorops.problem.layout import packed_strides, slowest_first
+from tensorops.problem.layout import packed_strides
 from tensorops.problem.problem import Access, Problem
 from tensorops.problem.sizes import ceil_div
 from tensorops.runtime.device import Chip
@@ -49,13 +49,9 @@ class Crossing:
         return moving + costs.LAUNCH_SECONDS * (2 if self.problem.reduced_modes else 1)
 
 
-def _fastest_first(access: Access) -> list[int]:
-    return [mode for mode in reversed(slowest_first(access.strides)) if access.strides[mode]]
-
-
 def _run_bytes(access: Access, block: Sequence[int]) -> int:
     run = access.dtype.itemsize
-    for mode in _fastest_first(access):
+    for mode in access.fastest_first:
         run *= block[mode] if abs(access.strides[mode]) == run else 1
     return run
 
@@ -70,7 +66,7 @@ def search(problem: Problem, chip: Chip, workspace_limit: int) -> Iterator[Cross
     # Short reductions suit the direct kernel, as here a whole warp finishes each.
     if leader is None or not affordable_splits or (reduce and problem.volume(problem.reduced_modes) < _SHORTEST_SUM):
         return
-    fastest = {index: _fastest_first(problem.tensors[index])[0] for index in whole}
+    fastest = {index: problem.tensors[index].fastest_first[0] for index in whole}
     crossed = tuple(index for index in whole if fastest[index] != fastest[leader])
     blocks = set()
     for own, theirs in _RUN_BYTES if crossed else ():
@@ -78,7 +74,7 @@ def search(problem: Problem, chip: Chip, workspace_limit: int) -> Iterator[Cross
         for index in (leader, *crossed):
             access = problem.tensors[index]
             missing = max(WARP // 2, min(2 * WARP, (own if index == leader else theirs) // access.dtype.itemsize))
-            for mode in _fastest_first(access):
+            for mode in access.fastest_first:
                 block[mode] = max(block[mode], min(problem.extents[mode], missing))
                 missing = max(1, missing // block[mode])
         staged = math.prod(block) * max(total_size, sum(problem.tensors[index].dtype.itemsize for index in crossed))
@@ -112,7 +108,7 @@ class _Writer:
 
     def _within(self, index: int) -> list[Digit]:
         """Counts the tile's elements in the order of one tensor."""
-        modes = reversed(_fastest_first(self.problem.tensors[index]))
+        modes = reversed(self.problem.tensors[index].fastest_first)
         return [Digit(mode, self.block[mode], 1) for mode in modes if self.block[mode] > 1]
 
     def _origin(self, strides: Sequence[int]) -> str:
