@@ -231,7 +231,7 @@ INLINE void put_{name}(Slab_{name}& slab, const Fetched_{name}& fetched) {{
         value = source.stored_value(problem, lambda index: source.load_from(problem, index, address(index)))
         return f"""
 INLINE void finish(const Arguments& arguments, Index batch, Index row, Index column, Total total) {{
-    store<{c_type(problem.output.dtype)}, {int(problem.output.is_regular)}>({address(len(problem.inputs))}, {value});
+    {source.store_function(problem)}({address(len(problem.inputs))}, {value});
 }}
 """
 

@@ -171,11 +171,7 @@ class _Writer:
             yield self._each(leader, f"totals[turn] = op_{self.reduce.operator}(totals[turn], {term});")
         else:
             value = source.stored_value(problem, element, position=position)
-            yield self._each(leader, f"{self._store}({self._address(leader, leader)}, {value});")
-
-    @property
-    def _store(self) -> str:
-        return f"store<{c_type(self.problem.output.dtype)}, {int(self.problem.output.is_regular)}>"
+            yield self._each(leader, f"{source.store_function(problem)}({self._address(leader, leader)}, {value});")
 
     def _gather(self, reduce: Reduce, count: int, item: str) -> str:
         """A warp reduces `count` items, which `n` numbers, into the `total` of its first lane."""
@@ -225,7 +221,7 @@ extern "C" __global__ void __launch_bounds__({THREADS}) combine(const Arguments 
     const Index element = Index(blockIdx.x) * {THREADS // WARP} + threadIdx.x / {WARP};
     if (element < {counter_size(digits)}) {{
         {self._gather(reduce, splits, f"((Total*)arguments.workspace)[element * {splits} + n]")}
-        if (threadIdx.x % {WARP} == 0) {self._store}({address(len(problem.inputs))}, {value});
+        if (threadIdx.x % {WARP} == 0) {source.store_function(problem)}({address(len(problem.inputs))}, {value});
     }}
 }}
 """

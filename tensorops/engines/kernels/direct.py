@@ -182,9 +182,7 @@ extern "C" __global__ void __launch_bounds__({THREADS}) elementwise(const Argume
         stored, size = c_type(problem.output.dtype), problem.output.dtype.itemsize
         for offset, count in self.arrangement.accesses(problem.output, problem.kept_modes):
             items = ", ".join(values[offset + n * size] for n in range(count))
-            function = (
-                f"store<{stored}, {int(problem.output.is_regular)}>" if count == 1 else f"store_pack<{stored}, {count}>"
-            )
+            function = source.store_function(problem) if count == 1 else f"store_pack<{stored}, {count}>"
             statements.append(f"{function}(base{result} + {offset}, {items if count == 1 else f'{{{{{items}}}}}'});")
         return (
             f"\nINLINE void finish(const Arguments& arguments, Index element{total}) {{\n    {lines(statements)}\n}}\n"

@@ -225,6 +225,11 @@ def load_from(problem: Problem, index: int, address: str) -> str:
     return f"load<{c_type(access.dtype)}, {int(access.is_regular)}>({address})"
 
 
+def store_function(problem: Problem) -> str:
+    """Writes one element of the output. It takes the address and the value."""
+    return f"store<{c_type(problem.output.dtype)}, {int(problem.output.is_regular)}>"
+
+
 def stored_value(
     problem: Problem,
     load: Callable[[int], str],

@@ -100,8 +100,7 @@ class _Search:
                 run *= block[mode]
                 if block[mode] < extents[mode]:
                     break
-        starts = (s * b for s, b, e in zip(access.strides, block, extents, strict=True) if abs(s) >= run and e > 1)
-        aligned = math.gcd(costs.SECTOR, run, *(s for s in access.strides if abs(s) >= run), *starts)
+        aligned = math.gcd(costs.SECTOR, run, *(s for s in access.strides if abs(s) >= run))
         return 1 + (3 * costs.SECTOR - 2 * aligned) / run + (0.15 if aligned < WIDEST_ACCESS else 0)
 
     def _side_options(self, modes: Sequence[int], holders: Sequence[Access], most: int) -> Iterator[Blocks]:
@@ -184,10 +183,9 @@ class _Search:
 
     def _resident(self, tiling: Tiling, shared_bytes: int) -> int:
         by_memory = self.chip.shared_bytes // (shared_bytes + _RESERVED_SHARED_BYTES)
-        # Registers are handed out within each of the four schedulers.
-        by_registers = (
-            4 * (costs.REGISTERS_PER_MULTIPROCESSOR // 4 // WARP // self._registers(tiling)) * WARP // tiling.threads
-        )
+        # Registers are handed out within each scheduler.
+        warps_each = costs.REGISTERS_PER_MULTIPROCESSOR // _SCHEDULERS // WARP // self._registers(tiling)
+        by_registers = _SCHEDULERS * warps_each * WARP // tiling.threads
         return min(by_memory, by_registers, 16, costs.THREADS_PER_MULTIPROCESSOR // tiling.threads)
 
     def _counts(self, tiling: Tiling) -> tuple[int, int]:
