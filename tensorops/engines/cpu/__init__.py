@@ -43,9 +43,8 @@ def versions() -> dict[str, str]:
 
 def candidates(problem: Problem, request: Request) -> list[Candidate]:
     host, tiler, limit = cast(Host, request.device), Tiler(problem), request.workspace_limit
-    request = replace(request, workspace_limit=max(limit, _LEAST_SCRATCH))
     brief = request.brief and request.wanted is None
-    request = replace(request, brief=brief)
+    request = replace(request, workspace_limit=max(limit, _LEAST_SCRATCH), brief=brief)
     offered: dict[str, Candidate] = {}
     good_enough = _NEAR_THE_FLOOR * _floor(problem, host) + _PLANNING_SECONDS
     for name, block, method in _lowerings(problem, tiler, request):

@@ -176,13 +176,10 @@ def _matrix(view: View) -> View:
 def write_einsum(factors: tuple[Factor, ...], script: Script, into: View | None) -> View:
     problem = script.problem
     views = [ufuncs.evaluate(script, factor.node) for factor in factors]
-    first = views[0]
-    # Broadcast to the whole tile, so that a mode in neither factor still counts.
-    strides = tuple(stride if extent > 1 else 0 for extent, stride in zip(first.shape, first.strides, strict=True))
-    views[0] = first._replace(shape=script.block, strides=strides)
+    first, modes = views[0], list(range(len(script.block)))
+    views[0] = script.spread(first, modes)  # So that a mode in neither factor still counts.
     result = into or script.buffer(problem.kept_modes, first.dtype)
     fastest = (max(views[1], first, result, key=lambda view: view.size).modes or [0])[-1]
-    modes = list(range(len(script.block)))
     call: Callable[..., object] = partial(_einsum, modes, modes[: problem.kept])
     seconds = loop_seconds([*views, result], fastest)
     script.emit(call, [*views, result.grouped([mode] for mode in problem.kept_modes)], 1.3 * seconds)

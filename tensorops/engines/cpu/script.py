@@ -43,6 +43,11 @@ class View(NamedTuple):
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def live_strides(self) -> tuple[int, ...]:
+        """With 0 along the axes of extent 1."""
+        return tuple(stride if extent > 1 else 0 for extent, stride in zip(self.shape, self.strides, strict=True))
+
     def grouped(self, groups: Iterable[Sequence[int]]) -> "View":
         """One axis for each group of modes, which this view must be able to step through as one."""
         long = [[mode for mode in group if self.shape[mode] > 1] for group in groups]
@@ -90,6 +95,11 @@ class Script:
     def _element(self, slot: int, dtype: DType, offset: int = 0) -> View:
         return View(slot, (1,) * len(self.block), (0,) * len(self.block), dtype, offset)
 
+    def spread(self, view: View, modes: Sequence[int]) -> View:
+        """Broadcast to the whole tile along `modes`."""
+        shape = tuple(self.block[mode] if mode in modes else extent for mode, extent in enumerate(view.shape))
+        return view._replace(shape=shape, strides=view.live_strides)
+
     def buffer(self, modes: Sequence[int], dtype: DType, source: View | None = None) -> View:
         """A packed buffer over `modes`, slowest first. It is shared if made from a `source` that no tile moves."""
         shared = source is not None and self._is_fixed(source) and bool(self._tiled)
@@ -111,7 +121,7 @@ class Script:
     def apply(self, function: Callable[..., object], arguments: Sequence[View], out: View) -> None:
         """An elementwise function. NumPy is slow on short inner loops, so a longer one is chosen for it."""
         views = [*arguments, out]
-        runs = fusable_runs(out.modes, out.shape, [_live_strides(view) for view in views])
+        runs = fusable_runs(out.modes, out.shape, [view.live_strides for view in views])
         views = [view.grouped(runs) for view in views]
         shape = views[-1].shape
         if isinstance(function, np.ufunc):
@@ -127,7 +137,7 @@ class Script:
             return
         if source.dtype.kind == "c" and target.dtype.kind not in "cb":
             source = source._replace(dtype=np.empty(0, source.dtype).real.dtype)
-        runs = fusable_runs(target.modes, target.shape, [_live_strides(source), target.strides])
+        runs = fusable_runs(target.modes, target.shape, [source.live_strides, target.strides])
         source, target = source.grouped(runs), target.grouped(runs)
         size = source.dtype.itemsize
         contiguous = source.dtype == target.dtype and len(runs) > 1 and source.strides[-1] == target.strides[-1] == size
@@ -144,10 +154,6 @@ class Script:
 
 def _peeled(view: View, position: int) -> View:
     return View(view.slot, view.shape[:-1], view.strides[:-1], view.dtype, view.offset + position * view.strides[-1])
-
-
-def _live_strides(view: View) -> list[int]:
-    return [stride if extent > 1 else 0 for extent, stride in zip(view.shape, view.strides, strict=True)]
 
 
 def _call_in_order(function: np.ufunc, *arrays: np.ndarray) -> None:

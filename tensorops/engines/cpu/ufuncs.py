@@ -14,6 +14,9 @@ from tensorops.problem.formula import Apply, Constant, Load, Node, Parameter, Po
 from tensorops.problem.function import Action
 from tensorops.problem.operators import BinaryOperator, Structural, UnnamedBinary
 
+LONGEST_PLAIN_SUM = 256
+"""How many terms may be added in turn before the error exceeds that of a BLAS."""
+
 
 def evaluate(script: Script, node: Node, into: View | None = None, known: Mapping[Node, View] | None = None) -> View:
     """Compute `node`, and say where. That is `into` if its type allows. `known` holds nodes already computed."""
@@ -76,17 +79,10 @@ def _copied(script: Script, view: View, order: Sequence[int], dtype: DType) -> V
     return copy
 
 
-def _spread(script: Script, view: View, modes: Sequence[int]) -> View:
-    """Broadcast to the whole tile along `modes`."""
-    strides = tuple(stride if extent > 1 else 0 for extent, stride in zip(view.shape, view.strides, strict=True))
-    shape = tuple(script.block[mode] if mode in modes else extent for mode, extent in enumerate(view.shape))
-    return view._replace(shape=shape, strides=strides)
-
-
 def _located(script: Script, operator: Action, view: View, position: Position, dtype: DType) -> View:
     """The best value of the tile and its position, without making a pair of every element."""
     modes = script.problem.reduced_modes
-    best, view = script.buffer([mode for mode in view.modes if mode not in modes], dtype), _spread(script, view, modes)
+    best, view = script.buffer([mode for mode in view.modes if mode not in modes], dtype), script.spread(view, modes)
     find = np.argmax if operator is UnnamedBinary.ARGMAX else np.argmin
     locate = partial(folds.locate, find, {mode: position.steps[mode] for mode in modes})
     script.emit(locate, [view, script.origin(position), best], loop_seconds([view], -1))
@@ -98,7 +94,7 @@ def reduced(script: Script, operator: Action, view: View, modes: Sequence[int], 
     rest = [mode for mode in view.modes if mode not in modes]
     if into is None or into.size != view.grouped([rest]).size:
         into = script.buffer(rest, view.dtype)
-    view = _spread(script, view, modes)
+    view = script.spread(view, modes)
     fastest = next((mode for mode in reversed(view.modes) if view.strides[mode]), modes[-1])
     # Along its fastest axis NumPy adds pairwise. Along others it adds in turn, which needs more digits.
     in_turn = view.grouped([[mode for mode in modes if mode != fastest]]).size
@@ -107,10 +103,6 @@ def reduced(script: Script, operator: Action, view: View, modes: Sequence[int], 
     dtype = accumulator_dtype(view.dtype) if single and rounds and in_turn > LONGEST_PLAIN_SUM else view.dtype
     script.emit(partial(folds.fold_for(operator), tuple(modes), dtype), [view, into], loop_seconds([view], fastest))
     return into
-
-
-LONGEST_PLAIN_SUM = 256
-"""How many terms may be added in turn before the error exceeds that of a BLAS."""
 
 
 def accumulator_dtype(dtype: DType) -> DType:
