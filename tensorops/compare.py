@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorops.operations.draft import read_dtype
 from tensorops.operations.functions import permute
 from tensorops.operations.map_form import Relayout
 from tensorops.operations.mapping import run_map
@@ -23,7 +24,7 @@ __all__ = ["bit_equal", "relatively_equal"]
 def bit_equal(a: Any, b: Any, *, out: Any = None, stream: Any = None, **options: Any) -> Any:
     """Whether all elements have the same bits: a NaN equals itself, and 0.0 is not -0.0."""
     arrays, (first, second) = _same_shape(a, b)
-    dtype = dtypes.native(dtypes.parse_dtype(first.dtype, "the dtype of operand 0"))
+    dtype = read_dtype(first.dtype, "the dtype of operand 0")
     if dtypes.native(second.dtype) != dtype:
         raise InvalidTypeError(f"bits compare only within one dtype, but the operands are {dtype} and {second.dtype}")
     if (size := dtypes.real_part(dtype).itemsize) > dtypes.UINT64.itemsize:

@@ -194,7 +194,7 @@ def _diagonal_of(layout: Layout) -> Layout:
 
 def _random(target: _Target, seed: Any, bits: Any, draw: Callable[..., Any], *scalars: Any) -> Any:
     """`draw` makes one real number from the scalars, and from up to two random words that it asks for by number."""
-    if isinstance(seed, bool) or not isinstance(seed, Integral) or int(seed) < 0:
+    if not dtypes.is_integer(seed) or int(seed) < 0:
         raise InvalidValueError(f"seed={seed!r} is not an integer, 0 or more")
     _check_bits(bits)
 
@@ -224,9 +224,7 @@ def _fraction(word: Any) -> Any:
 
 
 def _check_bits(bits: Any) -> None:
-    if bits is not None and (
-        isinstance(bits, bool) or not isinstance(bits, Integral) or not 0 <= int(bits) <= _MOST_BITS
-    ):
+    if bits is not None and not (dtypes.is_integer(bits) and 0 <= int(bits) <= _MOST_BITS):
         raise InvalidValueError(f"bits={bits!r} is not an integer from 0 to {_MOST_BITS}")
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -85,9 +85,7 @@ def _checked(xp: Any) -> Any:
 
 
 def _check_truncation(max_extent: Any, cutoff: Any) -> None:
-    if max_extent is not None and (
-        isinstance(max_extent, bool) or not isinstance(max_extent, Integral) or int(max_extent) < 1
-    ):
+    if max_extent is not None and not (dtypes.is_integer(max_extent) and int(max_extent) >= 1):
         raise InvalidValueError(f"max_extent={max_extent!r} is not an integer, 1 or more")
     if cutoff is not None and not (isinstance(cutoff, Real) and 0 <= float(cutoff) <= 1):
         raise InvalidValueError(f"cutoff={cutoff!r} is not a fraction of the largest singular value, from 0 to 1")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from numbers import Complex
+from numbers import Complex, Integral
 from typing import Any
 
 import ml_dtypes
@@ -111,6 +111,11 @@ def pair(first: DType, second: DType) -> DType:
     formats = [arithmetic(first), arithmetic(second)]
     half = max(dtype.itemsize for dtype in formats)
     return np.dtype({"names": ["first", "second"], "formats": formats, "offsets": [0, half], "itemsize": 2 * half})
+
+
+def is_integer(value: Any) -> bool:
+    """Python's or NumPy's, but not a bool."""
+    return isinstance(value, Integral) and not isinstance(value, bool)
 
 
 def is_weak(scalar: Any) -> bool:
