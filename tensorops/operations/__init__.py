@@ -1,1 +1,1 @@
-"""The public operations: one lifecycle, five thin classes, and their functions."""
+"""The public operations: one lifecycle, five thin classes and `Map`, and their functions."""

@@ -19,7 +19,7 @@ from tensorops.runtime.device import Device
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_STEPS_SHOWN = 40
+_MOST_SHOWN_IN_FULL, _COSTLIEST_SHOWN = 40, 10
 _TIMINGS_SHOWN = 5
 
 
@@ -75,9 +75,9 @@ def explain(title: str, task: Task, device: Device, plan: Plan, notes: Sequence[
     folded = set(schedule.folding)
     left = [(step, choice) for step, choice in plan.steps if step not in folded]
     chart = _chart(title, task, device, plan, left)
-    if len(left) > _STEPS_SHOWN:
+    if len(left) > _MOST_SHOWN_IN_FULL:
         lines.append(f"  {len(plan.steps):,} steps in {plan.launches:,} launches, of which the costliest are:")
-        left = sorted(left, key=lambda pair: -pair[1].seconds)[: _STEPS_SHOWN // 4]
+        left = sorted(left, key=lambda pair: -pair[1].seconds)[:_COSTLIEST_SHOWN]
     for step, choice in left:
         lines += _describe_step(equation, step, choice)
     lines += [f"  note: {note}" for note in notes]

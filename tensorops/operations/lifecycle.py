@@ -1,4 +1,4 @@
-"""The one lifecycle of all five operations: build, plan, execute, close."""
+"""The one lifecycle of every operation: build, plan, execute, close."""
 
 import logging
 import math

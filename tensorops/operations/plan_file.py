@@ -67,6 +67,7 @@ def read(file: File, problem: Mapping[str, Any]) -> SavedPlan:
         fields = json.loads(content)
         refusal = _refusal(fields, problem)
         if refusal is None:
+            # Looking up the device, and adding "" to each name, raise for a file that has no device or no text there.
             return SavedPlan(
                 {**fields["environment"], "device": fields["environment"]["device"]},
                 checked_path(fields["path"], len(problem["shapes"])),

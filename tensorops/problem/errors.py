@@ -70,7 +70,7 @@ class MissingExtraError(TensorOpsError, ImportError):
 
 
 class PlanFileError(TensorOpsError, OSError):
-    """A plan file cannot be read or written."""
+    """A plan file, or the picture of a plan, cannot be read or written."""
 
 
 class MissingPlanFileError(PlanFileError, FileNotFoundError):

@@ -1,1 +1,1 @@
-"""Devices, the arrays on them, and work in flight. Only `gpu`, `streams` and `cupy_arrays` load CUDA."""
+"""Devices, the arrays on them, and work in flight. The modules that import CUDA are loaded only for a GPU."""

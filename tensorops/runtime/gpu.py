@@ -23,7 +23,7 @@ from tensorops.runtime.arrays import Call, allocate_workspace, gpu_library, load
 from tensorops.runtime.device import Binding, Block, Chip, Device, TestBed
 from tensorops.runtime.executable import Composite, Executable
 from tensorops.runtime.gpu_test_bed import GpuTestBed
-from tensorops.runtime.graphs import Recorder, Replay
+from tensorops.runtime.graphs import CaptureLanes, Replay
 from tensorops.runtime.handles import release_with
 from tensorops.runtime.streams import DEFAULT, PER_THREAD, Event, Keeper, OwnedStream, allocate_in_order, stream_handle
 
@@ -47,7 +47,7 @@ class Gpu(Device):
             with cupy.cuda.Device(index) as device:
                 self.total_memory = runtime.memGetInfo()[1]
                 self._context = driver.ctxGetCurrent()
-                self._recorder = Recorder()
+                self._capture_lanes = CaptureLanes()
                 self.chip = Chip.describe(device.attributes, int(device.compute_capability))
             self.model = runtime.getDeviceProperties(index)["name"].decode()
         except runtime.CUDARuntimeError as error:
@@ -138,7 +138,7 @@ class Gpu(Device):
                 Event(producer).wait()
 
     def replaying(self, parts: Composite, dependencies: Sequence[set[int]]) -> Executable:
-        return Replay(parts, dependencies, self._recorder)
+        return Replay(parts, dependencies, self._capture_lanes)
 
     def stream_for(self, call: Call | None, stream: Any) -> int:
         if stream is not None:

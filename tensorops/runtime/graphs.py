@@ -21,7 +21,7 @@ _GRAPHS_KEPT = 4
 """A memory pool hands out a few blocks in turn, so the arguments of a loop repeat."""
 
 
-class Recorder:
+class CaptureLanes:
     """A GPU's streams for capturing. Nothing ever runs on them."""
 
     def __init__(self) -> None:
@@ -66,8 +66,8 @@ class _Instance:
 class Replay:
     """For new arguments the launches are captured again, and an instance that nobody uses is updated to them."""
 
-    def __init__(self, parts: Composite, dependencies: Sequence[set[int]], recorder: Recorder) -> None:
-        self.parts, self.workspace_bytes, self._recorder = parts, parts.workspace_bytes, recorder
+    def __init__(self, parts: Composite, dependencies: Sequence[set[int]], lanes: CaptureLanes) -> None:
+        self.parts, self.workspace_bytes, self._lanes = parts, parts.workspace_bytes, lanes
         self.routes = _routes(dependencies)
         self.lane_count = 1 + max(lane for lane, _ in self.routes)
         self.awaited = {earlier for _, awaited in self.routes for earlier in awaited}
@@ -83,7 +83,7 @@ class Replay:
             if key not in self._launches:
                 if len(self._launches) >= _GRAPHS_KEPT:
                     self._launches.popitem(last=False)
-                instance = self._instantiate(self._recorder.record(self, pointers, scalars, workspace), stream)
+                instance = self._instantiate(self._lanes.record(self, pointers, scalars, workspace), stream)
                 in_turn = partial(self.parts.launcher, pointers, scalars, workspace, stream)
                 self._launches[key] = launch = partial(_launch, instance.handle, stream, in_turn)
                 weakref.finalize(launch, self._spare.append, instance).atexit = False

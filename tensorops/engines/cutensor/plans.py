@@ -81,7 +81,7 @@ class _Plan:
         self._execute = _EXECUTE[lowered.kind]
         self._takes_workspace = lowered.kind in (Kind.CONTRACTION, Kind.TRINARY_CONTRACTION, Kind.REDUCTION)
         self._arrange = itemgetter(*_argument_order(lowered))
-        self._executing = threading.Lock()  # Nor does it promise that one plan can run from two threads.
+        self._executing = threading.Lock()  # cuTENSOR does not promise that two threads can run one plan.
 
     def launcher(self, pointers: Sequence[int], scalars: Scalars, workspace: int, stream: int) -> Launch:
         addresses = (*pointers, *scalar_addresses((*scalars[::-1], 0), self._scalar_dtype))

@@ -16,6 +16,7 @@ from tensorops.engines.packing import build_helper, check_affordable, copy_secon
 from tensorops.problem import dtypes
 from tensorops.problem.dtypes import FLOAT32, DType
 from tensorops.problem.formula import Apply, Constant, Scale
+from tensorops.problem.layout import FULL_ALIGNMENT
 from tensorops.problem.operators import Operator
 from tensorops.problem.options import Engine
 from tensorops.problem.pairing import Pairing
@@ -51,7 +52,8 @@ class PaddedProduct:
         self._rows = round_up(reals * problem.volume(pairing.rows), GRAIN)  # The spare rows' results are never read.
         self._columns, self._batch = problem.volume(pairing.columns), problem.volume(pairing.batch)
         self._lines = self._batch * self._rows, self._batch * self._columns
-        self._total = Buffer(round_up(len(self.parts) * sum(self._lines) * self.pitch * self._real.itemsize, 256))
+        operand_bytes = len(self.parts) * sum(self._lines) * self.pitch * self._real.itemsize
+        self._total = Buffer(round_up(operand_bytes, FULL_ALIGNMENT))
         self._buffer_bytes = self._total.offset + self._lines[0] * self._columns * FLOAT32.itemsize
         groups = [(pairing.rows, reals), (pairing.columns, self._rows), (pairing.batch, self._rows * self._columns)]
         self._finish = finishing_problem(problem, self._access(dtypes.arithmetic(problem.dtype), groups))
