@@ -1,10 +1,8 @@
 """Fused maps and the further reductions against the memory floor, and products under a semiring. All in float32."""
 
-import importlib
 import math
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from fnmatch import fnmatch
 from functools import partial
 from types import ModuleType
 from typing import NamedTuple
@@ -12,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 import tensorops as to
+from bench import devices, suites
 
 TENSOR_BYTES = 4 * 7168**2
 PRODUCT_SIDE = 4096
@@ -101,13 +100,13 @@ def _cases(xp: ModuleType, side: int, product_side: int) -> Iterator[Case]:
 
 
 def run(arguments: Namespace) -> list[dict]:
-    machine = importlib.import_module("bench.gpu" if arguments.device == "cuda" else "bench.cpu")
-    xp = importlib.import_module("cupy" if arguments.device == "cuda" else "numpy")
+    machine = devices.machine_for(arguments.device)
+    xp = devices.arrays_for(arguments.device)
     side = math.isqrt(min(arguments.shrink or TENSOR_BYTES, TENSOR_BYTES) // 4) - arguments.odd
     bandwidth, rows = machine.ceilings("float32")[0], []
     print(f"\ncatalogue on {machine.environment()['device']}: {side} x {side}, floor at {bandwidth / 1e9:,.0f} GB/s")
     for case in _cases(xp, side, min(side, PRODUCT_SIDE - arguments.odd)):
-        if any(fnmatch(case.name, pattern) for pattern in arguments.only):
+        if suites.matches(case.name, arguments.only):
             rows += [_measured(case, machine, xp, autotune, bandwidth) for autotune in arguments.autotune]
     return rows
 

@@ -1,6 +1,5 @@
 """Running a problem table: every contender on the same data, checked, and timed in turns."""
 
-import importlib
 import math
 import statistics
 import time
@@ -12,7 +11,7 @@ from types import ModuleType
 import numpy as np
 
 import tensorops as to
-from bench import suites
+from bench import devices, suites
 from bench.suites import Case
 
 PEER_NAMES = {"cuda": ["cutensor", "torch", "cupy", "nvmath", "cutensor-tuned"], "cpu": ["numpy"]}
@@ -23,7 +22,7 @@ TOLERANCES = {"float16": 1e-3, "float32": 2e-5, "complex64": 2e-5, "float64": 1e
 
 
 def run(arguments: Namespace) -> dict:
-    machine = importlib.import_module("bench.gpu" if arguments.device == "cuda" else "bench.cpu")
+    machine = devices.machine_for(arguments.device)
     environment = machine.environment() | {"tensorops": to.__version__}
     print(", ".join(f"{name} {value}" for name, value in environment.items()))
     deadline, tables = time.monotonic() + arguments.time_limit, []

@@ -6,15 +6,13 @@ import numpy as np
 import psutil
 
 import tensorops as to
+from bench import devices
 
 CHECKPOINTS = 5
 
 
 def run(device: str, cycles: int) -> list[dict]:
-    if device == "cuda":
-        import cupy as xp
-    else:
-        xp = np
+    xp = devices.arrays_for(device)
     a, b, whole = xp.asarray(np.ones((16, 16, 16))), xp.asarray(np.ones((16, 16))), xp.asarray(np.ones((16, 16), int))
     kinds = itertools.cycle(
         [

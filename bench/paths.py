@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 
 import tensorops as to
-from bench import suites
+from bench import devices, suites
 
 LARGE = 50
 CHAINS = (1000, 3000, 10_000)
@@ -39,10 +39,7 @@ def run(arguments: Namespace) -> dict:
 
 
 def _chain(device: str, count: int) -> dict:
-    if device == "cuda":
-        import cupy as xp
-    else:
-        xp = np
+    xp = devices.arrays_for(device)
     swap = np.eye(8)[::-1]
     matrices = list(xp.asarray(np.stack([swap] * count)))
     start = time.perf_counter()

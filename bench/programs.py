@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Callable
-from fnmatch import fnmatch
 from functools import partial
 from unittest.mock import patch
 
 import tensorops as to
+from bench import suites
 
 ROUNDS = 3
 TOLERANCE = 1e-9
@@ -49,7 +49,7 @@ def run(patterns: list[str]) -> list[dict]:
     print("\nwhole programs: seconds of CPU time")
     rows = []
     for name, build in PROGRAMS.items():
-        if any(fnmatch(name, pattern) for pattern in patterns):
+        if suites.matches(name, patterns):
             program = build()
             program(False)  # The program's own caches and compilers are no part of the comparison.
             to.clear_cache()

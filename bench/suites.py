@@ -95,7 +95,11 @@ class Network:
         return sum(math.prod(self.shape_of({*first, *second})) for _, first, second, _ in self.steps(path))
 
 
+def matches(name: str, patterns: list[str]) -> bool:
+    return any(fnmatch(name, pattern) for pattern in patterns)
+
+
 def load(name: str, patterns: list[str]) -> list:
     table = json.loads((Path(__file__).parent / "suites" / f"{name}.json").read_text())
     kind = Network if name == "networks" else Case
-    return [kind(**case) for case in table["cases"] if any(fnmatch(case["name"], pattern) for pattern in patterns)]
+    return [kind(**case) for case in table["cases"] if matches(case["name"], patterns)]

@@ -3,9 +3,9 @@
 import time
 import traceback
 from argparse import Namespace
-from fnmatch import fnmatch
 from functools import partial
 
+from bench import suites
 from bench.load import exiting, folders, mixed, shapes, shortage
 from bench.load.rig import Rig
 
@@ -20,7 +20,7 @@ CHECKS = {
 
 
 def chosen(patterns: list[str]) -> list[str]:
-    return [name for name in CHECKS if any(fnmatch(name, pattern) for pattern in patterns)]
+    return [name for name in CHECKS if suites.matches(name, patterns)]
 
 
 def run(arguments: Namespace) -> list[dict]:

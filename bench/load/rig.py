@@ -1,7 +1,6 @@
 """What the checks share: arrays on either device, exact comparison, and a gauge of memory."""
 
 import gc
-import importlib
 import resource
 import sys
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import psutil
 
+from bench import devices
 from tensorops.operations.plan_book import _tuner
 
 _MOST_BYTES_GAINED = 16 * 2**20
@@ -26,7 +26,7 @@ class Usage(NamedTuple):
 class Rig:
     def __init__(self, device: str) -> None:
         self.device, self.on_gpu = device, device == "cuda"
-        self.xp = importlib.import_module("cupy") if self.on_gpu else np
+        self.xp = devices.arrays_for(device)
 
     def put(self, arrays: list[np.ndarray]) -> list[Any]:
         """Ready for use on any stream."""
