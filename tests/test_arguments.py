@@ -15,11 +15,11 @@ from tensorops.problem.sizes import Share
 A, B = np.arange(6.0).reshape(2, 3), np.arange(12.0).reshape(3, 4)
 
 
-def test_importing_loads_no_gpu_library_or_framework():
-    code = (
-        "import sys, tensorops; tensorops.einsum('i', [1]); print({'cupy', 'cuda', 'nvmath', 'torch'} & {*sys.modules})"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+def test_a_call_on_the_cpu_loads_no_gpu_library_framework_or_plotting():
+    code = "import sys, tensorops.cli; tensorops.einsum('i', [1]); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "tensorops" in loaded
+    assert not {"cuda", "cupy", "cuquantum", "nvmath", "torch", "jax", "matplotlib", "networkx"}.intersection(loaded)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,18 @@ from tensorops.engines import cpu
 from tests.support import cases
 from tests.support.candidates import each_candidate
 from tests.support.cases import pick
-from tests.support.oracle import BINARY, INEXACT, UNARY, assert_close, check_contraction, is_exact, promoted, widened
+from tests.support.effort import treat_small_problems_as_large
+from tests.support.oracle import (
+    BINARY,
+    INEXACT,
+    UNARY,
+    aligned,
+    assert_close,
+    check_contraction,
+    is_exact,
+    promoted,
+    widened,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -23,8 +34,7 @@ def small_problems_count_as_large(backend, seed, monkeypatch):
         monkeypatch.setattr(kernels, "SMALLEST_TILED_POINTS", 0)
         monkeypatch.setattr(kernels, "NEAR_THE_FLOOR", 0)
         monkeypatch.setattr(kernels, "HOPELESS", np.inf)
-        monkeypatch.setattr(kernels.direct_search, "SMALL_PROBLEM_POINTS", 0)
-        monkeypatch.setattr(kernels, "varied", lambda found, _: found[seed % max(len(found), 1) :][:1])
+        treat_small_problems_as_large(backend, monkeypatch, seed)
     monkeypatch.setattr(cpu, "FOOTPRINTS", (2**28, 2**13, 2**11))
     monkeypatch.setattr(cpu, "SMALL_PROBLEM_POINTS", 0)
 
@@ -105,14 +115,6 @@ def total_operator(rng, dtype):
     return pick(rng, ["identity", pick(rng, names.get(dtype.kind, ["tanh", "abs", "relu", "soft_sign", "ceil"]))])
 
 
-def spread(expr, position, array):
-    """One operand with its axes in the result's order, ready to broadcast."""
-    inputs, output = expr.split("->")
-    term = inputs.split(",")[position]
-    own = "".join(label for label in output if label in term)
-    return np.einsum(f"{term}->{own}", array)[(*(slice(None) if label in own else None for label in output), ...)]
-
-
 def scaled(scalar, operator, array, dtype):
     value = UNARY[operator](widened(array, dtype))
     return np.asarray(value * (np.array(scalar).astype(dtype) if is_exact(dtype) else scalar))
@@ -134,9 +136,9 @@ def test_any_elementwise_operation(backend, seed):
     unary = [total_operator(rng, dtype) for _ in operands]
     scalars = [cases.scalar(rng, dtype) for _ in operands]
     inner, outer = (pick(rng, ["add", "mul"] if dtype.kind == "c" else list(BINARY)) for _ in range(2))
-    nest = pick(rng, ["left", "right"])
+    nest, labels = pick(rng, ["left", "right"]), expr.replace("->", ",").split(",")
     with np.errstate(all="ignore"):
-        terms = [scaled(scalars[n], unary[n], spread(expr, n, operands[n]), dtype) for n in range(count)]
+        terms = [scaled(scalars[n], unary[n], aligned(operands[n], labels[n], labels[-1]), dtype) for n in range(count)]
 
         def combined(terms, inner, outer):
             if count < 3:

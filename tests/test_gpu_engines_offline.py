@@ -40,6 +40,7 @@ HOPPER = Chip.describe(
     },
     architecture=90,
 )
+SQUARE, HALF = np.ones((8, 8)), np.ones((8, 8), "float16")
 
 
 def problem_of(operation):
@@ -189,9 +190,6 @@ def test_equivalent_problems_have_one_canonical_form():
     split = problem_of(to.Contraction("abxcd,cdn->xabn", np.ones((2, 3, 1, 4, 5)), np.ones((4, 5, 7))))
     assert (plain, plain.extents, plain.kept) == (split, (6, 7, 20), 2)
     assert problem_of(to.Reduction("ii->", np.ones((5, 5)))).inputs[0].strides == (6 * 8,)
-
-
-SQUARE, HALF = np.ones((8, 8)), np.ones((8, 8), "float16")
 
 
 @pytest.mark.parametrize(

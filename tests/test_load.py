@@ -1,4 +1,4 @@
-"""The proof under load at a small size, the faults that it found, and the cache folder."""
+"""The proof under load at a small size, recovery from a lack of memory, and the cache folder."""
 
 import os
 import sys

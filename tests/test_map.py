@@ -12,7 +12,7 @@ from tensorops.runtime.arrays import Call
 from tests.support import cases
 from tests.support.candidates import each_candidate
 from tests.support.effort import treat_small_problems_as_large
-from tests.support.oracle import BFLOAT16, assert_close
+from tests.support.oracle import BFLOAT16, aligned, assert_close
 
 A = np.arange(-5.0, 7).reshape(3, 4)
 
@@ -35,11 +35,8 @@ def test_any_layouts_types_and_coordinates(backend, seed, monkeypatch):
     def function(x, y, n, scalar):
         return np.where(x > y, x ^ n, y // scalar)
 
-    def spread(term, array):
-        own = "".join(label for label in labels if label in term)
-        return np.einsum(f"{term}->{own}", array)[(*(slice(None) if label in own else None for label in labels), ...)]
-
-    expected = function(*map(spread, terms, (a, b, flat)), 3).sum(axis=tuple(range(len(output), len(labels))))
+    spread = [aligned(array, term, labels) for array, term in zip((a, b, flat), terms, strict=True)]
+    expected = function(*spread, 3).sum(axis=tuple(range(len(output), len(labels))))
     operands = backend.put(a), backend.put(b), to.Coordinate(*shapes[2]), 3
     for _ in each_candidate():
         out = backend.put(cases.view(np.random.default_rng(seed), expected.shape, "int64", writable=True))

@@ -1,6 +1,5 @@
 """Plots, NVTX ranges and the log."""
 
-import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -11,13 +10,6 @@ from matplotlib import pyplot
 import tensorops as to
 
 A = np.ones((20, 20))
-
-
-def test_importing_loads_no_gpu_or_plotting_library():
-    code = "import sys, tensorops.cli; print(*{name.partition('.')[0] for name in sys.modules})"
-    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "tensorops" in loaded
-    assert not {"cuda", "cupy", "cuquantum", "nvmath", "torch", "jax", "matplotlib", "networkx"}.intersection(loaded)
 
 
 def test_a_plot_puts_each_step_at_its_intensity():

@@ -10,7 +10,7 @@ import tensorops as to
 from tests.support import cases
 from tests.support.candidates import each_candidate
 from tests.support.effort import treat_small_problems_as_large
-from tests.support.oracle import assert_close, widened
+from tests.support.oracle import aligned, assert_close, widened
 
 SEMIRINGS = [
     ("max_plus", np.maximum, np.add, -np.inf),
@@ -26,10 +26,7 @@ SEMIRINGS = [
 def spelled_out(expr, operands, add, multiply, identity):
     *terms, output = expr.replace("->", ",").split(",")
     labels = output + "".join(sorted(set("".join(terms)) - set(output)))
-    spread = []
-    for term, array in zip(terms, operands, strict=True):
-        own = "".join(label for label in labels if label in term)
-        spread.append(np.einsum(f"{term}->{own}", array)[(*(slice(None) if m in own else None for m in labels), ...)])
+    spread = [aligned(array, term, labels) for array, term in zip(operands, terms, strict=True)]
     products = np.asarray(functools.reduce(multiply, spread))
     return add.reduce(products, axis=tuple(range(len(output), len(labels))), initial=identity)
 

@@ -74,6 +74,6 @@ def equation(rng, operand_count, extents=(1, 2, 2, 3, 3, 4, 4, 5, 7, 8, 9, 16), 
     return f"{','.join(terms)}->{''.join(rng.permutation(output)) if output else ''}", shapes
 
 
-def scalar(rng, dtype, zero=True):
+def scalar(rng, dtype):
     choices = {"b": [1], "u": [1, 3], "i": [1, -2], "c": [1, 0.5, 0.5 - 2j]}.get(dtype.kind, [1, -0.75])
-    return 0 if zero and rng.random() < 0.05 else pick(rng, choices)
+    return 0 if rng.random() < 0.05 else pick(rng, choices)

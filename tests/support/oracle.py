@@ -54,6 +54,12 @@ def widened(array, dtype=None):
     return array.astype(np.clongdouble) if array.dtype.kind == "c" else array.astype(np.float64).astype(np.longdouble)
 
 
+def aligned(array, term, labels):
+    """A view with an axis for each of `labels`, ready to broadcast. A label that repeats in `term` takes a diagonal."""
+    own = "".join(label for label in labels if label in term)
+    return np.einsum(f"{term}->{own}", array)[(*(slice(None) if label in own else None for label in labels), ...)]
+
+
 def assert_close(actual, expected, dtype, scale=None, ulps=8):
     """Within `ulps` of the arithmetic's precision, relative to `scale`, plus the result's own rounding."""
     dtype, expected = np.dtype(dtype), np.asarray(expected)
