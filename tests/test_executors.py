@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pickle
 import signal
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
@@ -51,9 +52,16 @@ def test_processes_get_the_operands_once(backend, sliced):
     assert executor.deliveries <= 2 < 10 < executor.tasks
 
 
+class Pickling(ThreadPoolExecutor):
+    """Sends its arguments as a process pool does, without the time that one takes to start."""
+
+    def submit(self, function, *arguments):
+        return super().submit(function, *pickle.loads(pickle.dumps(arguments)))
+
+
 def test_a_function_with_labels_that_cannot_be_pickled():
     label, ones = (lambda: None), np.ones(5, int)
-    with ThreadPoolExecutor(1) as executor:
+    with Pickling(1) as executor:
         assert to.contract(ones, [label], ones, [label], [], executor=executor, device="cpu") == 5
 
 
