@@ -1,6 +1,5 @@
 """Forward plus backward through autograd, beside PyTorch's own."""
 
-import importlib
 import statistics
 import time
 from argparse import Namespace
@@ -12,7 +11,7 @@ import numpy as np
 import torch
 
 import tensorops as to
-from bench import suites, torch_networks
+from bench import devices, suites, torch_networks
 from bench.compare import TOLERANCES
 from bench.suites import Case, Network
 
@@ -39,7 +38,7 @@ def run_networks(arguments: Namespace) -> list[dict]:
 
 
 def _table(title: str, problems: Iterable, run_one: Callable, arguments: Namespace) -> list[dict]:
-    machine = importlib.import_module("bench.gpu" if arguments.device == "cuda" else "bench.cpu")
+    machine = devices.machine_for(arguments.device)
     print(f"\n{title}, forward plus backward on {machine.environment()['device']}: milliseconds")
     deadline, rows, ratios = time.monotonic() + arguments.time_limit, [], []
     for problem in problems:

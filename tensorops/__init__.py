@@ -1,6 +1,7 @@
 """Write the einsum you mean; get the fastest correct way to run it on this hardware."""
 
 from tensorops import compare, fill, indexing, linalg
+from tensorops.interop.backend import array as array
 from tensorops.interop.backend import tensordot, transpose
 from tensorops.operations.cache import clear_cache
 from tensorops.operations.classes import (

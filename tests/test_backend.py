@@ -65,6 +65,11 @@ def test_opt_einsum_and_cotengra(backend):
     np.testing.assert_allclose(backend.get(result), expected)
 
 
+def test_cotengra_on_a_network_of_one_tensor(backend):
+    a = backend.put(np.eye(2))
+    np.testing.assert_array_equal(backend.get(cotengra.einsum("ij->ij", a, backend="tensorops")), np.eye(2))
+
+
 def test_cotengra_with_sliced_output_and_a_stripped_exponent():
     arrays, terms, output = networks.grid(np.random.default_rng(0), 2, 3, open_legs=2)
     tree = cotengra.array_contract_tree(terms, output, shapes=[x.shape for x in arrays], optimize="greedy")
@@ -101,6 +106,6 @@ def test_pyscfs_ccsd_energy_of_water():
 def test_the_gradients_benchmark_checks_its_results(capsys, monkeypatch):
     pytest.importorskip("torch")
     monkeypatch.setattr("bench.cpu.seconds", lambda call: 1.0)
-    command = "gradients --device cpu --shrink 10kB --autotune none --only gate2-far,net-ring"
+    command = "gradients,backward --device cpu --shrink 10kB --autotune none --only gate2-far,dmrg_2site_chi64"
     assert bench(command.split()) == 0
-    assert capsys.readouterr().out.count("speed over torch.einsum 1.00x over 1 cases") == 2
+    assert capsys.readouterr().out.count("speed over torch 1.00x over 1,") == 2

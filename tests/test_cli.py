@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
 
@@ -36,6 +37,31 @@ def test_explain_reads_extents_as_people_type_them(extents, capsys):
     assert "float32[8, 900] on cpu\n  230,400 flops" in capsys.readouterr().out
 
 
+def test_extents_on_both_sides_of_a_flag(capsys):
+    assert (
+        main(["explain", "bij,bjk->bik", "b=1_000", "i=4", "--tune-seconds", "0.1", "j=4", "--dtype", "fp32", "k=4"])
+        == 0
+    )
+    printed = capsys.readouterr().out
+    assert "float32[1000, 4, 4]" in printed
+    assert "chosen by timing" in printed
+
+
+def test_a_plan_goes_into_a_pipe_which_stays_one(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with ThreadPoolExecutor(1) as reader:
+        content = reader.submit(pipe.read_text)
+        assert main(["explain", *CHAIN, "--save", str(pipe)]) == 0
+    assert json.loads(content.result())["expression"] == CHAIN[0]
+    assert pipe.is_fifo()
+
+
+def test_a_cache_folder_under_an_unknown_user(monkeypatch, capsys):
+    monkeypatch.setenv("TENSOROPS_CACHE_DIR", "~no-such-user/cache")
+    assert main(["cache", "list"]) == 0
+    assert "~no-such-user/cache" in capsys.readouterr().out
+
+
 def test_explain_tunes_saves_and_plots(backend, tmp_path, capsys):
     plan, picture = tmp_path / "my plan.json", tmp_path / "new" / "plan.PNG"
     flags = ["--device", backend.device, "--tune", "--tune-seconds", "0.2", "--save", plan, "--plot", picture]
@@ -64,8 +90,11 @@ def test_explain_tunes_saves_and_plots(backend, tmp_path, capsys):
         ([*CHAIN, "--save", f"{__file__}/plan.json"], "the plan cannot be written"),
         ([*CHAIN, "--plot", f"{__file__}/plan.png"], "the picture cannot be written"),
         ([*CHAIN, "--plot", "plan.doc"], "'doc' is not supported"),
+        ([*CHAIN, "--save", str(Path(__file__).parent)], "Is a directory"),
+        ([*CHAIN, "--save", "new-folder/"], "Is a directory"),
+        ([*CHAIN, "--dtype", "f4,(,"], "not a data type"),
     ],
-    ids=range(12),
+    ids=range(15),
 )
 def test_an_error_is_one_line_on_stderr(arguments, message, capsys):
     assert main(["explain", *arguments]) == 1

@@ -192,6 +192,32 @@ def test_autocast_casts_products_whose_dtype_is_open(leaves):
     assert_same_gradients(ours, theirs, [a, b], rtol=2**-7, atol=1e-5)
 
 
+@pytest.mark.parametrize("expr", ["ij,kl->ijkl", "ij,ij->ij", "...j,...j->...j", "ij,kl", "ij, jk", "...j,...j"])
+def test_autocast_gives_torchs_own_dtype(leaves, expr):
+    a, b = leaves((3, 3), (3, 3), dtype=torch.float32)
+    with torch.autocast(a.device.type, torch.bfloat16):
+        assert to.einsum(expr, a, b).dtype is torch.einsum(expr, a, b).dtype
+
+
+def test_operands_in_one_list(leaves):
+    operands = leaves((2, 3), (3, 4))
+    assert_same_gradients(to.einsum("ij,jk", operands), torch.einsum("ij,jk", operands), operands)
+    assert to.einsum("...ij->...ji", [operands[0].detach()]).shape == (3, 2)
+
+
+def test_a_gradient_of_zeros_that_has_no_memory(leaves):
+    (a,) = leaves((30, 30))
+    torch.cat([a, to.einsum("ij,jk", a, a)]).sgn().sum().backward()
+    assert not a.grad.any()
+
+
+def test_a_tensor_whose_memory_was_freed_is_refused(leaves):
+    view = leaves((30, 30))[0].detach()[20:]
+    view.untyped_storage().resize_(0)
+    with pytest.raises(TypeError, match="has no memory"):
+        to.einsum("ij->", view)
+
+
 REFUSALS = {
     "out": lambda a: to.einsum("i,i->i", a, a, out=torch.empty(3)),
     "out that requires one": lambda a: to.einsum("i", a.detach(), out=a),
@@ -204,7 +230,7 @@ REFUSALS = {
     "executor": lambda a: to.contract("i,i", a, a, executor=ThreadPoolExecutor(1)),
     "scaled": lambda a: to.Contraction("i,i", a, a).execute_scaled(a, a),
     "bind": lambda a: to.Contraction("i,i", a, a).bind(a, a),
-    "list": lambda a: to.einsum("i", [a[0], a[1]]),
+    "list": lambda a: to.contract("i", [a[0], a[1]]),
     "permute": lambda a: to.permute("i", a),
     "reduce": lambda a: to.Reduction("i->", a).execute(a),
     "elementwise": lambda a: to.elementwise_binary("i,i", a.detach(), a.detach(), gamma=a[0]),

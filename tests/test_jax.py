@@ -82,3 +82,8 @@ def test_what_jax_cannot_hold(a):
     (gone := a + 1).delete()
     with pytest.raises(ValueError, match="deleted"):
         to.einsum("ij", gone)
+
+
+def test_with_jit_disabled(a):
+    with jax.disable_jit():
+        assert_is(to.einsum("ij,kl,m", a, a, a[0]), np.einsum("ij,kl,m", A, A, A[0]), a)

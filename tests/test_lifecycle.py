@@ -1,7 +1,9 @@
 """Building, binding, closing, threads, forks and memory."""
 
+import copy
 import gc
 import multiprocessing
+import pickle
 import re
 import subprocess
 import sys
@@ -229,3 +231,12 @@ to.einsum("i", [1])
 threading.Thread(target=late).start()
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "4000000.0\n"
+
+
+def test_a_copy_is_closed_on_its_own_and_pickling_is_refused(backend):
+    a = backend.put(np.full((2, 2), 2.0))
+    with to.Contraction("ij,jk", a, a, constants=0) as operation:
+        (other,) = copy.deepcopy([operation])
+        with pytest.raises(TypeError, match="cannot be pickled; build it again"):
+            pickle.dumps(operation)
+    np.testing.assert_array_equal(backend.get(other.execute(a)), np.full((2, 2), 8.0))

@@ -1,7 +1,9 @@
 """The custom operator under torch.compile. Inductor is left to the GPU, as on a CPU it needs a C++ compiler."""
 
+import gc
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -52,6 +54,48 @@ def test_symbolic_extents_need_one_compilation(device):
         assert_compiled_agrees(compiled, function, leaves(device, (6, 7, 8), (8, 9)))
 
 
+def test_labels_and_options_that_change_between_calls(device):
+    def function(a, b, label, conj):
+        return to.contract(a, [0, 1], b, [label, 2], b, [2, 3], [0, 3], conj=conj, optimize=[(conj, 2), (0, 1)])
+
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
+    inputs = leaves(device, (3, 3), (3, 3), dtype=torch.complex128)
+    for label, conj in [(1, 0), (0, 1), (2, 1)]:
+        torch.testing.assert_close(compiled(*inputs, label, conj), function(*inputs, label, conj))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_with_an_unbounded_extent(device, strict):
+    class Gram(torch.nn.Module):
+        def forward(self, x):
+            return to.einsum("bi,ij->bj", x, to.contract("bi,bj->ij", x, x, alpha=1 / x.shape[0]))
+
+    example, x = torch.randn(4, 3, device=device), torch.randn(7, 3, device=device)
+    exported = torch.export.export(Gram(), (example,), dynamic_shapes=({0: torch.export.Dim("b")},), strict=strict)
+    torch.testing.assert_close(exported.module()(x), x @ (x.T @ x) / 7)
+
+
+def test_an_extent_that_depends_on_the_data(device):
+    def function(x, w):
+        return to.einsum("bi,ij->bj", x[x[:, 0] > 0], w)
+
+    x, w = torch.randn(9, 3, device=device), torch.randn(3, 2, device=device)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        torch.testing.assert_close(torch.compile(function, fullgraph=True, backend="aot_eager")(x, w), function(x, w))
+
+
+def test_the_backward_pass_has_the_defaults_of_the_forward_pass(device, monkeypatch):
+    from tensorops.interop import torch_autograd
+
+    seen, backward_of = [], torch_autograd.backward_of
+    monkeypatch.setattr(torch_autograd, "backward_of", lambda op: seen.append(op._statement.options) or backward_of(op))
+    compiled = torch.compile(lambda a: to.einsum("ij,ji", a, a), fullgraph=True, backend="aot_eager")
+    with to.defaults(deterministic=True, workspace="10%"):
+        result = compiled(*leaves(device, (3, 3)))
+    result.backward()
+    assert [options.deterministic for options in seen] == [True]
+
+
 def test_autocast_is_traced(device):
     def function(a, b):
         with torch.autocast(a.device.type, torch.bfloat16):
@@ -90,8 +134,32 @@ print(square(torch.ones(3)).item())
 
 
 @pytest.mark.gpu
-def test_inductor():
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_inductor(mode):
     def function(a, b):
         return to.einsum("ji,jk,lk->il", a.T.exp(), b, b).tanh()
 
-    assert_compiled_agrees(torch.compile(function, fullgraph=True), function, leaves("cuda", (3, 4), (4, 5)))
+    compiled = torch.compile(function, fullgraph=True, mode=mode)
+    for _ in range(4):  # A graph is captured at the second call.
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_compiled_agrees(compiled, function, leaves("cuda", (3, 4), (4, 5)))
+
+
+@pytest.mark.gpu
+def test_a_captured_call_keeps_its_plan():
+    a, graph, stream = (
+        torch.randn(4, 4, dtype=torch.float64, device="cuda"),
+        torch.cuda.CUDAGraph(),
+        torch.cuda.Stream(),
+    )
+    power = partial(to.einsum, "ab,bc,cd,de,ef,fg", *[a] * 6, autotune="none")
+    with torch.cuda.stream(stream):
+        power()
+    with torch.cuda.graph(graph, stream=stream):
+        result = power()
+    torch.cuda.synchronize()
+    to.clear_cache()
+    gc.collect()
+    to.einsum("ba,bc,dc,de,fe,fg", *[a] * 6, autotune="none")  # Its table would take the freed one's place.
+    graph.replay()
+    torch.testing.assert_close(result, torch.linalg.matrix_power(a, 6))

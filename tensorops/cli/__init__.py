@@ -1,6 +1,7 @@
 """The `tensorops` command. Each subcommand is a module with `add_arguments` and `run`."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
@@ -18,9 +19,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, command in _COMMANDS.items():
         command.add_arguments(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__))
-    arguments = parser.parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    name = parser.parse_known_args(words)[0].command
+    # Only a subcommand's own parser takes extents on both sides of a flag.
+    arguments = subparsers.choices[name].parse_intermixed_args(words[words.index(name) + 1 :])
     try:
-        _COMMANDS[arguments.command].run(arguments)
+        _COMMANDS[name].run(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it exits.
+        return 1
     except (TensorOpsError, OSError, UnicodeError) as error:
         print(f"tensorops: {error}", file=sys.stderr)
         return 1

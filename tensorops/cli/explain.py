@@ -20,7 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--dtype", default="float64", help="of every operand (default: float64)")
     add("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
     add("--tune", dest="autotune", action="store_const", const=Autotune.MEASURE, help="time the candidates")
-    add("--tune-seconds", type=float, metavar="SECONDS", help="about how long that may take (default: 3)")
+    add("--tune-seconds", type=float, metavar="SECONDS", help="tune for about this long (default: 3)")
     add("--optimize", metavar="FINDER", help="the path finder, such as greedy (default: auto)")
     add("--memory-limit", metavar="SIZE", help="for intermediates and workspace, such as 8GiB or 50%%")
     add("--workspace", metavar="SIZE", help="default, min, max or a limit")
@@ -35,6 +35,8 @@ def run(arguments: Namespace) -> None:
         shapes = _shapes(arguments.expression, _extents(arguments.extents))
     specs = [TensorSpec(shape, arguments.dtype, device=arguments.device) for shape in shapes]
     options = {name: value for name in _OPTIONS if (value := getattr(arguments, name)) is not None}
+    if "tune_seconds" in options:
+        options["autotune"] = Autotune.MEASURE
     with Contraction(arguments.expression, *specs, **options) as operation:
         explanation = operation.explain()
         print(explanation)
@@ -47,7 +49,7 @@ def run(arguments: Namespace) -> None:
 def _extents(words: Iterable[str]) -> dict[Hashable, int]:
     extents: dict[Hashable, int] = {}
     for pair in re.findall(r"[^\s,]+", re.sub(r"\s*=\s*", "=", " ".join(words))):
-        if not (match := re.fullmatch(r"(.)=(\d{1,19})", pair)):
+        if not (match := re.fullmatch(r"(.)=(\d(?:_?\d){0,18})", pair)):
             raise InvalidValueError(f"{pair!r} is not one label and its extent in up to 19 digits, as in i=8")
         label, extent = match[1], int(match[2])
         if extents.setdefault(label, extent) != extent:

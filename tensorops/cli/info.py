@@ -62,9 +62,9 @@ def _engines() -> Iterator[tuple[str, str]]:
 
 
 def _reason(error: DeviceError) -> str:
-    """A missing package's install command stands beside the package, so it is not repeated here."""
+    """Without the install command, which stands beside each package that is missing."""
     cause = error.__cause__
-    return f"needs {cause.name}" if isinstance(cause, ModuleNotFoundError) else str(error)
+    return f"needs {cause.name}" if isinstance(cause, ModuleNotFoundError) else str(error).partition(". In a clone")[0]
 
 
 def _packages() -> Iterator[tuple[str, str]]:

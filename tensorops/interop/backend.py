@@ -9,7 +9,7 @@ import numpy as np
 from tensorops.operations.functions import contract
 from tensorops.problem.errors import InvalidTypeError, InvalidValueError
 from tensorops.problem.notation import Subscripts
-from tensorops.runtime.arrays import as_operand
+from tensorops.runtime.arrays import as_operand, library_of
 
 
 def tensordot(a: Any, b: Any, axes: Any = 2, **keywords: Any) -> Any:
@@ -37,6 +37,11 @@ def transpose(a: Any, axes: Iterable[int] | None = None) -> Any:
     if len(order) != rank:
         raise InvalidValueError(f"axes={axes!r} names {len(order)} axes, but a has {rank}")
     return a.permute(order) if hasattr(a, "permute") else np.transpose(a, order)
+
+
+def array(a: Any) -> Any:
+    """cotengra asks for this when a network has simplified to one tensor."""
+    return a if library_of(a) else np.asarray(a)
 
 
 def _shape_of(operand: Any, position: int) -> Any:

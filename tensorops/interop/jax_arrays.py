@@ -56,12 +56,13 @@ class _Jax(Library):
         """Nobody else has seen the array yet, so it may still be written."""
         shape, strides, dtype, device, *_ = layout
         if jax.dtypes.canonicalize_dtype(dtype) != dtype:
-            raise InvalidTypeError(f"the result is {dtype}, which JAX has only under jax_enable_x64; or pass dtype=")
+            raise InvalidTypeError(f"the result is {dtype}, which JAX has only under jax_enable_x64")
         axes = zip(shape, strides, packed_strides(shape, dtype.itemsize), strict=True)
         if layout.nbytes and any(extent > 1 and stride != packed for extent, stride, packed in axes):
             raise InvalidValueError("a JAX result is in C order, but another order was asked for")
         try:
-            array = _buffer_maker(shape, dtype, device)().block_until_ready()
+            with jax.disable_jit(False):
+                array = _buffer_maker(shape, dtype, device)().block_until_ready()
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" in str(error):
                 raise MemoryError from error

@@ -52,6 +52,8 @@ class _PyTorch(Library):
             raise InvalidTypeError(
                 f"only dense tensors that hold their own data work, so none inside torch.func's transforms: {error}"
             ) from error
+        if pointer == array.storage_offset() * dtype.itemsize and array.numel():
+            raise InvalidTypeError(f"this {type(array).__name__} has no memory: it is fake, a wrapper, or was freed")
         pending = _PENDING[array.is_conj()][array.is_neg()]
         alignment = FULL_ALIGNMENT if device == HOST else alignment_of(pointer)
         return (tuple(array.shape), strides, dtype, device, alignment, pending), pointer

@@ -65,6 +65,8 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> Any:
         wanted = context.needs_input_grad[1:]
+        if gradient._is_zerotensor():  # Autograd's zeros that take no memory.
+            gradient = gradient + torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
         return None, *context.backward_pass.gradients(context.saved_tensors, context.scalars, gradient, wanted)
 
 

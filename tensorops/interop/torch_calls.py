@@ -6,12 +6,13 @@ from typing import Any
 import torch
 
 from tensorops.interop import torch_autograd
+from tensorops.problem.notation import Subscripts
 from tensorops.runtime.recording import Invocation
 
 
 def run(invocation: Invocation) -> Any:
     if torch._C._is_any_autocast_enabled() and _leaves_dtype_open(invocation):
-        invocation.inputs = _autocast(invocation.inputs)
+        invocation.inputs = _autocast(invocation.inputs, _contracts(invocation.expression))
     if torch.compiler.is_compiling():
         from tensorops.interop import torch_operator  # It loads the compiler, which takes a second or two.
 
@@ -27,9 +28,24 @@ def _leaves_dtype_open(invocation: Invocation) -> bool:
     return is_product and is_function and invocation.out is None and keywords.get("dtype") is None
 
 
-def _autocast(inputs: Sequence[Any]) -> list[Any]:
+def _contracts(expression: str | Subscripts) -> bool:
+    """Whether a mode of two operands is summed. The compiler cannot trace the parser."""
+    terms: Sequence[Sequence[Any]]
+    kept: Sequence[Any]
+    if isinstance(expression, str):
+        inputs, _, output = expression.replace(".", "").replace(" ", "").partition("->")
+        terms, kept = inputs.split(","), tuple(output)
+    else:
+        terms, kept = expression.inputs, (..., *(expression.output or ()))
+    labels = [label for term in terms for label in dict.fromkeys(term) if label not in kept]
+    return len(labels) > len(dict.fromkeys(labels))
+
+
+def _autocast(inputs: Sequence[Any], contracts: bool) -> list[Any]:
+    """As in torch.einsum, outer and elementwise products are cast on a GPU and not on the CPU."""
+
     def is_eligible(x: Any) -> bool:
         is_single_or_half = isinstance(x, torch.Tensor) and x.is_floating_point() and x.dtype != torch.float64
-        return is_single_or_half and torch.is_autocast_enabled(x.device.type)
+        return is_single_or_half and (contracts or x.is_cuda) and torch.is_autocast_enabled(x.device.type)
 
     return [x.to(torch.get_autocast_dtype(x.device.type)) if is_eligible(x) else x for x in inputs]

@@ -16,7 +16,6 @@ from tensorops.operations.copies import copy_all, stored
 from tensorops.operations.functions import contract
 from tensorops.problem import dtypes
 from tensorops.problem.errors import InvalidTypeError, InvalidValueError, TensorOpsError
-from tensorops.problem.sizes import Share
 from tensorops.runtime.arrays import allocate
 
 _UNIT = -1
@@ -33,9 +32,6 @@ class Backward:
         self._conjugated = frozenset(self._statement.parameters.get("conj", ()))
         self._network = Network.of(self._task)
         self._modes = gradient_modes(self._network, self._task.equation.inputs)
-        self._options = vars(self._statement.options).copy()
-        if isinstance(self._statement.options.workspace, Share):
-            self._options["workspace"] = operation._book.request.workspace_limit
 
     def gradients(
         self, inputs: Sequence[torch.Tensor], scalars: Sequence[Any], gradient: torch.Tensor, wanted: Sequence[bool]
@@ -69,14 +65,14 @@ class Backward:
         self, operands: Sequence[torch.Tensor], gradient: torch.Tensor, alpha: Any, positions: tuple[int, ...]
     ) -> list[torch.Tensor]:
         """Under `create_graph` autograd records each step in its turn, which gives derivatives of any order."""
-        tree, labels = self._labelled_tree
+        (tree, labels), options = self._labelled_tree, vars(self._statement.options)
         dtype = self._task.dtype if len(tree.steps) == 1 else dtypes.arithmetic(self._task.dtype)
 
         def product(factors: dict[int, torch.Tensor], output: Sequence[int], scalar: Any = 1) -> Any:
             numbers = dict[int, int]()  # With their labels numbered afresh, equal steps share a plan.
             terms = [[numbers.setdefault(label, len(numbers)) for label in labels[node]] for node in factors]
             arguments = [part for pair in zip(factors.values(), terms, strict=True) for part in pair]
-            return contract(*arguments, [numbers[mode] for mode in output], alpha=scalar, dtype=dtype, **self._options)
+            return contract(*arguments, [numbers[mode] for mode in output], alpha=scalar, dtype=dtype, **options)
 
         values = self._constants | dict(zip(self._statement.variables, operands, strict=True))
         conjugates = {n: value if n in self._conjugated else value.conj() for n, value in values.items()}

@@ -5,8 +5,10 @@ An operator cannot take a Python object, so the rest of a call travels as a reci
 """
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from string import ascii_letters
 from typing import Any
@@ -18,12 +20,13 @@ from tensorops.interop import torch_autograd
 from tensorops.interop.pytorch import in_torch_terms
 from tensorops.operations.cache import CAPACITY
 from tensorops.operations.contraction import BY_TOKEN, Contraction
+from tensorops.operations.defaults import Settings, current_defaults
 from tensorops.operations.draft import read_dtype
 from tensorops.operations.einsum import Einsum
 from tensorops.problem.errors import ClosedError, concerning
 from tensorops.problem.layout import HOST
-from tensorops.problem.notation import resolve
-from tensorops.runtime.recording import Invocation
+from tensorops.problem.notation import Subscripts, resolve
+from tensorops.runtime.recording import Invocation, caller_keeps_arrays
 
 _CLASSES = {kind.__name__: kind for kind in (Contraction, Einsum)}
 _FIRST_IDEOGRAPH = 0x4E00
@@ -36,14 +39,23 @@ def trace(invocation: Invocation) -> Any:
         invocation.out is None
         and invocation.stream is None
         and all(isinstance(tensor, torch.Tensor) for tensor in invocation.inputs)
-        and all(isinstance(scalar, (int, float, complex)) for scalar in scalars)
+        and all(isinstance(scalar, (int, float, complex, torch.SymInt, torch.SymFloat)) for scalar in scalars)
     ):
         name = source.__name__ if isinstance(source, type) else source._token
         # The compiler would lose the fields of a named tuple.
         plain = expression if isinstance(expression, str) else (expression.inputs, expression.output)
-        if recipe := _write_recipe(name, plain, invocation.keywords):
+        if recipe := _write_recipe(name, _specialised(plain), _specialised(invocation.keywords)):
             return torch.ops.tensorops.contract(list(invocation.inputs), recipe, list(scalars))
     return _run_eagerly(invocation)
+
+
+def _specialised(value: Any) -> Any:
+    """The compiler makes symbols of integers that vary, but labels and options must be constants."""
+    if isinstance(value, dict):
+        return {name: _specialised(part) for name, part in value.items()}
+    if isinstance(value, (list, tuple)):
+        return tuple([_specialised(part) for part in value])
+    return operator.index(value) if isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool) else value
 
 
 _run_eagerly = torch.compiler.disable(
@@ -80,20 +92,43 @@ def _as_text(expression: str | tuple[Any, Any]) -> str:
     return ",".join(terms[:-1]) + ("" if output is None else f"->{terms[-1]}")
 
 
-_parse_recipe = lru_cache(CAPACITY)(json.loads)
+@dataclass
+class _Recipe:
+    name: str
+    expression: str
+    keywords: dict[str, Any]
+    defaults: Settings = ()
+    """Those of the last forward call. A backward pass may run after their block has ended, or on another thread."""
 
 
-def _read_recipe(inputs: Sequence[torch.Tensor], recipe: str, scalars: Sequence[Any]) -> Invocation:
-    name, expression, keywords = _parse_recipe(recipe)
-    source: Any = _CLASSES.get(name) or BY_TOKEN.get(name)
+@lru_cache(CAPACITY)
+def _parse_recipe(text: str) -> _Recipe:
+    return _Recipe(*json.loads(text))
+
+
+def _read_recipe(inputs: Sequence[torch.Tensor], text: str, scalars: Sequence[Any]) -> Invocation:
+    recipe = _parse_recipe(text)
+    source: Any = _CLASSES.get(recipe.name) or BY_TOKEN.get(recipe.name)
     if source is None:
-        raise ClosedError("the Contraction that this code was compiled for no longer exists")
-    return Invocation(source, expression or source._expression, keywords, inputs, tuple(scalars), None, None)
+        raise ClosedError("the Contraction that this code was compiled for is gone, or lives in another process")
+    keywords = dict(recipe.defaults) | recipe.keywords
+    return Invocation(source, recipe.expression or source._expression, keywords, inputs, tuple(scalars), None, None)
+
+
+@contextmanager
+def _running(invocation: Invocation) -> Iterator[None]:
+    token = caller_keeps_arrays.set(True)
+    try:
+        with concerning(str(invocation.expression)), torch.no_grad():
+            yield
+    finally:
+        caller_keeps_arrays.reset(token)
 
 
 def _contract(inputs: Sequence[torch.Tensor], recipe: str, scalars: Sequence[Any]) -> Any:
+    _parse_recipe(recipe).defaults = current_defaults()
     invocation = _read_recipe(inputs, recipe, scalars)
-    with concerning(str(invocation.expression)), torch.no_grad():
+    with _running(invocation):
         return torch_autograd.execute(invocation)
 
 
@@ -105,7 +140,7 @@ def _fake_result(inputs: Sequence[torch.Tensor], recipe: str, scalars: Sequence[
         strides, dtype, device = in_torch_terms(result.strides, result.dtype, place)
         return torch.empty_strided(result.shape, strides, dtype=dtype, device=device)
     with concerning(str(invocation.expression)):
-        equation = resolve(invocation.expression, [tuple(x.shape) for x in inputs[: invocation.operand_count]])
+        shape = _result_shape(invocation.expression, [tuple(x.shape) for x in inputs[: invocation.operand_count]])
         # Extents and scalars may be symbols, but the dtype is that of the same call on single elements.
         stand_in = replace(
             invocation,
@@ -114,14 +149,24 @@ def _fake_result(inputs: Sequence[torch.Tensor], recipe: str, scalars: Sequence[
             scalars=(1,) * len(scalars),
         )
         _, dtype, device = in_torch_terms((), torch_autograd.prepare(stand_in)[1].result_layout.dtype, place)
-    return torch.empty(equation.shape_of(equation.output), dtype=dtype, device=device)
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
+def _result_shape(expression: str | Subscripts, shapes: Sequence[tuple[Any, ...]]) -> list[Any]:
+    """Symbolic extents are left to PyTorch, as comparing them would tie the graph to their present values."""
+    equation = resolve(expression, [tuple(n if type(n) is int else 1 for n in shape) for shape in shapes])
+    extents: dict[int, torch.Size] = {}
+    for term, shape in zip(equation.inputs, shapes, strict=True):
+        for mode, extent in zip(term, shape, strict=True):
+            extents[mode] = torch.broadcast_shapes(extents.get(mode, ()), (extent,))
+    return [extents[mode][0] for mode in equation.output]
 
 
 def _contract_backward(
     inputs: Sequence[torch.Tensor], recipe: str, scalars: Sequence[Any], gradient: torch.Tensor, wanted: Sequence[bool]
 ) -> Any:
     invocation = _read_recipe(inputs, recipe, scalars)
-    with concerning(str(invocation.expression)), torch.no_grad():
+    with _running(invocation):
         operation, call = torch_autograd.prepare(invocation)
         backward = torch_autograd.backward_of(operation)
         return [x.contiguous() for x in backward.gradients(inputs, call.scalars, gradient, wanted) if x is not None]

@@ -84,7 +84,7 @@ class Forecast:
     def __init__(self, tree: Tree, slicing: Slicing, prices: Prices, in_parts: bool = False) -> None:
         """If `in_parts`, or if there are slices, the result goes through buffers of its own."""
         self.tree, self.slicing, self._prices, self._in_parts = tree, slicing, prices, in_parts
-        self._varying = varying = slicing.varying(tree)
+        varying = slicing.varying(tree)
         order = sorted(tree.steps, key=lambda node: node in varying)
         self._work = {node: prices.work(tree, node, slicing.extents) for node in order}
         self._bytes = {n: max(FULL_ALIGNMENT, volume(tree.modes[n], slicing.extents) * prices.itemsize) for n in order}

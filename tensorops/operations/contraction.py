@@ -3,7 +3,7 @@
 import contextvars
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Self
 from uuid import uuid4
 from weakref import WeakValueDictionary
 
@@ -73,8 +73,17 @@ class Contraction(Operation):
             super().__init__(draft.state(Product(tuple(factors)).node, **options))
             if fixed:
                 self._copy_constants({position: draft.arguments[position] for position in fixed})
+        self._take_token()
+
+    def _take_token(self) -> None:
         self._token = uuid4().hex
         BY_TOKEN[self._token] = self
+
+    def __copy__(self) -> Self:
+        other = super().__copy__()
+        other._in_parts = other._backward = None
+        other._take_token()
+        return other
 
     def _copy_constants(self, arrays: dict[int, Any]) -> None:
         statement, calls = self._statement, {}

@@ -45,6 +45,8 @@ def einsum(*operands: Any, out: Any = None, stream: Any = None, **keywords: Any)
     It always optimises, never returns a view of an input, and gives C or F order for `order="K"`.
     """
     expression, operands = split_arguments(operands)
+    if len(operands) == 1 and _is_list_of_tensors(operands[0]):
+        operands = tuple(operands[0])
     try:
         if not is_intercepted(operands):
             try:
@@ -64,6 +66,11 @@ async def einsum_async(*operands: Any, out: Any = None, stream: Any = None, **ke
     with concerning(spell(expression)):
         operation, call = _prepare(expression, operands, out, keywords)
         return _returned(await operation._run_async(call, stream), out)
+
+
+def _is_list_of_tensors(operand: Any) -> bool:
+    """torch.einsum also takes its operands as one list."""
+    return isinstance(operand, (list, tuple)) and len(operand) > 0 and hasattr(operand[0], "requires_grad")
 
 
 def _prepare(

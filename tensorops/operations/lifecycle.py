@@ -6,7 +6,7 @@ import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 from tensorops.operations import plan_file
 from tensorops.operations.bound import BoundCall
@@ -51,6 +51,21 @@ class Operation:
         task, state = self._statement.task, ", closed" if self._activity.closed else ""
         name, shape = type(self).__name__, task.result_shape
         return f"<{name} {self._expression!r} -> {task.result_dtype}{list(shape)} on {self._device.name}{state}>"
+
+    def __copy__(self) -> Self:
+        """The same description, to be planned and closed on its own."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        with concerning(self._expression), self._activity:
+            Operation.__init__(other, self._statement)
+            other._book.drafter.constants = self._book.drafter.constants
+        return other
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.__copy__()
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidTypeError(f"{self!r} cannot be pickled; build it again, with save_plan and load_plan for its plan")
 
     # Planning
 

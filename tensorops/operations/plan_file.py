@@ -50,7 +50,12 @@ def write(file: File, expression: str, problem: Mapping[str, Any], plan: SavedPl
     }
     text = "{\n" + ",\n".join(f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in fields.items()) + "\n}\n"
     try:
-        write_atomically(_located(file), text.encode())
+        target = _located(file)
+        if os.fspath(file).endswith(os.sep) or (FilePath(file).exists() and not target.is_file()):
+            with open(file, "wb") as stream:  # noqa: PTH123 - a pipe or device is not replaced, and a folder refuses.
+                stream.write(text.encode())
+        else:
+            write_atomically(target, text.encode())
     except OSError as error:
         raise PlanFileError(f"the plan cannot be written to {file}: {error.strerror}") from error
 

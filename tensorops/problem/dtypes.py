@@ -28,6 +28,7 @@ COMPLEX64 = np.dtype(np.complex64)
 COMPLEX128 = np.dtype(np.complex128)
 HALVES = (FLOAT16, BFLOAT16)
 BLAS_TYPES = (FLOAT32, FLOAT64, COMPLEX64, COMPLEX128)
+_SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
 
 
 def kind(dtype: DType) -> str:
@@ -46,9 +47,10 @@ def parse_dtype(value: Any, subject: str = "dtype") -> DType:
     if isinstance(value, str):
         value = value.strip()
         value = value.lower() if len(value) > 3 else value  # Case matters in codes such as "F" and "i8".
+        value = _SHORT_NAMES.get(value, value)
     try:
         dtype: DType = np.dtype(value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, SyntaxError):
         raise InvalidTypeError(f"{subject} is {value!r}, which is not a data type that tensorops knows") from None
     if dtype != BFLOAT16 and (dtype.kind not in "biufc" or dtype.type.__module__ != "numpy"):
         raise InvalidTypeError(f"{subject} is {dtype}, but only bool, integer, float and complex types work")

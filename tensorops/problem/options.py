@@ -111,6 +111,8 @@ def _seconds(value: Any, name: str) -> float:
 
 
 def _size(value: Any) -> Share | int | None:
+    if isinstance(value, Share):
+        return value
     return int(value) if _is_amount(value) else parse_size(value) if isinstance(value, str) else None
 
 

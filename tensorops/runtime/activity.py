@@ -15,6 +15,8 @@ Result = TypeVar("Result")
 
 _STREAMS_REMEMBERED = 64
 
+_pinned: dict["Activity", dict[int, object]] = {}
+
 
 class Marker(Protocol):
     """A point in a stream."""
@@ -71,6 +73,10 @@ class Activity:
                 if old.is_done():
                     self.markers.pop(key, None)
 
+    def pin(self, executable: object) -> None:
+        """Keep a plan until `close`, even if it is replaced or its operation is dropped: a graph has captured it."""
+        _pinned.setdefault(self, {})[id(executable)] = executable
+
     async def in_thread(self, function: Callable[[], Result]) -> Result:
         """Await `function` on a worker. If the await is cancelled, what has started runs to its end."""
 
@@ -100,3 +106,4 @@ class Activity:
             self._call_ended.wait_for(lambda: not self._calls)
         self.wait()
         self.markers.clear()
+        _pinned.pop(self, None)

@@ -22,7 +22,8 @@ _complaints: dict[Path, object] = {}
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("TENSOROPS_CACHE_DIR") or platformdirs.user_cache_dir("tensorops")).expanduser()
+    named = os.environ.get("TENSOROPS_CACHE_DIR") or platformdirs.user_cache_dir("tensorops")
+    return Path(os.path.expanduser(named))  # noqa: PTH111 - pathlib raises for an unknown user.
 
 
 def write_atomically(path: Path, content: bytes) -> None:

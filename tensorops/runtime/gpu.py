@@ -25,6 +25,7 @@ from tensorops.runtime.executable import Composite, Executable
 from tensorops.runtime.gpu_test_bed import GpuTestBed
 from tensorops.runtime.graphs import CaptureLanes, Replay
 from tensorops.runtime.handles import release_with
+from tensorops.runtime.recording import caller_keeps_arrays
 from tensorops.runtime.streams import DEFAULT, PER_THREAD, Event, Keeper, OwnedStream, allocate_in_order, stream_handle
 
 _FORKED = (
@@ -168,7 +169,13 @@ class Gpu(Device):
                 self._follow_producers(call, target)
                 with call.library.using_stream(target, self.index):
                     self._launch(executable, call, target)
-            self._track([*_owners(call)[:given], (executable, 0)], target, blocking, activity)
+            if streams.is_capturing(target):
+                activity.pin(executable)
+            elif blocking:
+                Event(target).wait()
+            else:
+                owners = [] if caller_keeps_arrays.get() else _owners(call)[:given]
+                self._track([*owners, (executable, 0)], target, activity)
         except _CUDA_ERRORS as error:
             raise self._failure(error) from error
 
@@ -181,11 +188,7 @@ class Gpu(Device):
     def _workspace(self, executable: Executable, call: Call) -> tuple[Any, int]:
         return allocate_workspace(call.library_on(self.name), executable.workspace_bytes, self.name)
 
-    def _track(self, owners: list[tuple[object, int]], stream: int, blocking: bool, activity: Activity) -> None:
-        if streams.is_capturing(stream):
-            return
-        if blocking:
-            return Event(stream).wait()
+    def _track(self, owners: list[tuple[object, int]], stream: int, activity: Activity) -> None:
         event = self.keeper.keep(owners, stream)
         # By thread too, so that a slower one cannot replace a later event with its own.
         activity.mark((stream, threading.get_ident()), event)
@@ -251,7 +254,7 @@ class Gpu(Device):
             if not self._forked:
                 with self.active():
                     if not streams.is_capturing(target):
-                        activity.mark((target, threading.get_ident()), self.keeper.keep(owners, target))
+                        self._track(owners, target, activity)
 
         weakref.finalize(launch_here, let_go).atexit = False
         return Binding(launch_and_wait if blocking else launch_here, wait)
