@@ -18,13 +18,14 @@ EXPECTED = exact(*GRID)
 
 
 @pytest.fixture
-def sliced(backend):
-    placed = [backend.put(array) for array in GRID[0]]
-    options = {"memory_limit": "64KiB", "constants": [0], "tune_seconds": 0.1, "device": backend.device}
+def sliced(backend, request):
+    placed, limit = [backend.put(array) for array in GRID[0]], getattr(request, "param", "64KiB")
+    options = {"memory_limit": limit, "constants": [0], "tune_seconds": 0.1, "device": backend.device}
     with to.Contraction(*interleaved(placed, *GRID[1:]), **options) as operation:
         yield operation, placed[1:]
 
 
+@pytest.mark.parametrize("sliced", ["200KiB"], indirect=True)  # A scaled call also holds copies of the operands.
 def test_threads(backend, sliced):
     operation, placed = sliced
     out = backend.put(np.ones_like(EXPECTED))
