@@ -290,13 +290,16 @@ def test_fused_steps(expr, extents, monkeypatch):
     apart, engines = fusion._apart, set()
     monkeypatch.setattr(fusion, "_apart", lambda *steps: dataclasses.replace(apart(*steps), seconds=np.inf))
     monkeypatch.setattr(kernels, "SHORT_LIST", 2)
+    optimize, explanations = "dp" if len(arrays) > 3 else "input-order", []
     for _ in itertools.islice(each_candidate(), 5):
-        with to.Contraction(expr, *placed, optimize="dp" if len(arrays) > 3 else "input-order") as operation:
+        # Deterministic, or a busy machine would run out of time for trying to fuse.
+        with to.Contraction(expr, *placed, optimize=optimize, deterministic=True) as operation:
             result = operation.execute(*placed, alpha=2, beta=-1, c=cupy.asarray(expected, order="C"))
-            np.testing.assert_allclose(result.get(), expected, atol=1e-11, err_msg=str(operation.explain()))
+            explanations.append(str(operation.explain()))
+            np.testing.assert_allclose(result.get(), expected, atol=1e-11, err_msg=explanations[-1])
             steps = operation._book.first.plan.steps
             engines |= {choice.decision.engine for step, choice in steps if len(step.problem.product.factors) > 2}
-    assert engines >= ({"kernels", "cutensor"} if len(arrays) == 3 else {"kernels"})
+    assert engines >= ({"kernels", "cutensor"} if len(arrays) == 3 else {"kernels"}), "\n".join(explanations)
 
 
 @pytest.mark.gpu
