@@ -289,6 +289,7 @@ def test_fused_steps(expr, extents, monkeypatch):
     placed, expected = [cupy.asarray(array) for array in arrays], np.einsum(expr, *arrays, optimize=True)
     apart, engines = fusion._apart, set()
     monkeypatch.setattr(fusion, "_apart", lambda *steps: dataclasses.replace(apart(*steps), seconds=np.inf))
+    monkeypatch.setattr(fusion, "_LEAST_SHARE_SAVED", 0)  # Slow candidates for the steps apart would fall under it.
     monkeypatch.setattr(kernels, "SHORT_LIST", 2)
     optimize, explanations = "dp" if len(arrays) > 3 else "input-order", []
     for _ in itertools.islice(each_candidate(), 5):
