@@ -20,7 +20,7 @@ def run(arguments: Namespace) -> dict:
     square = to.TensorSpec((300, 300), "float32", device=device)
     to.Contraction("ij,jk,kl", square, square, square).plan()  # Loads the libraries.
     print("\ndefault planning, with the core dependencies only")
-    with mock.patch.dict(sys.modules, {"cuquantum.tensornet": None}):
+    with mock.patch.dict(sys.modules, {"cuquantum.bindings.cutensornet": None}):
         for network in suites.load("networks", arguments.only):
             specs, start = network.specs(device), time.perf_counter()
             with to.Contraction(*specs) as operation:

@@ -62,12 +62,12 @@ def test_a_cotengra_tree_gives_its_path_and_its_slices():
 
 
 def test_cutensornet():
-    pytest.importorskip("cuquantum.tensornet")
+    pytest.importorskip("cuquantum.bindings.cutensornet")
     assert explained(optimize="cutensornet").flops <= explained(optimize="greedy").flops
 
 
 def test_without_cutensornet_only_naming_it_is_an_error(monkeypatch):
-    monkeypatch.setitem(sys.modules, "cuquantum.tensornet", None)
+    monkeypatch.setitem(sys.modules, "cuquantum.bindings.cutensornet", None)
     assert explained(tune_seconds=0.7).slices == 1
     with pytest.raises(ValueError, match="pip install cuquantum-python"):
         explained(optimize="cutensornet")

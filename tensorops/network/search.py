@@ -13,9 +13,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import opt_einsum
 
+from tensorops.network import cutensornet
 from tensorops.network.paths import Finder, Given, Optimize, ask, checked_path, input_order, input_order_from_both_ends
 from tensorops.network.prices import Prices
 from tensorops.network.slicing import YEAR_SECONDS, Forecast, Slicing
@@ -53,7 +53,7 @@ def find_path(network: Network, optimize: Optimize, prices: Prices, memory: floa
     if len(network.terms) <= 2 or 0 in network.extents or optimize is Finder.INPUT_ORDER:
         return input_order(len(network.terms))
     if optimize is Finder.CUTENSORNET:
-        return _ask_cutensornet(network, memory)
+        return cutensornet.Query(network, memory).answer()
     if optimize is Finder.AUTO:
         return _Search(network, prices, memory, budget).with_all()
     if optimize is Finder.COTENGRA:
@@ -218,14 +218,13 @@ class _Search:
         """It runs without the GIL, beside cotengra. It cannot be interrupted, so a late answer is dropped."""
         worth_it = self._allowed > _LEAST_SECONDS_FOR_CUTENSORNET and len(self._told.terms) <= _MOST_FOR_CUTENSORNET
         if worth_it and not self._budget.repeatable:
-            with suppress(ImportError, RuntimeError):  # Pools take no work once the main thread has ended.
-                importlib.import_module("cuquantum.tensornet")
-                seeds = range(max(1, min(_MOST_CUTENSORNET_THREADS, (os.cpu_count() or 1) - 1)))
-                pool = ThreadPoolExecutor(len(seeds), thread_name_prefix="tensorops-paths")
-                return [
-                    pool.submit(_ask_cutensornet, self._network, self._memory, samples=1, threads=1, seed=n)
-                    for n in seeds
+            with suppress(InvalidPathError, RuntimeError):  # Pools take no work once the main thread has ended.
+                queries = [
+                    cutensornet.Query(self._network, self._memory, hyper_num_samples=1, hyper_num_threads=1, seed=seed)
+                    for seed in range(max(1, min(_MOST_CUTENSORNET_THREADS, (os.cpu_count() or 1) - 1)))
                 ]
+                pool = ThreadPoolExecutor(len(queries), thread_name_prefix="tensorops-paths")
+                return [pool.submit(query.answer) for query in queries]
         return []
 
     def _adopt(self, answers: list[Future[Path]]) -> list[Forecast]:
@@ -238,25 +237,3 @@ class _Search:
             except InvalidPathError as error:
                 logger.info("%s", error)
         return adopted
-
-
-def _ask_cutensornet(network: Network, memory: float, **settings: int) -> Path:
-    try:
-        from cuquantum.tensornet import contract_path
-    except ImportError as error:
-        raise InvalidPathError(
-            f"cuTensorNet did not load ({error}). Run: pip install cuquantum-python-cu13 (or -cu12)"
-        ) from error
-    arguments: list[Any] = []
-    for term in map(sorted, network.terms):
-        arguments += [np.broadcast_to(np.zeros(()), [network.extents[mode] for mode in term]), term]
-    try:
-        path, _ = contract_path(
-            *arguments,
-            sorted(network.output & frozenset[int]().union(*network.terms)),
-            options={"blocking": True, "memory_limit": int(max(2**30, min(memory, 2**50)))},
-            optimize=settings,
-        )
-    except Exception as error:  # Its layers share no narrower type.
-        raise InvalidPathError(f"cuTensorNet found no path: {error}") from error
-    return checked_path(path, len(network.terms))
