@@ -5,6 +5,7 @@ import os
 import pickle
 import signal
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -89,7 +90,8 @@ def test_dask_survives_a_worker_killed_mid_run(backend, sliced, monkeypatch):
     distributed = pytest.importorskip("distributed")
     operation, placed = sliced
     settings = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
-    with distributed.LocalCluster(**settings) as cluster, distributed.Client(cluster) as client:
+    # A cluster leaves OMP_NUM_THREADS=1 in the environment, where the processes of later tests would find it.
+    with mock.patch.dict(os.environ), distributed.LocalCluster(**settings) as cluster, cluster.get_client() as client:
         whole = backend.get(operation.execute(*placed, executor=client))
         np.testing.assert_allclose(whole, EXPECTED)
         victims, add = list(client.run(os.getpid).values())[:1], parts.Collector.add
