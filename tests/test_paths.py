@@ -1,7 +1,9 @@
 """Finding a path, and following the user's."""
 
+import math
 import subprocess
 import sys
+import threading
 
 import cotengra
 import numpy as np
@@ -9,7 +11,9 @@ import opt_einsum
 import pytest
 
 import tensorops as to
-from tensorops.network import search
+from tensorops.network import cutensornet, search
+from tensorops.network.tree import Network
+from tensorops.runtime.device import get_device
 from tests.support.networks import exact, grid, interleaved
 
 GRID = grid(np.random.default_rng(0), 5, 6)
@@ -64,6 +68,19 @@ def test_a_cotengra_tree_gives_its_path_and_its_slices():
 def test_cutensornet():
     pytest.importorskip("cuquantum.bindings.cutensornet")
     assert explained(optimize="cutensornet").flops <= explained(optimize="greedy").flops
+
+
+def test_a_cutensornet_handle_lives_and_dies_on_one_other_thread(monkeypatch):
+    library, threads = pytest.importorskip("cuquantum.bindings.cutensornet"), []
+
+    def noting_the_thread(call):
+        return lambda *arguments: (threads.append(threading.get_ident()), call(*arguments))[1]
+
+    for name in ("create", "contraction_optimize", "destroy"):
+        monkeypatch.setattr(library, name, noting_the_thread(getattr(library, name)))
+    network = Network(tuple(map(frozenset, GRID[1])), frozenset(), (6,) * len(EXTENTS))
+    assert len(cutensornet.start(network, math.inf, get_device("cpu"), seed=0).result()) == len(GRID[1]) - 1
+    assert threads == threads[:1] * 3 != [threading.get_ident()] * 3
 
 
 def test_without_cutensornet_only_naming_it_is_an_error(monkeypatch):

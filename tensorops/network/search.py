@@ -8,7 +8,7 @@ import os
 import random
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,6 +21,7 @@ from tensorops.network.prices import Prices
 from tensorops.network.slicing import YEAR_SECONDS, Forecast, Slicing
 from tensorops.network.tree import Network, Path, Tree, volume
 from tensorops.problem.errors import InvalidPathError
+from tensorops.runtime.device import Device
 
 logger = logging.getLogger(__name__)
 
@@ -47,23 +48,25 @@ class Budget:
     """Whether work is counted instead of timed."""
 
 
-def find_path(network: Network, optimize: Optimize, prices: Prices, memory: float, budget: Budget) -> Path:
+def find_path(
+    network: Network, optimize: Optimize, device: Device, prices: Prices, memory: float, budget: Budget
+) -> Path:
     if isinstance(optimize, Given):
         return optimize.path
     if len(network.terms) <= 2 or 0 in network.extents or optimize is Finder.INPUT_ORDER:
         return input_order(len(network.terms))
     if optimize is Finder.CUTENSORNET:
-        return cutensornet.Query(network, memory).answer()
+        return cutensornet.find(network, memory)
     if optimize is Finder.AUTO:
-        return _Search(network, prices, memory, budget).with_all()
+        return _Search(network, device, prices, memory, budget).with_all()
     if optimize is Finder.COTENGRA:
-        return _Search(network, prices, memory, budget).with_cotengra()
+        return _Search(network, device, prices, memory, budget).with_cotengra()
     return ask(opt_einsum.paths.get_path_fn(optimize.value) if isinstance(optimize, Finder) else optimize, network)
 
 
 class _Search:
-    def __init__(self, network: Network, prices: Prices, memory: float, budget: Budget) -> None:
-        self._network, self._prices, self._memory, self._budget = network, prices, memory, budget
+    def __init__(self, network: Network, device: Device, prices: Prices, memory: float, budget: Budget) -> None:
+        self._network, self._device, self._prices, self._memory, self._budget = network, device, prices, memory, budget
         uses = network.uses()
         told = frozenset(mode for mode, count in uses.items() if 1 < count <= _MOST_USES)
         self._told = replace(network, terms=tuple(term & told for term in network.terms), output=network.output & told)
@@ -219,12 +222,8 @@ class _Search:
         worth_it = self._allowed > _LEAST_SECONDS_FOR_CUTENSORNET and len(self._told.terms) <= _MOST_FOR_CUTENSORNET
         if worth_it and not self._budget.repeatable:
             with suppress(InvalidPathError, RuntimeError):  # Pools take no work once the main thread has ended.
-                queries = [
-                    cutensornet.Query(self._network, self._memory, hyper_num_samples=1, hyper_num_threads=1, seed=seed)
-                    for seed in range(max(1, min(_MOST_CUTENSORNET_THREADS, (os.cpu_count() or 1) - 1)))
-                ]
-                pool = ThreadPoolExecutor(len(queries), thread_name_prefix="tensorops-paths")
-                return [pool.submit(query.answer) for query in queries]
+                seeds = range(max(1, min(_MOST_CUTENSORNET_THREADS, (os.cpu_count() or 1) - 1)))
+                return [cutensornet.start(self._network, self._memory, self._device, seed) for seed in seeds]
         return []
 
     def _adopt(self, answers: list[Future[Path]]) -> list[Forecast]:

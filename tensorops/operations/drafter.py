@@ -68,7 +68,7 @@ class Drafter:
         hurried = options.autotune is Autotune.INCREMENTAL and not timed
         calls = _CALLS_EXPECTED_IF_HURRIED if hurried else _CALLS_EXPECTED
         budget = Budget(_SEARCH_PER_TUNE_SECOND * options.tune_seconds, calls, options.deterministic)
-        path = find_path(network, statement.optimize, self._prices, self.memory_limit, budget)
+        path = find_path(network, statement.optimize, self._device, self._prices, self.memory_limit, budget)
         if stored and not hurried:
             store.write(subject, self._request, path)
         return path
