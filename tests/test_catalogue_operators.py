@@ -154,6 +154,37 @@ def test_a_negative_integer_power_drops_its_fraction(backend):
     assert backend.get(to.elementwise_binary("i,i", base, exponent, op_ac="pow")).tolist() == [1, -1, 1, 0, 0, 9]
 
 
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "uint64", "float16", "bfloat16", "float32", "complex64"])
+@pytest.mark.parametrize("number", [2, 0.1, 1j])
+def test_a_python_number_takes_the_arrays_type(backend, dtype, number):
+    array = np.array([0.1, 2, 255]).astype(dtype)
+    placed, expected = backend.put(array), to.map("i", lambda x, y: x * y, array, number)
+    assert dtype == "bfloat16" or expected.dtype == (array * number).dtype
+    with to.ElementwiseBinary(",i", type(number)(1), placed, op_ac="mul") as operation:
+        results = [operation.execute(number, placed), to.elementwise_binary("i,", placed, number, op_ac="mul")]
+    results.append(to.elementwise_trinary(",i,", number, placed, 0, op_ab="mul"))
+    for result in results:
+        np.testing.assert_array_equal(backend.get(result), expected, strict=True)
+
+
+def test_a_python_number_at_the_edges_of_the_arrays_type():
+    tenth, pixels = np.array([0.1], "float32"), np.array([128], "uint8")
+    assert to.elementwise_binary("i,", tenth, 0.1, op_ac="eq").tolist() == [True]
+    assert to.elementwise_binary("i,", tenth * 0, 0.1, out=np.empty(1)).tolist() == [0.1]
+    assert to.elementwise_binary("i,", pixels, 256, op_ac="div").tolist() == [0.5]
+    assert to.elementwise_binary("i,", pixels, -1, op_ac="gt").tolist() == [True]
+    assert to.elementwise_binary("i,", np.array([2**64 - 2], "uint64"), 1).tolist() == [2**64 - 1]
+    with pytest.raises(TypeError, match=r"operand 1 is 0\.5, which does not fit uint8"):
+        to.ElementwiseBinary("i,", pixels, 1).execute(pixels, 0.5)
+    with pytest.raises(OverflowError, match="'i,': the integer 256 is out of the range of uint8"):
+        to.ElementwiseBinary("i,", pixels, 1).execute(pixels, 256)
+
+
+def test_safe_div_keeps_the_sign_of_a_stated_zero():
+    for zero in (0.0, -0.0):
+        assert np.signbit(to.elementwise_binary(",", 1.0, 0.0, op_ac="safe_div", on_zero=zero)) == np.signbit(zero)
+
+
 def test_safe_div_gives_the_stated_value(backend):
     a, c = backend.put(np.array([1, 0, 6], "float32")), backend.put(np.array([0, -0.0, 4], "float32"))
     assert backend.get(to.elementwise_binary("i,i", a, c, op_ac="safe_div")).tolist() == [0, 0, 1.5]

@@ -30,6 +30,8 @@ def operation_for(
 ) -> Operation:
     key: tuple[Any, ...] = (kind, expression, call.layouts, operand_count, call.has_result, current_defaults())
     if keywords:
+        if "on_zero" in keywords:
+            key += (repr(keywords["on_zero"]),)  # Or -0.0 would pass for 0.0.
         try:
             hash(tuple(keywords.values()))
         except TypeError:
@@ -58,6 +60,7 @@ def _operation(
     has_out: bool,
     defaults: Settings,
     /,
+    *_distinctions: str,
     **keywords: Any,
 ) -> Operation:
     if holds_functions(keywords):

@@ -11,6 +11,7 @@ from typing import Any
 
 from tensorops.operations.draft import drafting
 from tensorops.operations.lifecycle import Arguments, Operation
+from tensorops.operations.numbers import numbers_as_stated
 from tensorops.problem.choices import Choice
 from tensorops.problem.errors import InvalidValueError, concerning
 from tensorops.problem.formula import Apply, Factor, Product
@@ -86,7 +87,7 @@ class ElementwiseBinary(Operation):
         on_zero: Any = None,
         **options: Any,
     ) -> None:
-        with drafting(expr, operands, count=2) as draft:
+        with drafting(expr, operands, count=2, elementwise=options) as draft:
             terms = draft.term(0, "op_a", op_a), draft.term(1, "op_c", op_c)
             (joining,) = draft.binary_operators(on_zero, op_ac=op_ac)
             super().__init__(draft.state(Apply(joining, terms), **options))
@@ -95,7 +96,7 @@ class ElementwiseBinary(Operation):
         return self._execute(self._arguments(a, c, alpha, gamma, out=out), out, stream)
 
     def _arguments(self, a: Any, c: Any, alpha: Any = 1, gamma: Any = 1, *, out: Any) -> Arguments:
-        return (a, c), (alpha, gamma)
+        return numbers_as_stated((a, c), self._statement), (alpha, gamma)
 
 
 class ElementwiseTrinary(Operation):
@@ -120,7 +121,7 @@ class ElementwiseTrinary(Operation):
         on_zero: Any = None,
         **options: Any,
     ) -> None:
-        with drafting(expr, operands, count=3) as draft:
+        with drafting(expr, operands, count=3, elementwise=options) as draft:
             a, b, c = draft.term(0, "op_a", op_a), draft.term(1, "op_b", op_b), draft.term(2, "op_c", op_c)
             inner, outer = draft.binary_operators(on_zero, op_ab=op_ab, op_abc=op_abc)
             left = draft.choose(Nest, "nest", nest) is Nest.LEFT
@@ -144,7 +145,7 @@ class ElementwiseTrinary(Operation):
     def _arguments(
         self, a: Any, b: Any, c: Any, alpha: Any = 1, beta: Any = 1, gamma: Any = 1, *, out: Any
     ) -> Arguments:
-        return (a, b, c), (alpha, beta, gamma)
+        return numbers_as_stated((a, b, c), self._statement), (alpha, beta, gamma)
 
 
 def with_addend(

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from tensorops.network.paths import parse_optimize
 from tensorops.operations import choosing
 from tensorops.operations.defaults import current_defaults
+from tensorops.operations.numbers import numbers_promoted
 from tensorops.operations.statement import Statement
 from tensorops.problem import dtypes, limits
 from tensorops.problem.choices import Choice
@@ -26,14 +27,16 @@ Chosen = TypeVar("Chosen", bound=Choice)
 
 
 @contextmanager
-def drafting(expr: Any, operands: Sequence[Any], count: int | None = None) -> Iterator["Draft"]:
-    """Errors raised inside the block name the expression."""
+def drafting(
+    expr: Any, operands: Sequence[Any], count: int | None = None, elementwise: Mapping[str, Any] | None = None
+) -> Iterator["Draft"]:
+    """Errors raised inside the block name the expression. An `elementwise` operation passes its keywords."""
     expression, operands = split_arguments((expr, *operands))
     with concerning(spell(expression)):
         if count not in (None, len(operands)):
             raise InvalidValueError(f"this operation takes {count} operand(s), not {len(operands)}")
         limits.OPERANDS.check(len(operands), "the operation")
-        yield Draft(expression, operands)
+        yield Draft(expression, operands if elementwise is None else numbers_promoted(operands, elementwise))
 
 
 class Draft:

@@ -16,6 +16,7 @@ from tensorops.operations.classes import (
 )
 from tensorops.operations.contraction import Contraction
 from tensorops.operations.lifecycle import Operation
+from tensorops.operations.numbers import numbers_promoted
 from tensorops.problem.errors import TensorOpsError, concerning
 from tensorops.problem.notation import spell, split_arguments
 from tensorops.runtime.arrays import Call
@@ -91,6 +92,8 @@ def _run(
     if kind in (Contraction, Reduction):
         inputs, scalars = with_addend(expression, operands, scalars[0], scalars[1], c, out)
     try:
+        if kind is ElementwiseBinary or kind is ElementwiseTrinary:
+            inputs = numbers_promoted(operands, {**keywords, "out": out})
         if not (kind is Contraction and is_intercepted(inputs)):
             try:
                 call = Call(inputs, out)

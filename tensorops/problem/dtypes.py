@@ -125,6 +125,13 @@ def is_weak(scalar: Any) -> bool:
     return not isinstance(scalar, np.generic | bool)
 
 
+def yielded(weak: DType, strong: DType) -> DType:
+    """The type that a Python number takes beside arrays."""
+    if keeps_kind(weak, strong):
+        return strong
+    return promote([strong, COMPLEX64]) if is_inexact(strong) else weak
+
+
 def of_scalar(scalar: Any) -> DType:
     if isinstance(scalar, int) and not -(2**63) <= scalar < 2**64:
         return FLOAT64

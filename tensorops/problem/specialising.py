@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorops.problem import dtypes
-from tensorops.problem.dtypes import BOOL, COMPLEX64, INT64, UINT64, DType, Number
+from tensorops.problem.dtypes import BOOL, INT64, UINT64, DType, Number
 from tensorops.problem.errors import InvalidValueError
 from tensorops.problem.function import Conversion, Function, Literal, Step
 from tensorops.problem.operators import BinaryOperator, Operator, Structural, UnaryOperator
@@ -52,13 +52,7 @@ def _common(values: Sequence[_Value]) -> list[DType]:
     if not strong:
         return [value.dtype for value in values]
     promoted = dtypes.promote(strong)
-
-    def taken(weak: DType) -> DType:
-        if dtypes.keeps_kind(weak, promoted):
-            return promoted
-        return dtypes.promote([promoted, COMPLEX64]) if dtypes.is_inexact(promoted) else weak
-
-    return [taken(value.dtype) if value.is_weak else value.dtype for value in values]
+    return [dtypes.yielded(value.dtype, promoted) if value.is_weak else value.dtype for value in values]
 
 
 class _Builder:

@@ -1,0 +1,46 @@
+"""Python numbers as operands of the elementwise operations, where they take the arrays' type as in NumPy's ufuncs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tensorops.operations.statement import Statement
+from tensorops.problem import dtypes
+from tensorops.problem.dtypes import DType
+from tensorops.problem.errors import ScalarOverflowError, concerning
+from tensorops.runtime.arrays import layout_of
+
+_NUMBERS = frozenset({int, float, complex})
+
+
+def numbers_promoted(operands: Sequence[Any], keywords: Mapping[str, Any]) -> Sequence[Any]:
+    """For building an operation with these `keywords`, whose `dtype` or `out` may ask for more digits."""
+    if _NUMBERS.isdisjoint(map(type, operands)) or _NUMBERS.issuperset(map(type, operands)):
+        return operands
+    strong = dtypes.promote(_dtype_of(x, n) for n, x in enumerate(operands) if type(x) not in _NUMBERS)
+    dtype, out = keywords.get("dtype"), keywords.get("out")
+    requested = dtypes.parse_dtype(dtype) if dtype is not None else None if out is None else _dtype_of(out, -1)
+    return [_promoted(x, strong, requested) if type(x) in _NUMBERS else x for x in operands]
+
+
+def numbers_as_stated(operands: Sequence[Any], statement: Statement) -> Sequence[Any]:
+    """For a call."""
+    if _NUMBERS.isdisjoint(map(type, operands)):
+        return operands
+    with concerning(statement.expression):
+        return [
+            dtypes.fitted(x, dtype, f"operand {n}")[()] if type(x) in _NUMBERS else x
+            for n, (x, dtype) in enumerate(zip(operands, statement.task.dtypes, strict=True))
+        ]
+
+
+def _dtype_of(array: Any, position: int) -> DType:
+    subject = "the dtype of out" if position < 0 else f"the dtype of operand {position}"
+    return dtypes.parse_dtype(layout_of(array, position).dtype, subject)
+
+
+def _promoted(number: Any, strong: DType, requested: DType | None) -> Any:
+    dtype = dtypes.yielded(own := dtypes.of_scalar(number), strong)
+    try:
+        return dtypes.scalar_as(number, dtypes.widened(dtype, requested) if dtypes.is_inexact(dtype) else dtype)[()]
+    except ScalarOverflowError:  # Bytes may still be divided by 256, or compared with -1.
+        return dtypes.scalar_as(number, own)[()]
