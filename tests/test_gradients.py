@@ -39,6 +39,7 @@ def assert_same_gradients(ours, theirs, inputs, **tolerances):
         ("iji->j", [(3, 2, 3)]),
         ("iij,jkl->ik", [(2, 2, 3), (3, 2, 2)]),
         ("...ij,...j->...i", [(2, 1, 2, 3), (3, 1)]),
+        ("...i,...j->ij", [(2, 3, 2), (1, 3)]),
         (",i,jj->", [(), (2,), (3, 3)]),
         ("ai,aj,ak,kl->ijl", [(2, 2), (2, 3), (1, 2), (2, 1)]),
     ],
@@ -192,11 +193,22 @@ def test_autocast_casts_products_whose_dtype_is_open(leaves):
     assert_same_gradients(ours, theirs, [a, b], rtol=2**-7, atol=1e-5)
 
 
-@pytest.mark.parametrize("expr", ["ij,kl->ijkl", "ij,ij->ij", "...j,...j->...j", "ij,kl", "ij, jk", "...j,...j"])
+@pytest.mark.parametrize(
+    "expr", ["ij,kl->ijkl", "ij,ij->ij", "...j,...j->...j", "ij,kl", "ij, jk", "...j,...j", "...i,...j->ij"]
+)
 def test_autocast_gives_torchs_own_dtype(leaves, expr):
     a, b = leaves((3, 3), (3, 3), dtype=torch.float32)
     with torch.autocast(a.device.type, torch.bfloat16):
         assert to.einsum(expr, a, b).dtype is torch.einsum(expr, a, b).dtype
+
+
+def test_einsum_alone_sums_an_ellipsis(leaves):
+    operands = leaves((4, 2, 3), (2, 5))
+    expected = torch.einsum("...i,...j->ij", operands)
+    assert_same_gradients(to.einsum("...i,...j->ij", operands), expected, operands)
+    assert_close(to.einsum(operands[0].detach(), [..., 0], operands[1].detach(), [..., 1], [0, 1]), expected)
+    with pytest.raises(ValueError, match="the result needs it too"):
+        to.contract("...i,...j->ij", *operands)
 
 
 def test_operands_in_one_list(leaves):

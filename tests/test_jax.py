@@ -40,6 +40,7 @@ def test_each_result_has_its_own_memory(a):
 
 def test_the_other_operations(a):
     assert_is(asyncio.run(to.einsum_async("ij,jk,kl", a, a, a)), A @ A @ A, a)
+    assert_is(to.einsum("...i,...j->ij", a, a), A.T @ A, a)
     assert_is(to.einsum("ij,j", a, [True] * 3), A.sum(1), a)
     assert_is(to.contract("ij,jk", a[:, :0], a[:0], beta=2, c=a), 2 * A, a)
     assert_is(to.map("ij->ji", lambda x: x * x, a), A.T**2, a)

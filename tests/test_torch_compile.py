@@ -37,6 +37,7 @@ def test_every_form_is_traced_into_one_graph(device, dtype):
 
     def function(a, b):
         x = to.einsum("ii,ij,ik->jk", a, b, b.conj(), optimize=[(0, 1), (0, 1)]).sin()
+        x = x + to.einsum("...j,...k->jk", b, b)
         x = to.contract(b, ["row", 7], x, [7, "col"], ["row", "col"], conj=(0,), alpha=0.5, beta=2, c=b, dtype=dtype)
         x = to.transpose(to.tensordot(x, a, ([0], [1]), precision=to.Precision.STRICT))
         return to.einsum(operation.execute(a, x), [5, 1], a, [5, 0])

@@ -32,7 +32,7 @@ def _buffer_maker(shape: tuple[int, ...], dtype: DType, device: str) -> Any:
 
 class _Jax(Library):
     name = "JAX"
-    is_immutable = True
+    is_immutable = sums_ellipsis = True
 
     def describe(self, array: Any) -> tuple[LayoutFields, int]:
         if isinstance(array, jax.core.Tracer):

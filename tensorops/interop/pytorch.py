@@ -35,6 +35,7 @@ def in_torch_terms(
 
 class _PyTorch(Library):
     name = "PyTorch"
+    sums_ellipsis = True
     mark_written = staticmethod(torch.autograd.graph.increment_version)  # Else autograd trusts a saved tensor.
 
     def describe(self, array: torch.Tensor) -> tuple[LayoutFields, int]:

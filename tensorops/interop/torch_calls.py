@@ -33,10 +33,10 @@ def _contracts(expression: str | Subscripts) -> bool:
     terms: Sequence[Sequence[Any]]
     kept: Sequence[Any]
     if isinstance(expression, str):
-        inputs, _, output = expression.replace(".", "").replace(" ", "").partition("->")
-        terms, kept = inputs.split(","), tuple(output)
+        inputs, arrow, output = expression.replace(" ", "").partition("->")
+        terms, kept = inputs.split(","), tuple(output if arrow else ".")
     else:
-        terms, kept = expression.inputs, (..., *(expression.output or ()))
+        terms, kept = expression.inputs, (...,) if expression.output is None else expression.output
     labels = [label for term in terms for label in dict.fromkeys(term) if label not in kept]
     return len(labels) > len(dict.fromkeys(labels))
 

@@ -22,13 +22,13 @@ from tensorops.operations.cache import CAPACITY
 from tensorops.operations.contraction import BY_TOKEN, Contraction
 from tensorops.operations.defaults import Settings, current_defaults
 from tensorops.operations.draft import read_dtype
-from tensorops.operations.einsum import Einsum
+from tensorops.operations.einsum import SummingEinsum
 from tensorops.problem.errors import ClosedError, concerning
 from tensorops.problem.layout import HOST
 from tensorops.problem.notation import Subscripts, resolve
 from tensorops.runtime.recording import Invocation, caller_keeps_arrays
 
-_CLASSES = {kind.__name__: kind for kind in (Contraction, Einsum)}
+_CLASSES = {kind.__name__: kind for kind in (Contraction, SummingEinsum)}
 _FIRST_IDEOGRAPH = 0x4E00
 
 
@@ -70,7 +70,7 @@ def _write_recipe(name: str, expression: str | tuple[Any, Any], keywords: Mappin
         return json.dumps([name, "", {}])
     if "order" in keywords:
         return None
-    settled = {**keywords, "order": "C"} if name == Einsum.__name__ else {**keywords}
+    settled = {**keywords, "order": "C"} if name == SummingEinsum.__name__ else {**keywords}
     if settled.get("dtype") is not None:
         settled["dtype"] = read_dtype(settled["dtype"]).name
     try:
@@ -154,7 +154,8 @@ def _fake_result(inputs: Sequence[torch.Tensor], recipe: str, scalars: Sequence[
 
 def _result_shape(expression: str | Subscripts, shapes: Sequence[tuple[Any, ...]]) -> list[Any]:
     """Symbolic extents are left to PyTorch, as comparing them would tie the graph to their present values."""
-    equation = resolve(expression, [tuple(n if type(n) is int else 1 for n in shape) for shape in shapes])
+    known = [tuple(n if type(n) is int else 1 for n in shape) for shape in shapes]
+    equation = resolve(expression, known, sums_ellipsis=True)
     extents: dict[int, torch.Size] = {}
     for term, shape in zip(equation.inputs, shapes, strict=True):
         for mode, extent in zip(term, shape, strict=True):

@@ -54,7 +54,7 @@ def einsum(*operands: Any, out: Any = None, stream: Any = None, **keywords: Any)
                 return _returned(operation._run(call, stream), out)
             except NeedsGradientError:
                 pass
-        return Recorder.run(Invocation(Einsum, expression, keywords, operands, (1,), out, stream))
+        return Recorder.run(Invocation(SummingEinsum, expression, keywords, operands, (1,), out, stream))
     except TensorOpsError as error:
         error.concerning(spell(expression))
         raise
@@ -82,7 +82,8 @@ def _prepare(
         call = Call(
             [_from_objects(array, dtype, casting, n) for n, array in enumerate(call.arrays[: len(operands)])], out
         )
-    operation = operation_for(Einsum, expression, call, len(operands), keywords)
+    kind = SummingEinsum if call.library.sums_ellipsis else Einsum
+    operation = operation_for(kind, expression, call, len(operands), keywords)
     return operation, operation._accept(call, (1,))
 
 
@@ -104,6 +105,8 @@ def _from_objects(array: Any, dtype: DType, casting: _Casting, position: int) ->
 class Einsum(Contraction):
     """Here `dtype` is the type of the arithmetic, and `casting` rules every conversion."""
 
+    _sums_ellipsis = False
+
     def __init__(
         self,
         expr: Any,
@@ -121,7 +124,7 @@ class Einsum(Contraction):
             order = _Order.parse("K" if order is None else order, "order")
             rule = _Casting.parse("safe" if casting is None else casting, "casting")
             draft.network(optimize, memory_limit)
-            equation = resolve(draft.expression, draft.shapes)
+            equation = resolve(draft.expression, draft.shapes, sums_ellipsis=self._sums_ellipsis)
             results = [] if out is None else [read_dtype(out.dtype, "the dtype of out")]
             working = dtypes.promote([*draft.dtypes, *results]) if dtype is None else read_dtype(dtype)
             for position, operand in enumerate(operands):
@@ -136,6 +139,12 @@ class Einsum(Contraction):
                 equation, draft.shapes, draft.dtypes, formula, UnaryOperator.IDENTITY, working, [*results, working][0]
             )
             Operation.__init__(self, draft.state_task(task, out, options, _is_column_major(order, operands)))
+
+
+class SummingEinsum(Einsum):
+    """As PyTorch's and JAX's, it sums over `...` where the result lacks it. To NumPy that is an error."""
+
+    _sums_ellipsis = True
 
 
 def _check_cast(subject: str, source: DType, target: DType, casting: _Casting) -> None:

@@ -134,15 +134,20 @@ def label_axes(inputs: Sequence[Term], shapes: Sequence[tuple[int, ...]]) -> tup
 
 
 def resolve(
-    expression: str | Subscripts, shapes: Sequence[tuple[int, ...]], *, sums: bool = True, diagonal: bool = False
+    expression: str | Subscripts,
+    shapes: Sequence[tuple[int, ...]],
+    *,
+    sums: bool = True,
+    diagonal: bool = False,
+    sums_ellipsis: bool = False,
 ) -> Equation:
     """Match labels with axes. Without `sums`, an implicit result keeps repeated labels too.
 
-    With `diagonal`, a label may repeat in the result.
+    With `diagonal`, a label may repeat in the result. With `sums_ellipsis`, the result may lack `...`.
     """
     subscripts = parse(expression)
     terms, extents = label_axes(subscripts.inputs, shapes)
-    output = _output(subscripts.output, terms, sums, diagonal)
+    output = _output(subscripts.output, terms, sums, diagonal, sums_ellipsis)
     limits.MODES.check(len(output), "the result")
     limits.ELEMENTS.check(math.prod(extents[label] or 1 for label in output), "the result")
     modes = {label: mode for mode, label in enumerate(extents)}
@@ -190,7 +195,7 @@ def _extents(terms: Sequence[Term], shapes: Sequence[tuple[int, ...]]) -> dict[H
     return extents
 
 
-def _output(explicit: Term | None, terms: Sequence[Term], sums: bool, diagonal: bool) -> Term:
+def _output(explicit: Term | None, terms: Sequence[Term], sums: bool, diagonal: bool, sums_ellipsis: bool) -> Term:
     counts = Counter(label for term in terms for label in term)
     broadcast_rank = sum(isinstance(label, _BroadcastAxis) for label in counts)
     if explicit is None:
@@ -204,7 +209,7 @@ def _output(explicit: Term | None, terms: Sequence[Term], sums: bool, diagonal: 
             raise InvalidValueError(f"{'...' if label is Ellipsis else label!r} stands {count} times in the result")
         if label is not Ellipsis and label not in counts:
             raise InvalidValueError(f"mode {label!r} of the result is in no operand")
-    if broadcast_rank and Ellipsis not in explicit:
+    if broadcast_rank and Ellipsis not in explicit and not sums_ellipsis:
         raise InvalidValueError(f"'...' stands for {broadcast_rank} axes in the operands, so the result needs it too")
     return _fill_ellipsis(explicit, broadcast_rank)
 

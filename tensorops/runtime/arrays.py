@@ -45,6 +45,8 @@ class Library(ABC):
     """Whether its arrays cannot say what kind the result should be."""
     is_immutable = False
     """Whether a result must be complete when a call returns, and is never written again."""
+    sums_ellipsis = False
+    """Whether its own einsum lets the result lack `...`."""
     mark_written: Callable[[Any], None] | None = None
     """Tells the library that an array has changed behind its back."""
 
