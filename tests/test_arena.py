@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from tensorops.network.arena import Need, place
 from tensorops.network.assembly import Job, assemble
 from tensorops.network.steps import Temporary
 
@@ -45,3 +46,16 @@ def test_every_conflict_is_ordered_and_nothing_alive_is_overwritten(seed, limit)
             assert first in before[second]
         for spot in set(jobs[first].writes) & set(jobs[second].reads):
             assert not any(clash([touched[first][spot]], written[between]) for between in range(first + 1, second + 1))
+
+
+def test_long_lives_that_are_placed_together_overlap_nothing_and_waste_little():
+    rng = np.random.default_rng(0)
+    lives = [range(n, 1000 - n) for n in range(500)] + [
+        range(n, n + int(rng.integers(1, 300))) for n in range(0, 900, 5)
+    ]
+    needs = {n: Need(int(rng.integers(1, 5)) * 2**17, life) for n, life in enumerate(lives)}
+    placed, nbytes = place(needs)
+    for time in range(0, 1200, 7):
+        taken = sorted((placed[n].start, placed[n].stop) for n, life in enumerate(lives) if time in life)
+        assert all(first[1] <= second[0] for first, second in itertools.pairwise(taken))
+    assert nbytes <= 1.1 * sum(need.nbytes for need in needs.values() if 500 in need.life)

@@ -1,13 +1,17 @@
 """Gradients through PyTorch's autograd, against finite differences and against torch.einsum."""
 
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import SimpleNamespace
 
+import cotengra
 import numpy as np
 import opt_einsum
 import pytest
 
 import tensorops as to
+from tensorops.network import fusion, gradients
 from tests.support import networks
 
 torch = pytest.importorskip("torch")
@@ -133,6 +137,74 @@ def test_the_backward_pass_is_sliced_to_fit_a_memory_limit(leaves, open_legs, dt
     assert plan.executable.workspace_bytes <= limit
 
 
+def overlap_of_two_states(sites, device="cpu"):
+    """No mode runs along this chain. Its intermediates take 2 and 4 KiB."""
+    torch.manual_seed(0)
+    operands, terms = [], []
+    for site, side in itertools.product(range(sites), "ab"):
+        shape = (16 if site else 1, 2, 16 if site < sites - 1 else 1)
+        operands.append((torch.rand(shape, dtype=torch.float64, device=device) / 11).requires_grad_())
+        terms.append([f"{side}{site}", f"p{site}", f"{side}{site + 1}"])
+    return operands, networks.interleaved(operands, terms, [])
+
+
+@pytest.mark.parametrize(("limit", "most_passes"), [(2**16, 4), (40 * 2**10, 7)])
+def test_a_chain_takes_checkpoints_where_slices_would_multiply(leaves, limit, most_passes):
+    operands, arguments = overlap_of_two_states(32, leaves(())[0].device)
+    operation = to.Contraction(*arguments, optimize="input-order", memory_limit=limit)
+    theirs = opt_einsum.contract(*arguments, optimize=operation.explain().path)
+    assert_same_gradients(operation.execute(*operands), theirs, operands, rtol=1e-10, atol=0)
+    plan, forward = backward_plan(operation), operation.explain().flops
+    assert 3 * forward < plan.schedule.flops <= most_passes * forward
+    assert plan.schedule.slicing.count == 1
+    assert plan.executable.workspace_bytes <= limit
+
+
+@pytest.mark.parametrize("levels", [1, 2, 5])
+@pytest.mark.parametrize("seed", range(4))
+def test_checkpoints_in_any_network(leaves, monkeypatch, seed, levels):
+    monkeypatch.setattr(gradients, "route", lambda tree, wanted, _, route=gradients.route: route(tree, wanted, levels))
+    test_any_network_with_some_gradients_wanted(leaves, seed + 12)
+
+
+def test_a_limit_that_ruins_the_backward_pass_is_reported(caplog):
+    def differentiate(sites):
+        to.contract(*overlap_of_two_states(sites)[1], optimize="input-order", memory_limit="12KiB").backward()
+
+    differentiate(7)
+    assert "a backward pass takes" in caplog.text
+    with pytest.raises(MemoryError, match=r"in the backward pass, the intermediates need \d\d\.\d KiB"):
+        differentiate(60)
+
+
+def test_the_backward_pass_slices_the_modes_that_a_tree_does(leaves):
+    terms, operands = ["abx", "bc", "ca"], leaves((3, 4, 2), (4, 5), (5, 3))
+    tree = cotengra.array_contract_tree(terms, (), {"a": 3, "b": 4, "c": 5, "x": 2}, canonicalize=False)
+    operation = to.Contraction(",".join(terms) + "->", *operands, optimize=tree.remove_ind("b").remove_ind("x"))
+    assert_same_gradients(operation.execute(*operands), torch.einsum("abx,bc,ca->", *operands), operands)
+    assert (operation.explain().slices, backward_plan(operation).schedule.slicing.count) == (8, 4)
+
+
+def test_the_backward_pass_follows_a_loaded_path(leaves, tmp_path):
+    operands = leaves((3, 3), (3, 3), (3, 3))
+    to.Contraction("ij,jk,kl", *operands, optimize=[(1, 2), (0, 1)]).save_plan(tmp_path / "plan.json")
+    operation = to.Contraction("ij,jk,kl", *operands, optimize=[(0, 1), (0, 1)])
+    operation.execute(*operands).sum().backward()
+    operation.load_plan(tmp_path / "plan.json")
+    operation.execute(*operands).sum().backward()
+    assert sorted(backward_plan(operation).schedule.path[0]) == [1, 2]
+
+
+def test_a_step_back_that_is_no_plain_product_is_not_fused():
+    """The conjugate of a lazily negated operand is two operators."""
+    a, z = torch.ones(1024, 1024, dtype=torch.complex128, requires_grad=True), torch.ones(1024, dtype=torch.complex128)
+    operation = to.Contraction("ij,j,j->i", a, z.conj().imag, z, optimize="input-order")
+    operation.execute(a, z.conj().imag, z).abs().sum().backward()
+    first, second = backward_plan(operation).schedule.steps
+    gpu = SimpleNamespace(name="cuda:0", rates=SimpleNamespace(bytes_per_second=1))
+    assert not fusion._is_promising(first, second, 0, SimpleNamespace(device=gpu, workspace_limit=2**30))
+
+
 def test_sliced_halves_add_up_in_single_precision(leaves):
     operands = leaves((64, 64), (64, 64), (64, 64), dtype=torch.bfloat16)
     theirs = torch.einsum("ij,jk,kl", *(x.double() for x in operands)).bfloat16()
@@ -180,6 +252,33 @@ def test_an_operand_changed_before_the_backward_pass_is_noticed(leaves):
     b.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         result.backward()
+
+
+def test_an_operand_whose_data_takes_another_shape_is_refused(leaves):
+    a, b = leaves((4, 4), (4, 4))
+    result = to.einsum("ij,jk", a, b)
+    b.data = b.new_ones(2, 4)
+    with pytest.raises(ValueError, match=r"operand 1 has shape \(2, 4\), but the operation is for \(4, 4\)"):
+        result.sum().backward()
+
+
+def test_what_no_gradient_reads_may_change_in_place(leaves):
+    a, b, leaf = leaves((3, 3), (3, 3), (3, 3))
+    x, c = a * 1, leaf * 1
+    x += to.einsum("ij,jk", x, b.detach())
+    c += to.contract("ij,jk", x, b, c=c, beta=2)
+    assert_same_gradients(c, 3 * leaf + (a + a @ b.detach()) @ b, [a, b, leaf])
+
+
+def test_with_beta_zero_the_gradient_of_c_is_zero(leaves):
+    a, c = leaves((3, 3), (3, 3))
+    a, unread = a.detach(), c * torch.nan
+    for result in (
+        to.contract("ij,jk", a, a, c=unread, beta=0),
+        to.Contraction("ij,jk", a, a).execute(a, a, c=unread, beta=0),
+    ):
+        assert_close(result, a @ a)
+        assert_close(torch.autograd.grad(result.sum(), unread), [torch.zeros_like(c)])
 
 
 def test_autocast_casts_products_whose_dtype_is_open(leaves):

@@ -20,7 +20,7 @@ class Link(NamedTuple):
     executable: Executable
     places: tuple[Place, ...]
     scalars: Scalars | None = (1,)
-    """None for the one link that gets the call's own."""
+    """None for a link that gets the call's own."""
     workspace: Buffer | None = None
     """Without a place of its own, it comes after the buffers, and is shared with the other links."""
 

@@ -48,8 +48,9 @@ def execute(invocation: Invocation) -> Any:
 def backward_of(operation: Any) -> Backward:
     """The operation keeps it, and so does each node, whose backward pass may come after `close`."""
     with operation._activity:
-        backward: Backward = operation._backward or Backward(operation)
-        operation._backward = backward
+        backward: Backward | None = operation._backward
+        if backward is None or backward.path != operation._book.path:  # Tuning or `load_plan` has changed it.
+            backward = operation._backward = Backward(operation)
     return backward
 
 
@@ -59,7 +60,7 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
     def forward(context: Any, invocation: Invocation, *inputs: torch.Tensor) -> Any:
         operation, call = prepare(invocation)
         context.backward_pass, context.scalars = backward_of(operation), call.scalars
-        context.save_for_backward(*inputs)
+        context.save_for_backward(*_as_far_as_read(inputs, context.needs_input_grad[1:][: invocation.operand_count]))
         return operation._run(call, None)
 
     @staticmethod
@@ -68,6 +69,14 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
         if gradient._is_zerotensor():  # Autograd's zeros that take no memory.
             gradient = gradient + torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
         return None, *context.backward_pass.gradients(context.saved_tensors, context.scalars, gradient, wanted)
+
+
+def _as_far_as_read(inputs: Sequence[torch.Tensor], wanted: Sequence[bool]) -> list[torch.Tensor]:
+    """Only the other operands' gradients read an operand, and none reads C. What is not saved may change, or go."""
+    total = sum(wanted)
+    return [
+        x if n < len(wanted) and total > wanted[n] else x.new_empty(()).expand(x.shape) for n, x in enumerate(inputs)
+    ]
 
 
 def _requires_grad(value: Any) -> bool:

@@ -29,6 +29,7 @@ class Backward:
         _check_differentiable(operation)
         self._statement, self._task = operation._statement, operation._statement.task
         self._plans, self._device = BackwardPlans(operation), torch.device(self._statement.device)
+        self.path = self._plans.path
         self._conjugated = frozenset(self._statement.parameters.get("conj", ()))
         self._network = Network.of(self._task)
         self._modes = gradient_modes(self._network, self._task.equation.inputs)
@@ -56,8 +57,10 @@ class Backward:
         self, operands: Sequence[torch.Tensor], gradient: torch.Tensor, alpha: Any, positions: tuple[int, ...]
     ) -> Sequence[torch.Tensor]:
         """Each has only its `gradient_modes`."""
+        if not positions:
+            return []
         tensors = [x if x.device == self._device else x.to(self._device) for x in (*operands, gradient)]
-        if not positions or torch.is_grad_enabled() or 0 in self._network.extents:
+        if torch.is_grad_enabled() or 0 in self._network.extents:
             return self._step_by_step(tensors[:-1], tensors[-1], alpha, positions)
         return self._plans.run(tensors, alpha, positions, torch._foreach_zero_)
 
@@ -76,11 +79,12 @@ class Backward:
 
         values = self._constants | dict(zip(self._statement.variables, operands, strict=True))
         conjugates = {n: value if n in self._conjugated else value.conj() for n, value in values.items()}
-        again, descents = route(tree, positions)
-        for node in again:
-            conjugates[node] = product({child: conjugates[child] for child in tree.children[node]}, labels[node])
         found = {tree.root: gradient}
-        for node, parent, siblings in descents:
+        for move in route(tree, positions):
+            if isinstance(move, int):
+                conjugates[move] = product({child: conjugates[child] for child in tree.children[move]}, labels[move])
+                continue
+            node, parent, siblings = move
             factors = {parent: found[parent]} | {sibling: conjugates[sibling] for sibling in siblings}
             output = labels[node] if node in tree.children else self._modes[node]
             found[node] = product(factors, output, alpha if parent == tree.root else 1)
@@ -88,7 +92,7 @@ class Backward:
 
     @cached_property
     def _labelled_tree(self) -> tuple[Tree, dict[int, Sequence[int]]]:
-        tree, task = Tree(self._network, self._plans.path), self._task
+        tree, task = Tree(self._network, self.path), self._task
         terms = [*zip(task.equation.inputs, task.shapes, strict=True), (task.equation.output, task.result_shape)]
         given = {
             node: [_UNIT if extent == 1 else mode for mode, extent in zip(modes, shape, strict=True)]

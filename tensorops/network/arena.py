@@ -10,6 +10,7 @@ from tensorops.problem.sizes import round_up
 Key = TypeVar("Key", bound=Hashable)
 
 _TINY_BYTES = 2**16
+_LONG_LIFE, _GRAINS_A_LIFE = 128, 16
 
 
 class Need(NamedTuple):
@@ -22,14 +23,14 @@ class Need(NamedTuple):
 def place(needs: Mapping[Key, Need]) -> tuple[dict[Key, range], int]:
     """The bytes of each buffer, and the size of the block. The largest choose first, and take the lowest gap."""
     sizes = {key: round_up(max(need.nbytes, 1), FULL_ALIGNMENT) for key, need in needs.items()}
-    # Batches make thousands of tiny buffers with one lifetime. They are placed as one.
     bundles = defaultdict[object, list[Key]](list)
     for key, need in needs.items():
-        bundles[need.life if need.nbytes <= _TINY_BYTES and not need.last else (key,)].append(key)
+        bundles[_shared_life(need) or (key,)].append(key)
     placed: dict[Key, range] = {}
     alive, born = defaultdict[int, list[tuple[int, int]]](list), defaultdict[int, list[tuple[int, int]]](list)
     for keys in sorted(bundles.values(), key=lambda keys: (needs[keys[0]].last, -sum(map(sizes.__getitem__, keys)))):
-        life, nbytes, offset = needs[keys[0]].life, sum(map(sizes.__getitem__, keys)), 0
+        life = range(min(needs[key].life.start for key in keys), max(needs[key].life.stop for key in keys))
+        nbytes, offset = sum(map(sizes.__getitem__, keys)), 0
         for start, end in sorted([*alive[life.start], *(taken for time in life[1:] for taken in born.get(time, ()))]):
             if start - offset >= nbytes:
                 break
@@ -40,3 +41,16 @@ def place(needs: Mapping[Key, Need]) -> tuple[dict[Key, range], int]:
         for key in keys:
             placed[key] = range(offset, offset := offset + sizes[key])
     return placed, max((taken.stop for taken in placed.values()), default=0)
+
+
+def _shared_life(need: Need) -> range | None:
+    """Buffers that agree in this are placed as one, since the time to place n live ones grows as n squared.
+
+    Batches make thousands of tiny buffers with one life, and a backward pass as many long lives that differ little.
+    """
+    if need.last:
+        return None
+    if len(life := need.life) >= _LONG_LIFE:
+        grain = 2 ** (len(life) // _GRAINS_A_LIFE).bit_length() // 2
+        return range(life.start // grain * grain, round_up(life.stop, grain))
+    return life if need.nbytes <= _TINY_BYTES else None

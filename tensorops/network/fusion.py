@@ -48,7 +48,7 @@ def _is_promising(first: Step, second: Step, seconds: float, request: Request) -
         and (saves_time or (factors == 3 and not request.brief))
         and between <= request.workspace_limit  # Else the steps apart cannot enter the contest.
         and factors <= _MOST_FACTORS
-        and first.problem.product is not None
+        and None not in (first.problem.product, second.problem.product)
         and first.problem.dtype == second.problem.dtype
         and request.device.name != HOST
     )

@@ -1,8 +1,10 @@
-"""From a path to a schedule that fits the memory limit, or a refusal with the numbers. Pure."""
+"""From a path to a schedule that fits the memory limit, or a refusal with the numbers."""
 
+import logging
 import math
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 from tensorops.network.assembly import arena_bytes
@@ -16,10 +18,13 @@ from tensorops.problem.formula import as_product
 from tensorops.problem.layout import FULL_ALIGNMENT
 from tensorops.problem.sizes import format_size
 
+logger = logging.getLogger(__name__)
+
 _SHARE_WHEN_SLICED = 0.9
 """The rest is left for the engines' workspace."""
 _HOST_BUFFER_BYTES = 2**20
 _SHARE_FOR_CONSTANTS = 0.5
+_PLAIN_BACKWARD_PASSES, _PASSES_WORTH_A_WARNING = 3, 50
 
 
 class Outline(NamedTuple):
@@ -36,13 +41,17 @@ def outline(source: Source, path: Path, limit: float, sliced: Iterable[int] = ()
     form, network = source.signature.form, Network.of(source.task, source.constants if divisible else ())
     empty = 0 in network.extents
     tree = Tree(network, path, copies_operands=form is Form.SCALED_PARTS)
+    if source.signature.wanted:  # Along an operand's own mode, each slice would add the whole gradient.
+        uses = network.uses()
+        sliced = [mode for mode in sliced if uses[mode] > 1]
     slicing = Slicing(network, {mode: 1 for mode in sliced if network.extents[mode] > 1 and not empty})
     if empty or (len(tree.steps) == 1 and form is Form.RESULT and not slicing.lengths):
         return Outline(_schedule(source, tree, slicing), 0, 0)
+    fit = _fitted_backward if source.signature.wanted else _fitted
     if folded := _foldable(tree, slicing, source.prices.itemsize, limit):
         with suppress(OutOfMemoryError):  # Their results cannot be sliced.
-            return _fitted(source, tree, slicing, folded, limit)
-    return _fitted(source, tree, slicing, {}, limit)
+            return fit(source, tree, slicing, folded, limit)
+    return fit(source, tree, slicing, {}, limit)
 
 
 def _fitted(source: Source, tree: Tree, slicing: Slicing, folded: Collection[int], limit: float) -> Outline:
@@ -53,11 +62,12 @@ def _fitted(source: Source, tree: Tree, slicing: Slicing, folded: Collection[int
     target = (
         limit if forecast.peak <= limit else _SHARE_WHEN_SLICED * limit - unseen_bytes(source.prices.on_host, limit)
     )
+    whole_bytes = forecast.peak
     while True:
         cut = forecast.within(target, spared=frozenset[int]().union(*(tree.modes[node] for node in folded)))
         if cut.seconds >= YEAR_SECONDS:
             raise OutOfMemoryError(
-                f"the intermediates need {_size(forecast.peak)}. Within the memory limit of {_size(limit)} "
+                f"the intermediates need {_size(whole_bytes)}. Within the memory limit of {_size(limit)} "
                 f"that takes at least {cut.slicing.count:,} slices, and {_cost(cut)}"
             )
         fitted = fixed_outline(source, left, cut.slicing, folded)
@@ -69,7 +79,29 @@ def _fitted(source: Source, tree: Tree, slicing: Slicing, folded: Collection[int
                 f"even in {cut.slicing.count:,} slices the intermediates need {_size(needed)}, "
                 f"over the memory limit of {_size(limit)}"
             )
-        target = cut.peak * min(_SHARE_WHEN_SLICED, limit / needed)  # The arena has gaps that no forecast sees.
+        # A forecast sees neither the arena's gaps nor what a backward pass keeps.
+        target, whole_bytes = cut.peak * min(_SHARE_WHEN_SLICED, limit / needed), max(whole_bytes, needed)
+
+
+def _fitted_backward(source: Source, tree: Tree, slicing: Slicing, folded: Collection[int], limit: float) -> Outline:
+    """Checkpoints, slices or both, whichever is quickest. Along a chain, the slices alone would multiply."""
+    forward = Forecast(tree.with_steps(n for n in tree.steps if n not in folded), slicing, source.prices)
+    most_levels, found = len(forward.tree.steps).bit_length() - 1, list[tuple[float, Outline]]()
+    for levels in sorted({0, most_levels, *(2**n for n in range(most_levels.bit_length()))}):
+        passes = _PLAIN_BACKWARD_PASSES + levels
+        if any(seconds <= passes * forward.seconds for seconds, _ in found):
+            break
+        try:
+            fitted = _fitted(replace(source, checkpoint_levels=levels), tree, slicing, folded, limit)
+            found.append((passes * forward.under(fitted.schedule.slicing).seconds, fitted))
+        except OutOfMemoryError as error:
+            if levels == most_levels and not found:
+                raise OutOfMemoryError(f"in the backward pass, {error}") from None
+    seconds, best = min(found, key=lambda pair: pair[0])
+    if (ratio := seconds / forward.within(limit).seconds) > _PASSES_WORTH_A_WARNING:
+        message = "within the memory limit of %s, a backward pass takes %d slices, and about %d forward passes' time"
+        logger.warning(message, _size(limit), best.schedule.slicing.count, ratio)
+    return best
 
 
 def unseen_bytes(on_host: bool, limit: float) -> float:

@@ -59,6 +59,8 @@ class Source:
     options: Options
     prices: Prices
     constants: Mapping[int, Layout] = field(default_factory=dict)
+    checkpoint_levels: int = 0
+    """Of a backward pass."""
 
     def tensors(self) -> tuple[list[Tensor], Tensor | None, Tensor]:
         """The operands, C and the result."""

@@ -18,6 +18,8 @@ class Temporary(NamedTuple):
 
     node: int
     nbytes: int
+    version: int = 0
+    """A backward pass has several buffers for one node."""
 
 
 Spot = int | Temporary
@@ -42,7 +44,7 @@ class Step:
 
 
 def count_reads(steps: Iterable[Step]) -> Counter[Spot]:
-    """A forward pass reads each intermediate once, and a backward pass up to twice."""
+    """A forward pass reads each intermediate once, and a backward pass may do so more often."""
     return Counter(tensor.spot for step in steps for tensor in step.inputs)
 
 

@@ -5,10 +5,9 @@ from typing import Any
 
 from tensorops.network.gradients import GradientSchedule
 from tensorops.network.plan import Plan
-from tensorops.network.schedule import Signature
 from tensorops.operations.lifecycle import Operation
 from tensorops.operations.plan_book import Page, PlanBook
-from tensorops.problem.errors import OutOfMemoryError
+from tensorops.problem.errors import InvalidValueError, OutOfMemoryError
 from tensorops.problem.layout import Layout
 from tensorops.runtime.activity import Activity
 from tensorops.runtime.arrays import Call
@@ -37,7 +36,7 @@ class BackwardPlans:
         try:
             return self._launch(page.plan, call, alpha, zero)
         except OutOfMemoryError:
-            if not book.economise(page):
+            if not (call.has_result and book.economise(page)):
                 raise
         call = Call(tensors)  # It lets go of the first attempt's gradients.
         return self._launch(page.plan, call, alpha, zero)
@@ -50,8 +49,12 @@ class BackwardPlans:
         return self._books.setdefault(wanted, book)
 
     def _page_for(self, book: PlanBook, call: Call, wanted: tuple[int, ...]) -> Page:
-        *inputs, gradient = (self._statement.placed(Layout(*fields), "a tensor") for fields in call.layouts)
-        signature = Signature(tuple(inputs), gradient, wanted=wanted)
+        """Autograd does not notice a tensor whose `data` has been swapped for another shape."""
+        statement, (*inputs, gradient) = self._statement, (Layout(*fields) for fields in call.layouts)
+        if gradient.shape != (shape := statement.task.result_shape):
+            raise InvalidValueError(f"the gradient has shape {gradient.shape}, but the result has shape {shape}")
+        checked = statement.signature_of(inputs, None)
+        signature = checked._replace(result=statement.placed(gradient, "the gradient"), wanted=wanted)
         return book.page_for(signature, self._device.is_capturing(call, None), call.layouts)
 
     def _launch(self, plan: Plan, call: Call, alpha: Any, zero: Zero) -> list[Any]:

@@ -152,7 +152,8 @@ def with_addend(
     expression: str | Subscripts, operands: Sequence[Any], alpha: Any, beta: Any, c: Any, out: Any
 ) -> Arguments:
     """The arguments of a call that may add beta * C."""
-    if getattr(beta, "ndim", 0) == 0 and (beta if type(beta) is int else untracked(beta)) == 0:
+    is_zero = getattr(beta, "ndim", 0) == 0 and (beta if type(beta) is int else untracked(beta)) == 0
+    if is_zero and not getattr(c, "requires_grad", False):  # Such a C is owed a gradient of zeros.
         return operands, (alpha,)
     if c is None and out is None:
         with concerning(spell(expression)):

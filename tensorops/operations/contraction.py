@@ -119,7 +119,7 @@ class Contraction(Operation):
         if executor is not None or progress is not False:
             arguments = self._arguments(*operands, alpha=alpha, beta=beta, c=c, out=out)
             return self._execute_in_parts(arguments, out, stream, Form.PARTS, executor, progress)[0]
-        if type(beta) is int and not beta and 0 < len(operands) == len(self._statement.variables):
+        if c is None and type(beta) is int and not beta and 0 < len(operands) == len(self._statement.variables):
             arguments = operands, (alpha,)  # The same, in less time.
         else:
             arguments = self._arguments(*operands, alpha=alpha, beta=beta, c=c, out=out)

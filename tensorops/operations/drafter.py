@@ -86,6 +86,4 @@ class Drafter:
                 )
         layouts = self.constants.layouts if self.constants else {}
         source = Source(statement.task, signature, statement.options, self._prices, layouts)
-        return Draft(
-            outline(source, path, limit, () if signature.wanted else self.sliced), limit, self.constants, staged
-        )
+        return Draft(outline(source, path, limit, self.sliced), limit, self.constants, staged)

@@ -57,7 +57,7 @@ class PlanBook:
         self.promotion: Future[None] | None = None
         self._statement, self._expression = statement, statement.expression
         self._path = path
-        self._path_is_hurried = statement.optimize is Finder.AUTO
+        self._path_is_hurried = path is None and statement.optimize is Finder.AUTO
         self._pages: dict[Signature, Page] = {}
         self._lock = threading.RLock()
 
