@@ -174,6 +174,9 @@ def test_a_python_number_at_the_edges_of_the_arrays_type():
     assert to.elementwise_binary("i,", pixels, 256, op_ac="div").tolist() == [0.5]
     assert to.elementwise_binary("i,", pixels, -1, op_ac="gt").tolist() == [True]
     assert to.elementwise_binary("i,", np.array([2**64 - 2], "uint64"), 1).tolist() == [2**64 - 1]
+    assert to.elementwise_binary("i,", pixels, 2, op_c="sqrt", op_ac="mul").tolist() == [128 * np.sqrt(2)]
+    assert to.ElementwiseTrinary("i,,", pixels, 1, 0, op_b="neg").execute(pixels, 200, 0).tolist() == [-72]
+    assert to.ElementwiseBinary("i,", pixels, np.int64(0)).execute(pixels, 256).tolist() == [384]
     with pytest.raises(TypeError, match=r"operand 1 is 0\.5, which does not fit uint8"):
         to.ElementwiseBinary("i,", pixels, 1).execute(pixels, 0.5)
     with pytest.raises(OverflowError, match="'i,': the integer 256 is out of the range of uint8"):

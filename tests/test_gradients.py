@@ -279,6 +279,8 @@ def test_with_beta_zero_the_gradient_of_c_is_zero(leaves):
     ):
         assert_close(result, a @ a)
         assert_close(torch.autograd.grad(result.sum(), unread), [torch.zeros_like(c)])
+    with torch.no_grad():
+        assert to.contract("ij,jk", a.float(), a.float(), c=c, beta=0, semiring="max_plus").dtype is torch.float32
 
 
 def test_autocast_casts_products_whose_dtype_is_open(leaves):
@@ -308,6 +310,12 @@ def test_einsum_alone_sums_an_ellipsis(leaves):
     assert_close(to.einsum(operands[0].detach(), [..., 0], operands[1].detach(), [..., 1], [0, 1]), expected)
     with pytest.raises(ValueError, match="the result needs it too"):
         to.contract("...i,...j->ij", *operands)
+
+
+def test_autocast_sees_an_ellipsis_that_covers_nothing(leaves):
+    (v,) = leaves((3,), dtype=torch.float32)
+    with torch.autocast(v.device.type, torch.bfloat16):
+        assert to.einsum("...i,...j->ij", v, v).dtype is torch.einsum("i,j->ij", v, v).dtype
 
 
 def test_operands_in_one_list(leaves):

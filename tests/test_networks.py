@@ -99,6 +99,13 @@ def test_a_mode_of_one_operand_is_summed_first(backend):
         assert operation.explain().flops < 4 * 300**2
 
 
+@pytest.mark.parametrize("scalar", [np.array(2.0), np.full((1, 1), 2.0)], ids=["no axes", "unit axes"])
+def test_a_scalar_times_a_large_operand(backend, scalar):
+    placed = [backend.put(array) for array in (scalar, np.ones((32, 32, 32)), np.ones((32, 32)))]
+    result = to.contract("xy"[: scalar.ndim] + ",abd,da->b", *placed, optimize="input-order")
+    np.testing.assert_array_equal(backend.get(result), np.full(32, 2048.0))
+
+
 def test_an_empty_sum(backend):
     arrays = [backend.put(np.ones(shape)) for shape in [(3, 4), (4, 0), (0, 5), (5, 2)]]
     result = to.contract("ab,bc,cd,de->ae", *arrays, beta=2, c=backend.put(np.ones((3, 2))), memory_limit=0)
@@ -192,6 +199,19 @@ def test_many_slices_add_up_accurately():
     with to.Contraction("i,i,i->", x, x, x, memory_limit=1024) as operation:
         assert operation.execute(x, x, x) == pytest.approx(2**16 * float(x[0]) ** 3, rel=4e-7)
         assert operation.explain().slices >= 500
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_any_path_of_large_tensors_is_planned_within_the_limit(seed):
+    """Layouts are chosen only for tensors larger than the tests can afford to compute."""
+    rng = np.random.default_rng([8, seed])
+    count, extents = int(rng.integers(3, 9)), rng.choice([1, 2, 31, 64, 200], 7)
+    terms = [rng.integers(0, 7, rng.integers(0, 5)).tolist() for _ in range(count)]
+    specs = [to.TensorSpec(extents[term].tolist(), "float32", order=rng.choice(["C", "F"])) for term in terms]
+    output = [*dict.fromkeys(itertools.chain(*terms))][: rng.integers(0, 4)]
+    path = [rng.choice(left, 2, replace=False) for left in range(count, 1, -1)]
+    operation = to.Contraction(*interleaved(specs, terms, output), optimize=path, memory_limit=2**22)
+    assert operation.explain().workspace_bytes <= 2**22
 
 
 def test_a_limit_that_cannot_be_met_is_refused_with_the_numbers(backend):

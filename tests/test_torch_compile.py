@@ -119,7 +119,7 @@ def test_what_the_operator_cannot_express_breaks_the_graph(device):
 def test_the_operator_passes_torchs_own_checks(device):
     import tensorops.interop.torch_operator  # noqa: F401
 
-    arguments = leaves(device, (2, 2, 3), (3, 4), (1, 4)), '["Contraction", "iij,jk->ik", {}]', [2.0, 3.0]
+    arguments = leaves(device, (2, 2, 3), (3, 4), (1, 4)), '["contract", "iij,jk->ik", {}]', [2.0, 3.0]
     assert set(torch.library.opcheck(torch.ops.tensorops.contract.default, arguments).values()) == {"SUCCESS"}
 
 

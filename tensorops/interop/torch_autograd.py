@@ -48,9 +48,8 @@ def execute(invocation: Invocation) -> Any:
 def backward_of(operation: Any) -> Backward:
     """The operation keeps it, and so does each node, whose backward pass may come after `close`."""
     with operation._activity:
-        backward: Backward | None = operation._backward
-        if backward is None or backward.path != operation._book.path:  # Tuning or `load_plan` has changed it.
-            backward = operation._backward = Backward(operation)
+        backward: Backward = operation._backward or Backward(operation)
+        operation._backward = backward
     return backward
 
 

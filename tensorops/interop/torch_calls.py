@@ -12,7 +12,7 @@ from tensorops.runtime.recording import Invocation
 
 def run(invocation: Invocation) -> Any:
     if torch._C._is_any_autocast_enabled() and _leaves_dtype_open(invocation):
-        invocation.inputs = _autocast(invocation.inputs, _contracts(invocation.expression))
+        invocation.inputs = _autocast(invocation.inputs, _contracts(invocation.expression, invocation.inputs))
     if torch.compiler.is_compiling():
         from tensorops.interop import torch_operator  # It loads the compiler, which takes a second or two.
 
@@ -28,16 +28,21 @@ def _leaves_dtype_open(invocation: Invocation) -> bool:
     return is_product and is_function and invocation.out is None and keywords.get("dtype") is None
 
 
-def _contracts(expression: str | Subscripts) -> bool:
+def _contracts(expression: str | Subscripts, operands: Sequence[Any]) -> bool:
     """Whether a mode of two operands is summed. The compiler cannot trace the parser."""
     terms: Sequence[Sequence[Any]]
     kept: Sequence[Any]
     if isinstance(expression, str):
-        inputs, arrow, output = expression.replace(" ", "").partition("->")
+        inputs, arrow, output = expression.replace(" ", "").replace("...", ".").partition("->")
         terms, kept = inputs.split(","), tuple(output if arrow else ".")
     else:
         terms, kept = expression.inputs, (...,) if expression.output is None else expression.output
-    labels = [label for term in terms for label in dict.fromkeys(term) if label not in kept]
+    labels = [
+        label
+        for term, x in zip(terms, operands, strict=False)
+        for label in dict.fromkeys(term)
+        if label not in kept and (label not in (".", ...) or getattr(x, "ndim", 0) >= len(term))
+    ]
     return len(labels) > len(dict.fromkeys(labels))
 
 

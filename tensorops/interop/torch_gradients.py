@@ -29,7 +29,6 @@ class Backward:
         _check_differentiable(operation)
         self._statement, self._task = operation._statement, operation._statement.task
         self._plans, self._device = BackwardPlans(operation), torch.device(self._statement.device)
-        self.path = self._plans.path
         self._conjugated = frozenset(self._statement.parameters.get("conj", ()))
         self._network = Network.of(self._task)
         self._modes = gradient_modes(self._network, self._task.equation.inputs)
@@ -92,7 +91,7 @@ class Backward:
 
     @cached_property
     def _labelled_tree(self) -> tuple[Tree, dict[int, Sequence[int]]]:
-        tree, task = Tree(self._network, self.path), self._task
+        tree, task = Tree(self._network, self._plans.path), self._task
         terms = [*zip(task.equation.inputs, task.shapes, strict=True), (task.equation.output, task.result_shape)]
         given = {
             node: [_UNIT if extent == 1 else mode for mode, extent in zip(modes, shape, strict=True)]

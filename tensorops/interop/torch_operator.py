@@ -28,7 +28,8 @@ from tensorops.problem.layout import HOST
 from tensorops.problem.notation import Subscripts, resolve
 from tensorops.runtime.recording import Invocation, caller_keeps_arrays
 
-_CLASSES = {kind.__name__: kind for kind in (Contraction, SummingEinsum)}
+_CLASSES = {"contract": Contraction, "einsum": SummingEinsum}
+"""By the names that saved exports hold."""
 _FIRST_IDEOGRAPH = 0x4E00
 
 
@@ -41,7 +42,7 @@ def trace(invocation: Invocation) -> Any:
         and all(isinstance(tensor, torch.Tensor) for tensor in invocation.inputs)
         and all(isinstance(scalar, (int, float, complex, torch.SymInt, torch.SymFloat)) for scalar in scalars)
     ):
-        name = source.__name__ if isinstance(source, type) else source._token
+        name = ("einsum" if source is SummingEinsum else "contract") if isinstance(source, type) else source._token
         # The compiler would lose the fields of a named tuple.
         plain = expression if isinstance(expression, str) else (expression.inputs, expression.output)
         if recipe := _write_recipe(name, _specialised(plain), _specialised(invocation.keywords)):
@@ -70,7 +71,7 @@ def _write_recipe(name: str, expression: str | tuple[Any, Any], keywords: Mappin
         return json.dumps([name, "", {}])
     if "order" in keywords:
         return None
-    settled = {**keywords, "order": "C"} if name == SummingEinsum.__name__ else {**keywords}
+    settled = {**keywords, "order": "C"} if name == "einsum" else {**keywords}
     if settled.get("dtype") is not None:
         settled["dtype"] = read_dtype(settled["dtype"]).name
     try:

@@ -115,7 +115,7 @@ class _Chooser:
     def _natural(self, node: int, main: Order) -> Iterator[Order]:
         """What a matrix product gives: the new modes last, first, or in the place of those that are summed."""
         modes, side = self.tree.modes[node], self._children(node)[-1]
-        theirs = self.orders.get(side) or self._by_end(side)[0]
+        theirs = self.orders[side] if side in self.orders else self._by_end(side)[0]
         new = tuple(mode for mode in theirs if mode in modes and mode not in main)
         old = tuple(mode for mode in main if mode in modes)
         batch = len(list(itertools.takewhile(theirs.__contains__, old)))

@@ -24,6 +24,7 @@ class BackwardPlans:
     def __init__(self, operation: Operation) -> None:
         self._statement, self._device, self._activity = operation._statement, operation._device, Activity()
         self.path, self.constants = operation._book.path, operation._book.drafter.constants
+        self._path_is_hurried = operation._book.path_is_hurried
         self._books: dict[tuple[int, ...], PlanBook] = {}
 
     def run(self, tensors: Sequence[Any], alpha: Any, wanted: tuple[int, ...], zero: Zero) -> list[Any]:
@@ -45,7 +46,7 @@ class BackwardPlans:
         if len(self._books) >= _SELECTIONS_KEPT:
             self._books.clear()
         book = PlanBook(self._statement, self._device, self.path)
-        book.drafter.constants = self.constants
+        book.drafter.constants, book.path_is_hurried = self.constants, self._path_is_hurried
         return self._books.setdefault(wanted, book)
 
     def _page_for(self, book: PlanBook, call: Call, wanted: tuple[int, ...]) -> Page:

@@ -17,6 +17,7 @@ from tensorops.problem.errors import InvalidValueError, concerning
 from tensorops.problem.formula import Apply, Factor, Product
 from tensorops.problem.notation import Subscripts, spell
 from tensorops.runtime.arrays import untracked
+from tensorops.runtime.recording import is_followed
 
 
 class Nest(Choice):
@@ -87,7 +88,7 @@ class ElementwiseBinary(Operation):
         on_zero: Any = None,
         **options: Any,
     ) -> None:
-        with drafting(expr, operands, count=2, elementwise=options) as draft:
+        with drafting(expr, operands, count=2, elementwise=options | {"op_a": op_a, "op_c": op_c}) as draft:
             terms = draft.term(0, "op_a", op_a), draft.term(1, "op_c", op_c)
             (joining,) = draft.binary_operators(on_zero, op_ac=op_ac)
             super().__init__(draft.state(Apply(joining, terms), **options))
@@ -121,7 +122,8 @@ class ElementwiseTrinary(Operation):
         on_zero: Any = None,
         **options: Any,
     ) -> None:
-        with drafting(expr, operands, count=3, elementwise=options) as draft:
+        keywords = options | {"op_a": op_a, "op_b": op_b, "op_c": op_c}
+        with drafting(expr, operands, count=3, elementwise=keywords) as draft:
             a, b, c = draft.term(0, "op_a", op_a), draft.term(1, "op_b", op_b), draft.term(2, "op_c", op_c)
             inner, outer = draft.binary_operators(on_zero, op_ab=op_ab, op_abc=op_abc)
             left = draft.choose(Nest, "nest", nest) is Nest.LEFT
@@ -153,7 +155,7 @@ def with_addend(
 ) -> Arguments:
     """The arguments of a call that may add beta * C."""
     is_zero = getattr(beta, "ndim", 0) == 0 and (beta if type(beta) is int else untracked(beta)) == 0
-    if is_zero and not getattr(c, "requires_grad", False):  # Such a C is owed a gradient of zeros.
+    if is_zero and (c is None or not is_followed(c)):  # Autograd is owed a gradient of zeros.
         return operands, (alpha,)
     if c is None and out is None:
         with concerning(spell(expression)):

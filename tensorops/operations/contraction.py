@@ -18,6 +18,7 @@ from tensorops.operations.copies import PLAIN_OPTIONS, copies_on
 from tensorops.operations.draft import drafting
 from tensorops.operations.in_parts import InParts, progress_bar
 from tensorops.operations.lifecycle import Arguments, Operation
+from tensorops.operations.plan_file import File
 from tensorops.problem import dtypes
 from tensorops.problem.errors import InvalidTypeError, InvalidValueError, TensorOpsError, concerning
 from tensorops.problem.formula import Factor, Product
@@ -84,6 +85,10 @@ class Contraction(Operation):
         other._in_parts = other._backward = None
         other._take_token()
         return other
+
+    def load_plan(self, path: File) -> None:
+        super().load_plan(path)
+        self._backward = None
 
     def _copy_constants(self, arrays: dict[int, Any]) -> None:
         statement, calls = self._statement, {}

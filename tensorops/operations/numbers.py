@@ -13,13 +13,21 @@ _NUMBERS = frozenset({int, float, complex})
 
 
 def numbers_promoted(operands: Sequence[Any], keywords: Mapping[str, Any]) -> Sequence[Any]:
-    """For building an operation with these `keywords`, whose `dtype` or `out` may ask for more digits."""
+    """For building an operation with these `keywords`, whose `dtype` or `out` may ask for more digits.
+
+    A number under an operator of its own keeps its type, as `numpy.sqrt(2)` is a float64 beside any array.
+    """
     if _NUMBERS.isdisjoint(map(type, operands)) or _NUMBERS.issuperset(map(type, operands)):
         return operands
     strong = dtypes.promote(_dtype_of(x, n) for n, x in enumerate(operands) if type(x) not in _NUMBERS)
     dtype, out = keywords.get("dtype"), keywords.get("out")
     requested = dtypes.parse_dtype(dtype) if dtype is not None else None if out is None else _dtype_of(out, -1)
-    return [_promoted(x, strong, requested) if type(x) in _NUMBERS else x for x in operands]
+    names = ("op_a", "op_c") if len(operands) == 2 else ("op_a", "op_b", "op_c")
+    operated = {n for n, name in enumerate(names) if str(keywords.get(name, "identity")).strip().lower() != "identity"}
+    return [
+        _promoted(x, strong, requested) if type(x) in _NUMBERS and n not in operated else x
+        for n, x in enumerate(operands)
+    ]
 
 
 def numbers_as_stated(operands: Sequence[Any], statement: Statement) -> Sequence[Any]:

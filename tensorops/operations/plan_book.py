@@ -57,7 +57,8 @@ class PlanBook:
         self.promotion: Future[None] | None = None
         self._statement, self._expression = statement, statement.expression
         self._path = path
-        self._path_is_hurried = path is None and statement.optimize is Finder.AUTO
+        self.path_is_hurried = statement.optimize is Finder.AUTO
+        """Whether tuning in the background may look for a better path."""
         self._pages: dict[Signature, Page] = {}
         self._lock = threading.RLock()
 
@@ -91,9 +92,9 @@ class PlanBook:
         if self._pages.get(page.signature) is page and threading.main_thread().is_alive():
             try:
                 self.request.device.prepare_thread()
-                path = self.drafter.find_path(timed=True) if self._path_is_hurried else self._path
+                path = self.drafter.find_path(timed=True) if self.path_is_hurried else self._path
                 page.plan = self._plan(page.signature, timed=True, path=path)
-                self._path, self._path_is_hurried = path, False
+                self._path, self.path_is_hurried = path, False
             except TensorOpsError as error:
                 logger.warning("%s could not be tuned: %s", self._expression, error)
 
@@ -120,7 +121,7 @@ class PlanBook:
             path = self.path if optimize is None else path
             plan = self._plan(signature, self._statement.options.autotune is Autotune.MEASURE, decisions, path)
             self.clear()
-            self._path, self._path_is_hurried = path, False
+            self._path, self.path_is_hurried = path, False
             self._pages[signature] = self.first = self.last_used = page = Page(signature, plan)
             return page
 

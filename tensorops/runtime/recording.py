@@ -48,3 +48,8 @@ def is_intercepted(operands: Sequence[Any]) -> bool:
             torch = sys.modules["torch"]
             return torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled()
     return False
+
+
+def is_followed(array: Any) -> bool:
+    """Whether autograd would record a call on it."""
+    return getattr(array, "requires_grad", False) and "torch" in sys.modules and sys.modules["torch"].is_grad_enabled()
