@@ -1,5 +1,6 @@
 """Gradients through PyTorch's autograd, against finite differences and against torch.einsum."""
 
+import importlib
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -163,6 +164,7 @@ def test_a_chain_takes_checkpoints_where_slices_would_multiply(leaves, limit, mo
 @pytest.mark.parametrize("levels", [1, 2, 5])
 @pytest.mark.parametrize("seed", range(4))
 def test_checkpoints_in_any_network(leaves, monkeypatch, seed, levels):
+    importlib.import_module("tensorops.interop.torch_gradients")  # Imported later, it would keep the patched name.
     monkeypatch.setattr(gradients, "route", lambda tree, wanted, _, route=gradients.route: route(tree, wanted, levels))
     test_any_network_with_some_gradients_wanted(leaves, seed + 12)
 

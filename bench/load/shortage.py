@@ -13,6 +13,7 @@ from bench.load.rig import Rig, limited, require, whole_numbers
 
 _EXTENT = 8192
 """A square of this side takes 512 MiB."""
+_RANK = 32
 _ROOM = 384 * 2**20
 
 
@@ -20,6 +21,8 @@ def check(rig: Rig) -> str:
     rng = np.random.default_rng(0)
     x, y, z = (whole_numbers(rng, (_EXTENT,), "float64") for _ in range(3))
     placed, doubled = rig.put([x, y, z]), rig.put([np.stack([x, x], axis=1), np.stack([y, y], axis=1)])
+    # Fusing these two products would multiply the work, so the square between them is stored.
+    chain = [whole_numbers(rng, shape, "float64") for shape in [(_EXTENT, _RANK), (_RANK, _EXTENT), (_EXTENT, _RANK)]]
     through_a_square = {"optimize": [(0, 1), (0, 1)], "memory_limit": "4GiB"}
     # For each thing that cannot fit: the operation, its operands, the result's factors, and where it may fail.
     cases = {
@@ -36,10 +39,10 @@ def check(rig: Rig) -> str:
             ["planning"],
         ),
         "an intermediate": (
-            to.Contraction("i,j,ij->j", *placed[:2], _rows(rig, placed[2]), **through_a_square),
-            [*placed[:2], _rows(rig, placed[2])],
-            (x.sum() * y, z),
-            ["execution", "neither stage"],  # A GPU may fuse the two steps, and need no intermediate.
+            to.Contraction("ij,jk,kl->il", *rig.put(chain), **through_a_square),
+            rig.put(chain),
+            (np.linalg.multi_dot(chain), 1),
+            ["execution"],
         ),
         "a network's result": (
             to.Contraction("i,j,j->ij", *placed),
