@@ -23,7 +23,7 @@ from tensorops.runtime.executable import Executable
 
 logger = logging.getLogger(__name__)
 
-_SEARCH_SECONDS, _SEARCH_SECONDS_IF_TIMED = 2.5, 15.0
+_SEARCH_SECONDS, _SEARCH_SECONDS_IF_TIMED = 2.0, 15.0
 """For a network's steps, costliest first. Those that are left take what needs no compiling."""
 _SEARCHES_IF_DETERMINISTIC = 16
 _NEGLIGIBLE_SHARE = 1e-3
@@ -95,7 +95,7 @@ class Planner:
         share = min(1.0, rival.seconds / self._total_weight)
         if choice := self._recalled(problem, given, rival):
             return choice
-        if share < _NEGLIGIBLE_SHARE or not self._may_search(extra_share=0.3):
+        if share < _NEGLIGIBLE_SHARE or not self._may_search(extra_share=0.4):
             return Choice(problem, _decision(rival), rival.build(), rival.seconds, "the cost model", {})
         offers = Offers(problem, self._request)
         bisect.insort_left(offers.candidates, rival, key=lambda candidate: candidate.seconds)

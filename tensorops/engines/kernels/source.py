@@ -153,6 +153,8 @@ def expression(
 
     dtype = problem.dtype_of(node)
     match node:
+        case Load(index, stated) if problem.inputs[index].dtype == (stated or problem.dtype) == dtype:
+            return load(index)  # In an unrolled kernel, idle conversions can double the time to compile.
         case Load(index, stated):
             return f"convert<{c_type(dtype)}>(convert<{c_type(stated or problem.dtype)}>({load(index)}))"
         case Constant(value):
