@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import multiprocessing
 import pickle
 import re
 import subprocess
@@ -21,6 +20,7 @@ from tensorops.operations import cache
 from tests.support import cases
 from tests.support.backends import Gpu
 from tests.support.candidates import each_candidate
+from tests.support.forking import in_forked_child
 from tests.support.oracle import check_contraction
 
 rng = np.random.default_rng(0)
@@ -105,25 +105,6 @@ def test_close_waits_for_a_call_on_another_thread(monkeypatch):
             closing.result(timeout=0.05)
         may_finish.set()
         assert (closing.result(), call.result().shape) == (None, (20, 10))
-
-
-def in_forked_child(function):
-    context = multiprocessing.get_context("fork")
-    receiver, sender = context.Pipe()
-
-    def report():
-        try:
-            sender.send(function())
-        except to.TensorOpsError as error:
-            sender.send(str(error))
-
-    child = context.Process(target=report)
-    child.start()
-    try:
-        assert receiver.poll(60)
-        return receiver.recv()
-    finally:
-        child.kill()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -6,7 +6,7 @@ from argparse import Namespace
 from functools import partial
 
 from bench import suites
-from bench.load import exiting, folders, mixed, shapes, shortage
+from bench.load import busy, exiting, folders, mixed, shapes, shortage
 from bench.load.rig import Rig
 
 CHECKS = {
@@ -16,6 +16,7 @@ CHECKS = {
     "killed": folders.check_killed_writers,
     "unwritable": folders.check_unwritable,
     "exit": exiting.check,
+    "busy": busy.check,
 }
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 
 from bench import devices
-from tensorops.operations.plan_book import _tuner
+from tensorops.problem.forking import thread_pool
 
 _MOST_BYTES_GAINED = 16 * 2**20
 _MOST_OBJECTS_GAINED = 2000
@@ -41,7 +41,7 @@ class Rig:
 
     def usage(self) -> Usage:
         """Once any tuning in the background has ended."""
-        _tuner().submit(gc.collect).result()
+        thread_pool("tuner", 1).submit(gc.collect).result()
         free, total = self.xp.cuda.runtime.memGetInfo() if self.on_gpu else (0, 0)
         return Usage(psutil.Process().memory_info().rss, total - free, sys.getallocatedblocks())
 

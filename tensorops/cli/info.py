@@ -3,8 +3,11 @@
 import platform
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
-from importlib import metadata
+from contextlib import suppress
+from importlib import import_module, metadata
+from typing import Any
 
+from tensorops.engines.candidate import DeclinedError
 from tensorops.engines.offers import engine_module
 from tensorops.problem.errors import DeviceError
 from tensorops.problem.layout import HOST
@@ -44,6 +47,7 @@ def _devices() -> Iterator[tuple[str, str]]:
     try:
         for index, _ in enumerate(import_gpu_module("tensorops.runtime.gpu").identities()):
             yield _described(f"cuda:{index}")
+            yield from _compiler_fault(get_device(f"cuda:{index}"))
     except DeviceError as error:
         yield "cuda", _reason(error)
 
@@ -51,6 +55,15 @@ def _devices() -> Iterator[tuple[str, str]]:
 def _described(name: str) -> tuple[str, str]:
     device = get_device(name)
     return name, f"{device.model}, {format_size(device.total_memory)}"
+
+
+def _compiler_fault(gpu: Any) -> Iterator[tuple[str, str]]:
+    with suppress(Exception):  # A program that uses PyTorch gets the NVRTC that PyTorch loads.
+        import_module("torch")
+    try:
+        import_gpu_module("tensorops.engines.kernels.compiler").check_architecture(gpu.chip.architecture)
+    except DeclinedError as reason:
+        yield "", f"Integers, semirings and maps cannot run here: {reason}"
 
 
 def _engines() -> Iterator[tuple[str, str]]:

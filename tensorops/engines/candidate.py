@@ -43,3 +43,5 @@ class Candidate:
     """The engine's estimate."""
     build: Callable[[], Executable]
     compiles: bool = False
+    needs_timing: bool = False
+    """Whether the estimate rests on a rate that was not measured on this device, so that only a timing can trust it."""

@@ -1,6 +1,5 @@
 """Collecting candidates from the engines."""
 
-import importlib
 from collections.abc import Iterable
 from concurrent.futures import Executor, Future, wait
 from contextlib import suppress
@@ -9,6 +8,7 @@ from types import ModuleType
 
 from tensorops.engines.candidate import Candidate, DeclinedError, Request
 from tensorops.problem.errors import InvalidValueError, OutOfMemoryError, TensorOpsError
+from tensorops.problem.forking import import_module
 from tensorops.problem.options import Engine
 from tensorops.problem.problem import Problem
 from tensorops.problem.sizes import format_size
@@ -19,7 +19,7 @@ from tensorops.runtime.executable import Executable
 @cache
 def engine_module(engine: Engine) -> ModuleType:
     name = f"tensorops.engines.{engine}"
-    return importlib.import_module(name) if engine is Engine.CPU else import_gpu_module(name)
+    return import_module(name) if engine is Engine.CPU else import_gpu_module(name)
 
 
 def engines_for(request: Request) -> list[Engine]:
@@ -43,6 +43,9 @@ class Offers:
                 break
             self._ask_next()
         self.candidates.sort(key=lambda candidate: (hurried and candidate.compiles, candidate.seconds))
+        # The first is the one that runs untimed, and the only one that is timed whatever the budget.
+        if trusted := next((candidate for candidate in self.candidates if not candidate.needs_timing), None):
+            self.candidates.sort(key=lambda candidate: candidate is not trusted)
 
     def _ask_next(self) -> list[Candidate]:
         engine = self.unasked.pop(0)
@@ -84,7 +87,7 @@ class Offers:
     def build_first(self) -> tuple[Candidate, Executable]:
         candidates = self.candidates
         while True:
-            for candidate in candidates:
+            for candidate in sorted(candidates, key=lambda candidate: candidate.needs_timing):
                 if (executable := self.try_build(candidate)) is not None:
                     return candidate, executable
             if not self.unasked:

@@ -1,6 +1,5 @@
 """What an executor's worker is sent, and what it does with it."""
 
-import fcntl
 import os
 import socket
 import threading
@@ -9,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
+
+from filelock import FileLock
 
 from tensorops.engines.candidate import Request
 from tensorops.network.constants import Constants
@@ -22,6 +23,7 @@ from tensorops.network.slicing import Slicing
 from tensorops.network.tree import Network, Path, Tree
 from tensorops.planning.planner import workspace_limit
 from tensorops.problem.errors import DeviceError
+from tensorops.problem.forking import new_lock
 from tensorops.problem.layout import HOST, Layout, packed_layout
 from tensorops.problem.numpy_forms import Array
 from tensorops.problem.options import Autotune, Options
@@ -76,7 +78,7 @@ class Job:
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def __post_init__(self) -> None:
-        self._lock, self._thread = threading.Lock(), threading.local()
+        self._lock, self._thread = new_lock(), threading.local()
         self._plans: dict[Device, tuple[Plan, Sequence[int], object]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -114,7 +116,7 @@ class Answer(NamedTuple):
 
 
 _jobs: dict[str, tuple[Job, threading.Timer]] = {}
-_jobs_lock = threading.Lock()
+_jobs_lock = new_lock()
 
 
 def answer(token: str, numbers: range, job: Job | None = None) -> Answer:
@@ -157,9 +159,8 @@ def _own_device(needs_gpu: bool | None) -> Device:
     folder = cache_folder() / "gpus"
     for index, identity in enumerate(() if hasattr(_claims, "index") else gpus):
         with suppress(OSError):
-            folder.mkdir(parents=True, exist_ok=True)
-            claim = (folder / f"{socket.gethostname()}-{identity}").open("w")
-            fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            _claims.file, _claims.index = claim, index
+            claim = FileLock(folder / f"{socket.gethostname()}-{identity}", thread_local=False)
+            claim.acquire(blocking=False)
+            _claims.lock, _claims.index = claim, index
             break
     return get_device(f"cuda:{getattr(_claims, 'index', threading.get_native_id() % len(gpus))}")

@@ -22,13 +22,17 @@ class BackwardPlans:
     """It outlives the operation, whose path and constants it shares."""
 
     def __init__(self, operation: Operation) -> None:
-        self._statement, self._device, self._activity = operation._statement, operation._device, Activity()
+        self._statement, self._device = operation._statement, operation._device
+        self._activity = operation._activity.backward = operation._activity.backward or Activity()
         self.path, self.constants = operation._book.path, operation._book.drafter.constants
         self._path_is_hurried = operation._book.path_is_hurried
         self._books: dict[tuple[int, ...], PlanBook] = {}
 
     def run(self, tensors: Sequence[Any], alpha: Any, wanted: tuple[int, ...], zero: Zero) -> list[Any]:
         """The gradients of the `wanted` operands. `tensors` are those of the call, and then the result's gradient."""
+        return self._activity.call(self._run, tensors, alpha, wanted, zero)
+
+    def _run(self, tensors: Sequence[Any], alpha: Any, wanted: tuple[int, ...], zero: Zero) -> list[Any]:
         book, call = self._books.get(wanted) or self._open_book(wanted), Call(tensors)
         page = book.shortcuts.get(call.layouts)
         if page is None or page.calls_until_tuning < 0:
@@ -45,7 +49,7 @@ class BackwardPlans:
     def _open_book(self, wanted: tuple[int, ...]) -> PlanBook:
         if len(self._books) >= _SELECTIONS_KEPT:
             self._books.clear()
-        book = PlanBook(self._statement, self._device, self.path)
+        book = PlanBook(self._statement, self._device, self._activity, self.path)
         book.drafter.constants, book.path_is_hurried = self.constants, self._path_is_hurried
         return self._books.setdefault(wanted, book)
 

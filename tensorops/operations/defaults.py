@@ -6,11 +6,12 @@ import weakref
 from contextvars import ContextVar, Token
 from typing import Any
 
+from tensorops.problem.forking import new_lock
 from tensorops.problem.options import parse_options
 
 Settings = tuple[tuple[str, Any], ...]
 
-_lock = threading.RLock()
+_lock = new_lock()
 _for_process: Settings = ()
 _for_block: ContextVar[Settings] = ContextVar("tensorops_defaults", default=())
 _undecided: dict[object, tuple[int, dict[str, Any]]] = {}
@@ -37,11 +38,16 @@ def _publish(key: object) -> None:
             del _undecided[key]
 
 
-class defaults:  # noqa: N801 - it is called like a function.
-    """Set options for the operations built from now on. Arguments given to an operation still win.
+def set_defaults(**options: Any) -> None:
+    """Set options for the operations that any thread builds from now on. Arguments and `defaults` blocks still win."""
+    pending = defaults(**options)
+    _publish(pending._key)
 
-    As `with defaults(precision="tf32"):` it holds inside the block, for this thread or task only. On its own
-    it holds for this thread at once, and for the whole process as soon as the returned object is dropped.
+
+class defaults:  # noqa: N801 - it is called like a function.
+    """Set options for a block, on this thread or task only: `with defaults(precision="tf32"):`. Arguments still win.
+
+    Without `with`, prefer `set_defaults`: this reaches other threads only once the returned object is dropped.
     """
 
     def __init__(self, **options: Any) -> None:

@@ -5,8 +5,9 @@ import math
 import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any, ClassVar, NoReturn, Self
+from contextlib import AbstractContextManager
+from functools import partial, wraps
+from typing import Any, ClassVar, NoReturn, Self, TypeVar, cast
 
 from tensorops.operations import plan_file
 from tensorops.operations.bound import BoundCall
@@ -30,6 +31,20 @@ Arguments = tuple[Sequence[Any], tuple[Any, ...]]
 """A call's inputs and scalars."""
 
 
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def while_open(method: Method) -> Method:
+    """Make an operation's method refuse after `close`, make `close` wait for it, and name the expression in errors."""
+
+    @wraps(method)
+    def guarded(self: "Operation", /, *args: Any, **kwargs: Any) -> Any:
+        with concerning(self._expression):
+            return self._activity.call(partial(method, self, *args, **kwargs))
+
+    return cast(Method, guarded)
+
+
 class Operation:
     """Holds a description and its plans, and never the data. Any thread may use it."""
 
@@ -40,8 +55,8 @@ class Operation:
     def __init__(self, statement: Statement) -> None:
         self._statement, self._expression = statement, statement.expression
         self._device = get_device(statement.device)
-        self._book = PlanBook(statement, self._device)
         self._activity = Activity()
+        self._book = PlanBook(statement, self._device, self._activity)
         self._bound: weakref.WeakValueDictionary[int, BoundCall] = weakref.WeakValueDictionary()
         self._notes: dict[str, str] = {}
         self._express: ExpressLane | None = None
@@ -52,13 +67,13 @@ class Operation:
         name, shape = type(self).__name__, task.result_shape
         return f"<{name} {self._expression!r} -> {task.result_dtype}{list(shape)} on {self._device.name}{state}>"
 
+    @while_open
     def __copy__(self) -> Self:
         """The same description, to be planned and closed on its own."""
         other = object.__new__(type(self))
         vars(other).update(vars(self))
-        with concerning(self._expression), self._activity:
-            Operation.__init__(other, self._statement)
-            other._book.drafter.constants = self._book.drafter.constants
+        Operation.__init__(other, self._statement)
+        other._book.drafter.constants = self._book.drafter.constants
         return other
 
     def __deepcopy__(self, memo: object) -> Self:
@@ -69,10 +84,10 @@ class Operation:
 
     # Planning
 
+    @while_open
     def plan(self) -> None:
         """Choose how to run, tuning if asked to. Optional: the first `execute` plans."""
-        with concerning(self._expression), self._activity:
-            self._planned()
+        self._planned()
 
     async def plan_async(self) -> None:
         """`plan`, on another thread."""
@@ -84,36 +99,34 @@ class Operation:
             self._check_fits(self._statement.result)
         return self._book.page_for(self._statement.signature, self._device.is_capturing(None, None))
 
+    @while_open
     def explain(self) -> Explanation:
         """Describe the plan used last, planning first if there is none."""
-        with concerning(self._expression), self._activity:
-            page = self._book.last_used or self._planned()
-            return explain(repr(self)[1:-1], self._statement.task, self._device, page.plan, list(self._notes.values()))
+        page = self._book.last_used or self._planned()
+        return explain(repr(self)[1:-1], self._statement.task, self._device, page.plan, list(self._notes.values()))
 
+    @while_open
     def save_plan(self, path: plan_file.File) -> None:
         """Write the decisions of the first plan as JSON, planning first if there is none."""
-        with concerning(self._expression), self._activity:
-            plan = (self._book.first or self._planned()).plan
-            saved = plan_file.SavedPlan(store.environment(self._book.request), plan.schedule.path, plan.decisions)
-            plan_file.write(path, self._expression, self._identity(), saved)
+        plan = (self._book.first or self._planned()).plan
+        saved = plan_file.SavedPlan(store.environment(self._book.request), plan.schedule.path, plan.decisions)
+        plan_file.write(path, self._expression, self._identity(), saved)
 
+    @while_open
     def load_plan(self, path: plan_file.File) -> None:
         """Plan as the file says. From another device or version, only its contraction path is kept."""
-        with concerning(self._expression), self._activity:
-            saved, here = plan_file.read(path, self._identity()), store.environment(self._book.request)
-            changes = [
-                f"{name} {saved.environment[name]}, not {value}"
-                for name, value in here.items()
-                if saved.environment.get(name, value) != value
-            ]
-            page = self._book.restart(
-                saved.path, () if changes else saved.decisions, self._device.is_capturing(None, None)
-            )
-            self._notes.pop("file", None)
-            if changes or page.plan.decisions != saved.decisions:
-                cause = "; ".join(changes) or "other strides or options"
-                self._notes["file"] = f"{path} was made for {cause}, so its path is kept and the rest is planned again"
-                logger.warning("%s", self._notes["file"])
+        saved, here = plan_file.read(path, self._identity()), store.environment(self._book.request)
+        changes = [
+            f"{name} {saved.environment[name]}, not {value}"
+            for name, value in here.items()
+            if saved.environment.get(name, value) != value
+        ]
+        page = self._book.restart(saved.path, () if changes else saved.decisions, self._device.is_capturing(None, None))
+        self._notes.pop("file", None)
+        if changes or page.plan.decisions != saved.decisions:
+            cause = "; ".join(changes) or "other strides or options"
+            self._notes["file"] = f"{path} was made for {cause}, so its path is kept and the rest is planned again"
+            logger.warning("%s", self._notes["file"])
 
     def _identity(self) -> dict[str, Any]:
         return plan_file.identify(type(self).__name__, self._statement.parameters, self._statement.task)
@@ -124,9 +137,9 @@ class Operation:
         try:
             lane = self._express
             if lane and out is None and stream is None and lane.page is self._book.last_used:
-                with self._activity:
-                    if (result := lane.try_run(arguments[0], arguments[1])) is not None:
-                        return result
+                result = self._activity.call(lane.try_run, arguments[0], arguments[1])
+                if result is not None:
+                    return result
             call = self._accept(Call(arguments[0], out), arguments[1])
             result = self._run(call, stream)
             if out is None and stream is None and not call.library.is_immutable:
@@ -152,23 +165,21 @@ class Operation:
         with concerning(self._expression):
             return await self._run_async(self._read(args, kwargs, out), stream)
 
+    @while_open
     def bind(self, *args: Any, out: Any = None, stream: Any = None, **kwargs: Any) -> BoundCall:
         """Check and plan a call of `execute` once. Calling the result only launches it, and returns its result."""
-        with concerning(self._expression), self._activity:
-            call = self._read(args, kwargs, out)
-            if call.library.is_immutable:
-                raise InvalidTypeError(
-                    f"a bound call writes one array again and again, which {call.library.name} forbids"
-                )
-            if self._needs_transfers(call):
-                self._allocate_result(call)
-                binding = Binding(partial(self._run, call, stream))
-            else:
-                executable = self._page_for(call, stream).plan.executable
-                binding = self._device.bind(executable, call, stream, self._statement.options.blocking, self._activity)
-            bound = BoundCall(binding, call.arrays[-1], call.library.mark_written if out is not None else None)
-            self._bound[id(bound)] = bound
-            return bound
+        call = self._read(args, kwargs, out)
+        if call.library.is_immutable:
+            raise InvalidTypeError(f"a bound call writes one array again and again, which {call.library.name} forbids")
+        if self._needs_transfers(call):
+            self._allocate_result(call)
+            binding = Binding(partial(self._run, call, stream))
+        else:
+            executable = self._page_for(call, stream).plan.executable
+            binding = self._device.bind(executable, call, stream, self._statement.options.blocking, self._activity)
+        bound = BoundCall(binding, call.arrays[-1], call.library.mark_written if out is not None else None)
+        self._bound[id(bound)] = bound
+        return bound
 
     def _read(self, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) -> Call:
         try:
@@ -190,38 +201,40 @@ class Operation:
         return call
 
     def _run(self, call: Call, stream: Any, blocking: bool = False) -> Any:
-        with self._activity:
-            shortcut = (call.layouts, self._statement.overlaps(call) if call.has_result else None)
-            page = self._book.shortcuts.get(shortcut)
-            if page is None or page.calls_until_tuning < 0:
-                if self._needs_transfers(call):
-                    transfer = import_gpu_module("tensorops.runtime.transfer")
-                    return transfer.run_with_transfers(
-                        self._device, call, stream, partial(self._run, blocking=blocking)
-                    )
-                page = self._page_for(call, stream, shortcut)
-            page.calls_until_tuning -= 1
-            self._book.last_used = page
-            blocking = blocking or self._statement.options.blocking
-            try:
-                self._device.run(page.plan.executable, call, stream, blocking, self._activity)
-            except OutOfMemoryError:
-                if not (call.has_result and self._book.economise(page)):
-                    raise
-                self._device.run(page.plan.executable, call, stream, blocking, self._activity)
+        return self._activity.call(self._launch, call, stream, blocking)
+
+    def _launch(self, call: Call, stream: Any, blocking: bool) -> Any:
+        shortcut = (call.layouts, self._statement.overlaps(call) if call.has_result else None)
+        page = self._book.shortcuts.get(shortcut)
+        if page is None or page.calls_until_tuning < 0:
+            if self._needs_transfers(call):
+                transfer = import_gpu_module("tensorops.runtime.transfer")
+                return transfer.run_with_transfers(self._device, call, stream, partial(self._run, blocking=blocking))
+            page = self._page_for(call, stream, shortcut)
+        page.calls_until_tuning -= 1
+        self._book.last_used = page
+        blocking = blocking or self._statement.options.blocking
+        try:
+            self._device.run(page.plan.executable, call, stream, blocking, self._activity)
+        except OutOfMemoryError:
+            if not (call.has_result and self._book.economise(page)):
+                raise
+            self._device.run(page.plan.executable, call, stream, blocking, self._activity)
         return call.arrays[-1]
 
     async def _run_async(self, call: Call, stream: Any) -> Any:
-        with self._activity:
-            self._needs_transfers(call)
-            self._allocate_result(call)  # Here, so that it belongs to the stream on which it will be used.
-            handed_over = self._device.hand_over(call, stream)
+        handed_over = self._activity.call(self._hand_over, call, stream)
 
         def run_to_completion(_keep_alive: object = (stream, call.storages())) -> Any:
             with handed_over as worker_stream:
                 return self._run(call, worker_stream, blocking=True)
 
         return await self._activity.in_thread(run_to_completion)
+
+    def _hand_over(self, call: Call, stream: Any) -> AbstractContextManager[Any]:
+        self._needs_transfers(call)
+        self._allocate_result(call)  # Here, so that it belongs to the stream on which it will be used.
+        return self._device.hand_over(call, stream)
 
     def _layouts(self, call: Call) -> tuple[list[Layout], Layout | None]:
         layouts = [Layout(*fields) for fields in call.layouts]
@@ -265,9 +278,7 @@ class Operation:
     def synchronize(self) -> None:
         """Wait for the work of every call that has returned or been awaited, on any stream."""
         with concerning(self._expression):
-            with self._activity:
-                bound_calls = self._bound_calls()
-            for bound in bound_calls:
+            for bound in self._activity.call(self._bound_calls):
                 bound._binding.wait()
             self._activity.wait()
             self._device.release_finished()
@@ -289,9 +300,9 @@ class Operation:
     async def aclose(self) -> None:
         await wait_in_thread(self.close)
 
+    @while_open
     def __enter__(self) -> Self:
-        with concerning(self._expression), self._activity:
-            return self
+        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

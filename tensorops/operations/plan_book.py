@@ -2,13 +2,11 @@
 
 import logging
 import math
-import os
 import threading
 from collections.abc import Hashable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
 
 from tensorops.engines.candidate import Request
 from tensorops.network.paths import Finder
@@ -20,23 +18,16 @@ from tensorops.operations.observing import observed
 from tensorops.operations.statement import Statement
 from tensorops.planning.planner import workspace_limit
 from tensorops.planning.store import Decision
-from tensorops.problem.errors import DeviceError, OutOfMemoryError, TensorOpsError
+from tensorops.problem.errors import ClosedError, DeviceError, OutOfMemoryError, TensorOpsError
+from tensorops.problem.forking import new_lock, thread_pool
 from tensorops.problem.options import Autotune, Workspace
+from tensorops.runtime.activity import Activity
 from tensorops.runtime.device import Device
 
 logger = logging.getLogger(__name__)
 
 _LAYOUTS_KEPT = 8
 _SHORTCUTS_KEPT = 64
-
-
-@cache
-def _tuner() -> ThreadPoolExecutor:
-    """One thread, so that tunings do not spoil each other's timings."""
-    return ThreadPoolExecutor(1, thread_name_prefix="tensorops-tuner")
-
-
-os.register_at_fork(after_in_child=_tuner.cache_clear)
 
 
 @dataclass(slots=True)
@@ -47,7 +38,7 @@ class Page:
 
 
 class PlanBook:
-    def __init__(self, statement: Statement, device: Device, path: Path | None = None) -> None:
+    def __init__(self, statement: Statement, device: Device, activity: Activity, path: Path | None = None) -> None:
         self.request = Request(device, statement.options, workspace_limit(statement.options, device))
         self.drafter = Drafter(statement, self.request)
         self.shortcuts: dict[Hashable, Page] = {}
@@ -56,17 +47,18 @@ class PlanBook:
         self.last_used: Page | None = None
         self.promotion: Future[None] | None = None
         self._statement, self._expression = statement, statement.expression
-        self._path = path
+        self._activity, self._path = activity, path
         self.path_is_hurried = statement.optimize is Finder.AUTO
         """Whether tuning in the background may look for a better path."""
         self._pages: dict[Signature, Page] = {}
-        self._lock = threading.RLock()
+        self._lock = new_lock()
 
     @property
     def path(self) -> Path:
         with self._lock:
             if self._path is None:
-                self._path = self.drafter.find_path()
+                with self.request.device.active():
+                    self._path = self.drafter.find_path()
             return self._path
 
     def page_for(self, signature: Signature, capturing: bool, shortcut: Hashable = None) -> Page:
@@ -79,7 +71,8 @@ class PlanBook:
                 logger.info("%s has run long enough to be worth tuning", self._expression)
                 page.calls_until_tuning = math.inf
                 with suppress(RuntimeError):  # Pools take no work once the main thread has ended.
-                    self.promotion = _tuner().submit(self._promote, page)
+                    # One thread, so that tunings do not spoil each other's timings.
+                    self.promotion = thread_pool("tuner", 1).submit(self._promote, page)
             if shortcut is not None:
                 if len(self.shortcuts) >= _SHORTCUTS_KEPT:
                     self.shortcuts.clear()
@@ -88,15 +81,29 @@ class PlanBook:
             return page
 
     def _promote(self, page: Page) -> None:
-        """Runs on the tuner's thread, while calls carry on with the first plan."""
-        if self._pages.get(page.signature) is page and threading.main_thread().is_alive():
-            try:
-                self.request.device.prepare_thread()
-                path = self.drafter.find_path(timed=True) if self.path_is_hurried else self._path
-                page.plan = self._plan(page.signature, timed=True, path=path)
-                self._path, self.path_is_hurried = path, False
-            except TensorOpsError as error:
-                logger.warning("%s could not be tuned: %s", self._expression, error)
+        """Runs on the tuner's thread, while calls carry on with the first plan. `close` waits for it."""
+        try:
+            self._activity.call(self._tune, page)
+        except ClosedError:
+            pass
+        except TensorOpsError as error:
+            logger.warning("%s could not be tuned: %s", self._expression, error)
+
+    def _tune(self, page: Page) -> None:
+        def is_wanted() -> bool:
+            in_use = self._pages.get(page.signature) is page and not self._activity.closed
+            return in_use and threading.main_thread().is_alive()
+
+        if not is_wanted():
+            return
+        self.request.device.prepare_thread()
+        with self.request.device.active():
+            path = self.drafter.find_path(timed=True) if self.path_is_hurried else self._path
+        if is_wanted():
+            plan = self._plan(page.signature, timed=True, path=path)
+            with self._lock:
+                if is_wanted():  # `load_plan` may have replaced every plan meanwhile, and its path must stay.
+                    page.plan, self._path, self.path_is_hurried = plan, path, False
 
     def economise(self, page: Page) -> bool:
         """Called when a plan's workspace is not free. Replace it with a leaner one, if there is one."""

@@ -4,16 +4,20 @@ import asyncio
 import contextvars
 import os
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Hashable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from functools import cache
-from typing import Any, Protocol, TypeVar
+from concurrent.futures import Future, wait
+from typing import Any, Protocol, TypeVar, TypeVarTuple
 
 from tensorops.problem.errors import ClosedError
+from tensorops.problem.forking import new_lock, thread_pool
 
 Result = TypeVar("Result")
+Arguments = TypeVarTuple("Arguments")
 
 _STREAMS_REMEMBERED = 64
+_POOL_THREADS = 32
+"""They mostly sleep while the GPU works, so there are more of them than cores."""
 
 _pinned: dict["Activity", dict[int, object]] = {}
 
@@ -26,45 +30,33 @@ class Marker(Protocol):
     def wait(self) -> None: ...
 
 
-@cache
-def _workers(purpose: str) -> ThreadPoolExecutor:
-    # Threads here mostly sleep on the GPU, so there are more of them than cores.
-    return ThreadPoolExecutor(32, thread_name_prefix=f"tensorops-{purpose}")
-
-
-os.register_at_fork(after_in_child=_workers.cache_clear)
-
-
 async def wait_in_thread(function: Callable[[], Result]) -> Result:
     """Await a function that waits for work. It has its own threads, so it cannot starve that work."""
-    return await asyncio.shield(asyncio.wrap_future(_workers("waiter").submit(function)))
+    return await asyncio.shield(asyncio.wrap_future(thread_pool("waiter", _POOL_THREADS).submit(function)))
 
 
 class Activity:
-    """Counts the calls running on any thread, and remembers the last work queued on each stream.
+    """Knows which threads are inside a call, and remembers the last work queued on each stream.
 
-    Each call runs inside `with activity:`, which takes no lock.
+    A thread holds a lock of its own during a call. Unlike a counter, that is released whatever interrupts the call.
     """
 
     def __init__(self) -> None:
         self.closed = False
         self.markers: dict[Hashable, Marker] = {}
-        self._calls: list[int] = []
-        self._call_ended = threading.Condition()
-        self._futures: set[Future[Any]] = set()
+        self.backward: Activity | None = None
+        """The activity of the operation's backward passes. This one waits for it, but never closes it."""
+        self._locks: dict[int, threading.RLock] = defaultdict(new_lock)
+        self._futures: dict[Future[Any], int] = {}
+        """Each with the process whose threads run it."""
         self._accepted = threading.local()
 
-    def __enter__(self) -> None:
-        self._calls.append(0)
-        if self.closed and not getattr(self._accepted, "before_close", False):
-            self.__exit__()
-            raise ClosedError("the operation is closed")
-
-    def __exit__(self, *_: object) -> None:
-        self._calls.pop()
-        if self.closed:
-            with self._call_ended:
-                self._call_ended.notify_all()
+    def call(self, function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
+        """Call `function` unless the operation is closed. `close` waits for it to return."""
+        with self._locks[threading.get_ident()]:
+            if self.closed and not getattr(self._accepted, "before_close", False):
+                raise ClosedError("the operation is closed")
+            return function(*arguments)
 
     def mark(self, stream: Hashable, marker: Marker) -> None:
         self.markers[stream] = marker
@@ -87,23 +79,33 @@ class Activity:
             finally:
                 self._accepted.before_close = False
 
-        with self:
-            future = _workers("worker").submit(contextvars.copy_context().run, accepted)
-            self._futures.add(future)
-            future.add_done_callback(self._futures.discard)
-        return await asyncio.wrap_future(future)
+        def submit() -> Future[Result]:
+            future = thread_pool("worker", _POOL_THREADS).submit(contextvars.copy_context().run, accepted)
+            self._futures[future] = os.getpid()
+            future.add_done_callback(self._futures.pop)
+            return future
+
+        return await asyncio.wrap_future(self.call(submit))
 
     def wait(self) -> None:
         """Return once the work submitted so far has ended."""
-        wait(self._futures.copy())
+        wait([future for future, process in self._futures.copy().items() if process == os.getpid()])
         for marker in list(self.markers.values()):
             marker.wait()
+        if self.backward:
+            self.backward.wait()
 
     def close(self) -> None:
         """Refuse new calls, and wait for the others."""
         self.closed = True
-        with self._call_ended:
-            self._call_ended.wait_for(lambda: not self._calls)
+        self._wait_for_calls()
         self.wait()
         self.markers.clear()
         _pinned.pop(self, None)
+
+    def _wait_for_calls(self) -> None:
+        for lock in list(self._locks.values()):
+            with lock:
+                pass
+        if self.backward:
+            self.backward._wait_for_calls()

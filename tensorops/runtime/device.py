@@ -1,6 +1,6 @@
 """What the layers above ask of a device, be it the host or a GPU."""
 
-import importlib
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -14,10 +14,16 @@ import numpy as np
 from tensorops.problem import dtypes
 from tensorops.problem.dtypes import DType
 from tensorops.problem.errors import DeviceError
+from tensorops.problem.forking import import_module
 from tensorops.problem.layout import HOST
 from tensorops.runtime.activity import Activity
 from tensorops.runtime.arrays import Call
 from tensorops.runtime.executable import Composite, Executable, Launch, Scalars
+
+_MEASURED_MODELS = re.compile(r"\bH[12]00\b")
+"""The cards on which the rates below were measured. Others of their architecture, such as the H20, are far slower."""
+_DATA_CENTRE_SHARED_BYTES = 160 * 2**10
+"""Of a multiprocessor. Chips with this much have had the largest tensor cores of each generation."""
 
 
 @dataclass(frozen=True)
@@ -41,15 +47,21 @@ class Chip:
     """On each multiprocessor."""
     double_slowdown: int
     rates: Rates
+    rates_are_measured: bool
+    """If not, those of the tensor cores are hopeful guesses, and a method that needs them must win by timing."""
 
     @classmethod
-    def describe(cls, attributes: Mapping[str, int], architecture: int) -> Self:
+    def describe(cls, attributes: Mapping[str, int], architecture: int, model: str = "") -> Self:
         """Sustained rates follow from the clocks, and from what a multiprocessor can issue in a cycle."""
         clock, multiprocessors = 0.88e3 * attributes["ClockRate"], attributes["MultiProcessorCount"]
-        slowdown = attributes["SingleToDoublePrecisionPerfRatio"]
+        slowdown, shared = (
+            attributes["SingleToDoublePrecisionPerfRatio"],
+            attributes["MaxSharedMemoryPerMultiprocessor"],
+        )
         single = 0.88 * clock * multiprocessors * (256 if architecture >= 86 else 128)
-        double = 1.15 * single if architecture in (80, 90) else single / slowdown
-        half = single * (14 if architecture in (80, 90, 100) else 4 if architecture >= 70 else 1)
+        for_data_centres = shared >= _DATA_CENTRE_SHARED_BYTES
+        double = 1.15 * single if for_data_centres and slowdown <= 2 else single / slowdown
+        half = single * (14 if for_data_centres else 4 if architecture >= 70 else 1)
         rates = Rates(
             bytes_per_second=0.88 * 2e3 * attributes["MemoryClockRate"] * attributes["GlobalMemoryBusWidth"] / 8,
             matrix_flops={
@@ -60,9 +72,7 @@ class Chip:
             plain_flops=single,
             launch_seconds=8e-6,
         )
-        return cls(
-            architecture, multiprocessors, clock, attributes["MaxSharedMemoryPerMultiprocessor"], slowdown, rates
-        )
+        return cls(architecture, multiprocessors, clock, shared, slowdown, rates, bool(_MEASURED_MODELS.search(model)))
 
 
 class TestBed(Protocol):
@@ -161,7 +171,7 @@ class Device(ABC):
 @cache
 def get_device(name: str) -> Device:
     if name == HOST:
-        device: Device = importlib.import_module("tensorops.runtime.host").Host()
+        device: Device = import_module("tensorops.runtime.host").Host()
     else:
         device = import_gpu_module("tensorops.runtime.gpu").Gpu(int(name.removeprefix("cuda:")))
     return device
@@ -169,7 +179,7 @@ def get_device(name: str) -> Device:
 
 def import_gpu_module(name: str) -> ModuleType:
     try:
-        return importlib.import_module(name)
+        return import_module(name)
     except ImportError as error:
         raise missing_library(error.name or "a CUDA library", error) from error
 

@@ -1,21 +1,22 @@
 """A CUDA device: launching in stream order, with every array alive until its work has ended."""
 
 import math
-import os
 import threading
-import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import cupy
 import numpy as np
+from cuda.bindings.driver import cuDevicePrimaryCtxRetain
 from cupy.cuda import driver, runtime
 
 from tensorops.problem.dtypes import DType
-from tensorops.problem.errors import DeviceError, InvalidValueError
+from tensorops.problem.errors import DeviceError, InvalidValueError, TensorOpsError
+from tensorops.problem.forking import at_fork
 from tensorops.problem.sizes import format_size
 from tensorops.runtime import streams
 from tensorops.runtime.activity import Activity
@@ -24,9 +25,9 @@ from tensorops.runtime.device import Binding, Block, Chip, Device, TestBed
 from tensorops.runtime.executable import Composite, Executable
 from tensorops.runtime.gpu_test_bed import GpuTestBed
 from tensorops.runtime.graphs import CaptureLanes, Replay
-from tensorops.runtime.handles import release_with
+from tensorops.runtime.handles import allow_calls_during_capture, current_context, using_context, when_dropped
 from tensorops.runtime.recording import caller_keeps_arrays
-from tensorops.runtime.streams import DEFAULT, PER_THREAD, Event, Keeper, OwnedStream, allocate_in_order, stream_handle
+from tensorops.runtime.streams import DEFAULT, PER_THREAD, DriverMemory, Event, Keeper, OwnedStream, stream_handle
 
 _FORKED = (
     "CUDA cannot be used in a process forked after CUDA started; "
@@ -45,21 +46,27 @@ class Gpu(Device):
             count = runtime.getDeviceCount()
             if index >= count:
                 raise InvalidValueError(f"there is no {self.name}: this machine has {count} CUDA device(s)")
-            with cupy.cuda.Device(index) as device:
+            status, context = cuDevicePrimaryCtxRetain(index)
+            if status:
+                raise DeviceError(f"{self.name} is not usable ({status.name})")
+            self._context, device = int(context), cupy.cuda.Device(index)
+            self.model, attributes = runtime.getDeviceProperties(index)["name"].decode(), device.attributes
+            self.chip = Chip.describe(attributes, int(device.compute_capability), self.model)
+            with using_context(self._context):
                 self.total_memory = runtime.memGetInfo()[1]
-                self._context = driver.ctxGetCurrent()
                 self._capture_lanes = CaptureLanes()
-                self.chip = Chip.describe(device.attributes, int(device.compute_capability))
-            self.model = runtime.getDeviceProperties(index)["name"].decode()
+                self.keeper = Keeper(capacity=self.total_memory // 8)
         except runtime.CUDARuntimeError as error:
             forked = error.status == _INITIALIZATION_ERROR
             raise DeviceError(f"{self.name} is not usable ({error})" + (f". {_FORKED}" if forked else "")) from error
         self.rates = self.chip.rates
-        self.keeper = Keeper(capacity=self.total_memory // 8)
-        self._forked = False
+        self._memory = DriverMemory(has_pools=bool(attributes.get("MemoryPoolsSupported")))
+        self._is_default, self._forked = index == 0, False
         self._end_of_default_stream = _EndOfDefaultStream(self)
         self._thread = threading.local()
-        os.register_at_fork(after_in_child=lambda: setattr(self, "_forked", True))
+        self._deferred: deque[Callable[[], object]] = deque()
+        """Releases that need the default stream, and came while a capture barred it."""
+        at_fork(after_in_child=lambda: setattr(self, "_forked", True))
 
     def is_current(self) -> bool:
         if self._forked:
@@ -70,12 +77,10 @@ class Gpu(Device):
     @contextmanager
     def active(self) -> Iterator[None]:
         try:
-            if self.is_current():
+            if not self.is_current() and self._is_default and not current_context():
+                driver.ctxSetCurrent(self._context)  # As a thread's first call to CUDA does, so it can stay.
+            with nullcontext() if self.is_current() else using_context(self._context):
                 yield
-            else:
-                with cupy.cuda.Device(self.index):
-                    runtime.setDevice(self.index)  # Gives a new thread its context.
-                    yield
         except _CUDA_ERRORS as error:
             raise self._failure(error) from error
 
@@ -92,21 +97,22 @@ class Gpu(Device):
         if not nbytes:
             return Block(0)
         with self.own_stream() as stream:
+            self._release_deferred()
             if nbytes > runtime.memGetInfo()[0] // 2:
                 for library in loaded_libraries():
                     library.release_cached(self.index)
-            block = Block(
-                allocate_in_order(
-                    nbytes, stream, f"the {purpose} needs {format_size(nbytes)}, which {self.name} does not have free"
-                )
-            )
-        # Work on the default stream is not tracked, so the release is ordered after it.
-        release_with(block, self._release, block.pointer)
+            complaint = f"the {purpose} needs {format_size(nbytes)}, which {self.name} does not have free"
+            block = Block(self._memory.allocate(nbytes, stream, complaint))
+            # Work on the default stream is not tracked, so the release is ordered after it.
+            when_dropped(block, self._release_deferred, partial(self._memory.free, block.pointer, DEFAULT))
         return block
 
-    def _release(self, pointer: int) -> None:
-        with self.active():
-            runtime.freeAsync(pointer, DEFAULT)
+    def _release_deferred(self, *more: Callable[[], object]) -> None:
+        """Make the releases that use the default stream, unless a capture bars it: then a later call makes them."""
+        self._deferred += more
+        with suppress(IndexError):  # Another thread has taken the last one.
+            while self._deferred and not streams.default_stream_is_barred():
+                self._deferred.popleft()()
 
     @contextmanager
     def own_stream(self) -> Iterator[int]:
@@ -178,6 +184,11 @@ class Gpu(Device):
                 self._track([*owners, (executable, 0)], target, activity)
         except _CUDA_ERRORS as error:
             raise self._failure(error) from error
+        except TensorOpsError:
+            raise
+        except BaseException:  # After an interrupt, nothing holds the arrays for the work that is already queued.
+            self.wait_for(self.stream_for(call, stream))
+            raise
 
     def _launch(self, executable: Executable, call: Call, stream: int) -> None:
         call.allocate_result()
@@ -251,12 +262,13 @@ class Gpu(Device):
             wait()
 
         def let_go() -> None:
-            if not self._forked:
-                with self.active():
-                    if not streams.is_capturing(target):
-                        self._track(owners, target, activity)
+            if target == DEFAULT:
+                self._release_deferred(partial(self._track, owners, target, activity))
+            elif not streams.is_capturing(target):
+                self._track(owners, target, activity)
 
-        weakref.finalize(launch_here, let_go).atexit = False
+        with self.active():
+            when_dropped(launch_here, let_go)
         return Binding(launch_and_wait if blocking else launch_here, wait)
 
     def wait_for(self, stream: int) -> None:
@@ -266,14 +278,17 @@ class Gpu(Device):
                     Event(stream).wait()
 
     def prepare_thread(self) -> None:
-        streams.allow_calls_during_capture()
+        allow_calls_during_capture()
 
     def release_finished(self) -> None:
         if not self._forked:
+            if self._deferred:
+                with self.active():
+                    self._release_deferred()
             self.keeper.release_finished()
 
     def test_bed(self, tensors: Sequence[tuple[DType, tuple[int, int]]]) -> AbstractContextManager[TestBed]:
-        return GpuTestBed(tensors)
+        return GpuTestBed(tensors, self._memory)
 
 
 def identities() -> list[str]:

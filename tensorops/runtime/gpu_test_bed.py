@@ -12,14 +12,14 @@ from tensorops.problem.layout import FULL_ALIGNMENT
 from tensorops.problem.sizes import round_up
 from tensorops.runtime.executable import Executable, Launch, Scalars
 from tensorops.runtime.host import sample_bytes
-from tensorops.runtime.streams import Event, OwnedStream, allocate_in_order
+from tensorops.runtime.streams import DriverMemory, Event, OwnedStream
 
 
 class GpuTestBed:
-    """Takes its memory from the driver in stream order, so that none stays cached in CuPy's pool."""
+    """Takes its memory from the driver, so that none stays cached in CuPy's pool."""
 
-    def __init__(self, tensors: Sequence[tuple[DType, tuple[int, int]]]) -> None:
-        self._tensors = tensors
+    def __init__(self, tensors: Sequence[tuple[DType, tuple[int, int]]], memory: DriverMemory) -> None:
+        self._tensors, self._memory = tensors, memory
         self._stream = OwnedStream(urgent=True)  # So that other work disturbs the timings less.
         self._allocated: list[int] = []
         self._workspace = self._workspace_bytes = 0
@@ -39,7 +39,7 @@ class GpuTestBed:
         Event(self._stream.handle).wait()
 
     def _allocate(self, nbytes: int) -> int:
-        pointer = allocate_in_order(nbytes, self._stream.handle, "tuning's scratch does not fit")
+        pointer = self._memory.allocate(nbytes, self._stream.handle, "tuning's scratch does not fit")
         self._allocated.append(pointer)
         return pointer
 
@@ -78,7 +78,7 @@ class GpuTestBed:
 
     def _free(self, pointer: int) -> None:
         self._allocated.remove(pointer)
-        runtime.freeAsync(pointer, self._stream.handle)
+        self._memory.free(pointer, self._stream.handle)
 
     def seconds(self, launch: Launch, repeats: int) -> float:
         runtime.eventRecord(self._start.ptr, self._stream.handle)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from threadpoolctl import threadpool_info
 from tensorops.problem import dtypes
 from tensorops.problem.dtypes import DType
 from tensorops.problem.errors import InvalidValueError, OutOfMemoryError
+from tensorops.problem.forking import import_module, loading
 from tensorops.problem.layout import HOST, Layout
 from tensorops.runtime.activity import Activity
 from tensorops.runtime.arrays import NUMPY, Call, allocate, allocate_workspace
@@ -28,7 +30,8 @@ class Host(Device):
 
     def __init__(self) -> None:
         # The BLAS has already read the CPU affinity, OMP_NUM_THREADS and their like.
-        blas_threads = [pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"]
+        with loading:
+            blas_threads = [pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"]
         self.threads: int = min(blas_threads, default=os.cpu_count() or 1)
         self.model = f"{platform.machine()} CPU, {self.threads} threads"
         self.total_memory = psutil.virtual_memory().total
@@ -72,13 +75,7 @@ class Host(Device):
         return nullcontext(stream)
 
     def bind(self, executable: Executable, call: Call, stream: Any, blocking: bool, activity: Activity) -> Binding:
-        prepared = _prepare(executable, call, stream)
-
-        def launch() -> None:
-            with activity:
-                prepared()
-
-        return Binding(launch)
+        return Binding(partial(activity.call, _prepare(executable, call, stream)))
 
     @contextmanager
     def test_bed(self, tensors: Sequence[tuple[DType, tuple[int, int]]]) -> Iterator["_TestBed"]:
@@ -89,12 +86,13 @@ class Host(Device):
             buffers = [np.resize(sample_bytes(dtype, high - low), high - low) for dtype, (low, high) in tensors]
         except MemoryError as error:
             raise OutOfMemoryError("tuning's scratch does not fit") from error
-        yield _TestBed([buffer.ctypes.data - low for buffer, (_, (low, _)) in zip(buffers, tensors, strict=True)])
+        pointers = [buffer.ctypes.data - low for buffer, (_, (low, _)) in zip(buffers, tensors, strict=True)]
+        yield _TestBed(pointers, buffers)
 
 
 def sample_bytes(dtype: DType, nbytes: int) -> np.ndarray:
     """Up to 1 MiB of values on which no operator meets a slow special case. Zeros would flatter a GPU."""
-    values = np.random.default_rng(0).uniform(0.25, 0.75, 1 + min(nbytes, 2**20) // dtype.itemsize)
+    values = import_module("numpy.random").default_rng(0).uniform(0.25, 0.75, 1 + min(nbytes, 2**20) // dtype.itemsize)
     return values.astype(dtype).view(np.uint8)
 
 
@@ -124,6 +122,7 @@ def _prepare(executable: Executable, call: Call, stream: Any) -> Launch:
 @dataclass
 class _TestBed:
     pointers: list[int]
+    memory: object
 
     def launcher(self, executable: Executable, scalars: Scalars) -> Launch:
         def launch() -> None:  # With fresh workspace each time, as in a real call.

@@ -4,6 +4,7 @@ import operator
 import os
 import threading
 import time
+import weakref
 from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from cuda.bindings import driver
 from cupy.cuda import runtime
 
 from tensorops.problem.errors import InvalidTypeError, OutOfMemoryError
-from tensorops.runtime.handles import release_with
+from tensorops.runtime.handles import allow_calls_during_capture, current_context, release_with, using_context
 
 DEFAULT, _LEGACY, PER_THREAD = 0, 1, 2
 _REAP_INTERVAL_SECONDS = 0.005
@@ -42,19 +43,32 @@ def follows(stream: int, earlier: int) -> bool:
     return earlier == DEFAULT and not runtime.streamGetFlags(stream) & runtime.streamNonBlocking
 
 
-def allow_calls_during_capture() -> None:
-    """Without this, waiting on our own threads would spoil a graph that any other thread is capturing."""
-    driver.cuThreadExchangeStreamCaptureMode(driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+def default_stream_is_barred() -> bool:
+    """Whether a stream that synchronises with the default one is being captured. Using the default would spoil that."""
+    return bool(driver.cuStreamIsCapturing(DEFAULT)[0] == driver.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT)
 
 
-def allocate_in_order(nbytes: int, stream: int, complaint: str) -> int:
-    try:
-        pointer: int = runtime.mallocAsync(nbytes, stream)
-    except runtime.CUDARuntimeError as error:
-        if error.status != driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-            raise
-        raise OutOfMemoryError(complaint) from error
-    return pointer
+class DriverMemory:
+    """Memory that belongs to no array library: in stream order if the GPU has memory pools, as virtual ones do not."""
+
+    def __init__(self, has_pools: bool) -> None:
+        self.has_pools = has_pools
+
+    def allocate(self, nbytes: int, stream: int, complaint: str) -> int:
+        try:
+            pointer: int = runtime.mallocAsync(nbytes, stream) if self.has_pools else runtime.malloc(nbytes)
+        except runtime.CUDARuntimeError as error:
+            if error.status != driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+                raise
+            raise OutOfMemoryError(complaint) from error
+        return pointer
+
+    def free(self, pointer: int, stream: int) -> None:
+        """After the work now queued on `stream`. Without pools, this waits for the whole GPU."""
+        if self.has_pools:
+            runtime.freeAsync(pointer, stream)
+        else:
+            runtime.free(pointer)
 
 
 class OwnedStream:
@@ -70,19 +84,27 @@ class Event:
 
     def __init__(self, stream: int) -> None:
         flags = runtime.eventBlockingSync | runtime.eventDisableTiming
-        self._handle = release_with(self, runtime.eventDestroy, runtime.eventCreateWithFlags(flags))
-        self._process = os.getpid()
+        self._handle, self._process, self._context = runtime.eventCreateWithFlags(flags), os.getpid(), current_context()
+        weakref.finalize(self, _destroy_event, self._handle, self._process).atexit = False
         runtime.eventRecord(self._handle, stream)
 
     def hold_back(self, stream: int) -> None:
         runtime.streamWaitEvent(stream, self._handle)
 
     def is_done(self) -> bool:
-        return bool(runtime.eventQuery(self._handle) != driver.CUresult.CUDA_ERROR_NOT_READY)
+        # The driver's call, unlike the runtime's, creates no context on a thread that has none.
+        return bool(driver.cuEventQuery(self._handle)[0] != driver.CUresult.CUDA_ERROR_NOT_READY)
 
     def wait(self) -> None:
         if self._process == os.getpid():
-            runtime.eventSynchronize(self._handle)
+            with using_context(self._context):
+                runtime.eventSynchronize(self._handle)
+
+
+def _destroy_event(handle: int, process: int) -> None:
+    """Quicker than `release_with`, as this needs no current context and spoils no capture."""
+    if process == os.getpid():
+        driver.cuEventDestroy(handle)
 
 
 class _Held(NamedTuple):
@@ -105,7 +127,7 @@ class Keeper:
         self._nbytes = 0
         self._lock = threading.RLock()  # Dropping an array may run a finalizer that keeps another.
         self._not_empty = threading.Event()
-        threading.Thread(target=self._reap, name="tensorops-keeper", daemon=True).start()
+        threading.Thread(target=self._reap, args=(current_context(),), name="tensorops-keeper", daemon=True).start()
 
     def keep(self, owners: Iterable[tuple[object, int]], stream: int) -> Event:
         """Hold each (owner, bytes) until the work now queued on `stream` has ended, which the event marks."""
@@ -140,9 +162,10 @@ class Keeper:
         if held := self._held.pop(key, None):
             self._nbytes -= held.nbytes
 
-    def _reap(self) -> None:
-        # Waking for every event would fight the launching thread for the GIL.
+    def _reap(self, context: int) -> None:
+        driver.cuCtxSetCurrent(context)  # Dropping an array may call CUDA.
         allow_calls_during_capture()
+        # Waking for every event would fight the launching thread for the GIL.
         while self._not_empty.wait():
             time.sleep(_REAP_INTERVAL_SECONDS)
             with self._lock:

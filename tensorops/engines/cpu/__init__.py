@@ -11,6 +11,7 @@ import numpy as np
 
 from tensorops.engines.candidate import Candidate, Request
 from tensorops.engines.cpu import products, ufuncs
+from tensorops.engines.cpu.blas import WithBlasThreads
 from tensorops.engines.cpu.products import Matmul, Packs
 from tensorops.engines.cpu.script import PRIVATE, SHARED, Script
 from tensorops.engines.cpu.tiled import Method, Tiled
@@ -34,6 +35,7 @@ _LOOP_FOOTPRINT = 2**21
 _LOOP_POINTS = 2**17
 _THREAD_START_SECONDS = 150e-6
 _THREAD_EFFICIENCY = 0.7
+_FLOPS_WORTH_THREADS = 2**25
 _CACHED_BYTES = 2**21
 
 
@@ -53,7 +55,7 @@ def candidates(problem: Problem, request: Request) -> list[Candidate]:
             if tiled.workspace_bytes <= request.workspace_limit or (threads == 1 and not offered):
                 label = f"{name}, tiles {'x'.join(map(str, block)) or 1}, {tiled.threads} thread(s)"
                 seconds = _estimate(problem, tiler, block, tiled, host)
-                offered[label] = Candidate(Engine.CPU, label, seconds, partial(_built, tiled, limit))
+                offered[label] = Candidate(Engine.CPU, label, seconds, partial(_built, tiled, limit, request))
                 if brief and tiled.workspace_bytes <= request.workspace_limit:
                     if seconds <= good_enough:
                         return [offered[label]]
@@ -66,8 +68,13 @@ def _floor(problem: Problem, host: Host) -> float:
     return problem.traffic / host.rates.bytes_per_second + problem.flops / flops
 
 
-def _built(tiled: Tiled, limit: int) -> Executable:
-    return _WithOwnScratch(tiled) if limit < tiled.workspace_bytes <= _LEAST_SCRATCH else tiled
+def _built(tiled: Tiled, limit: int, request: Request) -> Executable:
+    executable = _WithOwnScratch(tiled) if limit < tiled.workspace_bytes <= _LEAST_SCRATCH else tiled
+    script, deterministic = tiled.largest, request.options.deterministic
+    matters = script.repeats_short_gemms or (deterministic and script.gemms.may_use_threads)
+    if matters and cast(Host, request.device).threads > 1:
+        return WithBlasThreads(executable, script.repeats_short_gemms, deterministic)
+    return executable
 
 
 @dataclass
@@ -131,7 +138,8 @@ def _matmuls(
 
 def _matmul_blocks(problem: Problem, tiler: Tiler, request: Request) -> Iterator[tuple[Block, bool]]:
     """Packing is left out where no tile is small enough for it, but BLAS on the tensors themselves never is."""
-    footprints = list(FOOTPRINTS[-1:] if request.frugal else FOOTPRINTS[1:2] if request.brief else FOOTPRINTS)
+    briefly = FOOTPRINTS[1:] if problem.flops >= _FLOPS_WORTH_THREADS else FOOTPRINTS[1:2]
+    footprints = list(FOOTPRINTS[-1:] if request.frugal else briefly if request.brief else FOOTPRINTS)
     if request.workspace_limit < footprints[-1]:
         footprints.append(request.workspace_limit // 2)
     if tiler.footprint(problem.extents) > footprints[0]:

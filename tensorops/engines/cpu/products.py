@@ -10,7 +10,7 @@ import numpy as np
 from numpy import einsum  # Bound now, because programs replace numpy.einsum with ours.
 
 from tensorops.engines.cpu import ufuncs
-from tensorops.engines.cpu.script import Script, View, loop_seconds
+from tensorops.engines.cpu.script import Gemms, Script, View, loop_seconds
 from tensorops.problem import dtypes
 from tensorops.problem.formula import Factor
 from tensorops.problem.operators import BinaryOperator, UnaryOperator
@@ -19,7 +19,6 @@ from tensorops.problem.problem import fusable_runs
 _BLAS_CALL_SECONDS = 70e-9
 _BLAS_WORD_SECONDS = 0.3e-9
 _HALF_SPEED_EXTENT = 10
-_SMALLEST_THREADED_GEMM = 2**20
 _SHORT_ROW = 48
 EINSUM_LABELS = 52
 
@@ -115,10 +114,9 @@ class Matmul:
         axes = [[mode] for mode in batch]
         left, right = a.grouped([*axes, rows, self.inner]), b.grouped([*axes, self.inner, columns])
         product = result.grouped([*axes, rows, columns])
-        script.uses_blas_threads = math.prod(product.shape[-2:]) * left.shape[-1] >= _SMALLEST_THREADED_GEMM
-        script.emit(
-            np.matmul, [_matrix(view) for view in (left, right, product)], self._seconds(product, left.shape[-1])
-        )
+        (*stack, m, n), k = product.shape, left.shape[-1]
+        script.gemms = Gemms(math.prod(stack), m * n * k * (4 if product.dtype.kind == "c" else 1), 1 in (m, n))
+        script.emit(np.matmul, [_matrix(view) for view in (left, right, product)], self._seconds(script, product, k))
         return ufuncs.reduced(script, BinaryOperator.ADD, result, spilled, into) if spilled else result
 
     def _factor(self, script: Script, index: int, free: Sequence[int]) -> View:
@@ -132,10 +130,9 @@ class Matmul:
         matrix = [*self.inner, *free] if _fastest(view, [*free, *self.inner]) in free else [*free, *self.inner]
         return ufuncs.converted(script, view, [mode for mode in view.modes if mode not in matrix] + matrix)
 
-    def _seconds(self, product: View, k: int) -> float:
-        *_, m, n = product.shape
-        work = m * n * k * (4 if product.dtype.kind == "c" else 1)
-        rate = self.flops_per_second / (1 if work >= _SMALLEST_THREADED_GEMM else self.blas_threads)
+    def _seconds(self, script: Script, product: View, k: int) -> float:
+        (*_, m, n), work = product.shape, script.gemms.multiply_adds
+        rate = self.flops_per_second / (1 if script.uses_blas_threads else self.blas_threads)
         arithmetic = 2 * work / rate * (1 + _HALF_SPEED_EXTENT / max(m, n, k)) * (1.3 if 1 < n < _SHORT_ROW < m else 1)
         movement = (m * k + k * n + m * n) * product.dtype.itemsize / 8 * _BLAS_WORD_SECONDS
         return product.size / (m * n) * (_BLAS_CALL_SECONDS + arithmetic + movement)

@@ -21,6 +21,14 @@ _CACHE_LINE = 64
 _SHORT_LOOP = 8
 _WIDEST_ELEMENT = 256
 
+# Sizes of a BLAS call, in multiply-adds.
+_UNTHREADED_VECTOR, _UNTHREADED_GEMM = 2**13, 2**17
+"""BLAS surely runs these on one thread."""
+_SMALLEST_THREADED_GEMM = 2**20
+"""From here on, its threads pay on an idle machine."""
+_LONG_GEMM = 2**29
+"""From here on, they pay on a busy one too."""
+
 # NumPy's costs, in seconds. They only rank candidates.
 _CALL, _INNER_LOOP, _ELEMENT, _STRIDED_ELEMENT = 3e-6, 9e-9, 0.35e-9, 1.0e-9
 
@@ -60,6 +68,19 @@ class Instruction(NamedTuple):
     views: tuple[View, ...]
 
 
+class Gemms(NamedTuple):
+    """The BLAS calls of one tile, which are all alike."""
+
+    calls: int = 0
+    multiply_adds: int = 0
+    """Of one call, in real numbers."""
+    is_vector: bool = False
+
+    @property
+    def may_use_threads(self) -> bool:
+        return self.multiply_adds > (_UNTHREADED_VECTOR if self.is_vector else _UNTHREADED_GEMM)
+
+
 class Script:
     """Collects instructions and lays out their buffers.
 
@@ -71,10 +92,21 @@ class Script:
         self.instructions: dict[int, list[Instruction]] = {PRIVATE: [], SHARED: []}
         self.nbytes = {PRIVATE: 0, SHARED: 0}
         self.seconds = {PRIVATE: 0.0, SHARED: 0.0}
-        self.uses_blas_threads = False
+        self.gemms = Gemms()
         self._tiled = tiled
         self._constants: list[np.ndarray] = []
         self.nbytes[PRIVATE] += round_up(len(problem.positions) * INT64.itemsize, _CACHE_LINE)
+
+    @property
+    def repeats_short_gemms(self) -> bool:
+        """Whether the tiles make several BLAS calls that are better off without BLAS's threads."""
+        several = self.gemms.calls > 1 or bool(self._tiled)
+        return several and self.gemms.may_use_threads and self.gemms.multiply_adds < _LONG_GEMM
+
+    @property
+    def uses_blas_threads(self) -> bool:
+        """Whether BLAS's threads speed up its calls."""
+        return self.gemms.multiply_adds >= _SMALLEST_THREADED_GEMM and not self.repeats_short_gemms
 
     def tensor(self, index: int) -> View:
         access = self.problem.tensors[index]

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property, partial
@@ -124,16 +124,18 @@ class Tiled:
         merge = self._script(self._block, special, _Stage.MERGE).instructions
         _play(merge[SHARED] + merge[PRIVATE], slots)
 
-    def _kept_tile(self, slots: list[int], special: Special, kept: tuple[_Piece, ...], thread: int) -> None:
+    def _kept_tile(self, slots: list[int], special: Special, kept: tuple[_Piece, ...], thread: int) -> Iterator[None]:
         for number, reduced in enumerate(itertools.product(*self._reduced_pieces), start=1):
             first, last = number == 1, number == self._reduced_tiles
             stage = _Stage.WHOLE if first and last else _Stage.FIRST if first else _Stage.LAST if last else _Stage.NEXT
             self._tile(slots, special, kept + reduced, stage, thread)
+            yield
 
-    def _reduced_range(self, slots: list[int], special: Special, share: int, _thread: int) -> None:
+    def _reduced_range(self, slots: list[int], special: Special, share: int, _thread: int) -> Iterator[None]:
         start, stop = (self._reduced_tiles * n // self.threads for n in (share, share + 1))
         for number, reduced in enumerate(itertools.islice(itertools.product(*self._reduced_pieces), start, stop)):
             self._tile(slots, special, reduced, _Stage.NEXT if number else _Stage.FIRST, share)
+            yield
 
     def _tile(self, slots: list[int], special: Special, pieces: Sequence[_Piece], stage: _Stage, area: int) -> None:
         block, moved = list(self._block), list(slots)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from tensorops.engines.candidate import Candidate, DeclinedError, Request
@@ -12,7 +13,7 @@ from tensorops.engines.gemm.padded import PaddedProduct
 from tensorops.engines.packing import Packing
 from tensorops.problem import dtypes
 from tensorops.problem.options import Engine, Precision
-from tensorops.problem.pairing import pairing_of
+from tensorops.problem.pairing import Pairing, pairing_of
 from tensorops.problem.problem import Problem
 
 SMALLEST_POINTS = 2**24
@@ -36,18 +37,24 @@ def candidates(problem: Problem, request: Request) -> list[Candidate]:
     single = dtypes.real_part(problem.dtype) == dtypes.FLOAT32
     offered = list(_packed(problem, request, problem.dtype))
     if single and request.options.precision is Precision.FULL:
-        double = dtypes.promote([problem.dtype, dtypes.FLOAT64])
-        if request.device.rates.matrix_flops[double] > request.device.rates.matrix_flops[problem.dtype]:
-            offered += _packed(problem, request, double)
-        if split.can_split(problem, pairing, request.chip):
-            with suppress(DeclinedError):
-                offered.append(split.SplitProduct(problem, pairing).candidate(request))
+        guessed = not request.chip.rates_are_measured
+        offered += [replace(one, needs_timing=guessed) for one in _on_tensor_cores(problem, pairing, request)]
     if problem.dtype in dtypes.HALVES and any(problem.volume(side) % cublaslt.HALF_GRAIN for side in pairing[2:5]):
         with suppress(DeclinedError):
             offered.append(PaddedProduct(problem, pairing).candidate(request))
     if not offered:
         raise DeclinedError("its copies need more workspace than is allowed, or its matrices are too large")
     return offered
+
+
+def _on_tensor_cores(problem: Problem, pairing: Pairing, request: Request) -> Iterator[Candidate]:
+    """Single precision at full accuracy: widened to double, or split into TF32 parts."""
+    double, flops = dtypes.promote([problem.dtype, dtypes.FLOAT64]), request.device.rates.matrix_flops
+    if flops[double] > flops[problem.dtype]:
+        yield from _packed(problem, request, double)
+    if split.can_split(problem, pairing, request.chip):
+        with suppress(DeclinedError):
+            yield split.SplitProduct(problem, pairing).candidate(request)
 
 
 def _packed(problem: Problem, request: Request, dtype: dtypes.DType) -> Iterator[Candidate]:

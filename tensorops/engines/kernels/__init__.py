@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from tensorops.engines.candidate import Candidate, DeclinedError, Request
+from tensorops.engines.candidate import Candidate, Request
 from tensorops.engines.chain import Buffer, Chain, Link
 from tensorops.engines.kernels import blocked, compiler, crossed, direct, direct_search, tiled, tiled_search
 from tensorops.engines.kernels.source import Program, c_type
@@ -34,8 +34,7 @@ def versions() -> dict[str, str]:
 
 
 def candidates(problem: Problem, request: Request) -> list[Candidate]:
-    if request.chip.architecture not in compiler.architectures():
-        raise DeclinedError(f"NVRTC {compiler.version()} cannot compile for sm_{request.chip.architecture}")
+    compiler.check_architecture(request.chip.architecture)
     for dtype in (problem.dtype, *(access.dtype for access in problem.tensors)):
         c_type(dtype)
     problem = with_kernel_totals(problem)
@@ -45,7 +44,7 @@ def candidates(problem: Problem, request: Request) -> list[Candidate]:
     if not offered or offered[0].seconds > NEAR_THE_FLOOR * floor:
         offered += _tiled(problem, request)
     offered += _blocked(problem, request)
-    best = min((candidate.seconds for candidate in offered), default=0)
+    best = min((candidate.seconds for candidate in offered if not candidate.needs_timing), default=math.inf)
     return [candidate for candidate in offered if candidate.seconds <= HOPELESS * best]
 
 
@@ -89,9 +88,14 @@ def _tiled(problem: Problem, request: Request) -> Iterator[Candidate]:
     if dtypes.real_part(problem.dtype) == dtypes.FLOAT32 and not request.options.reduced_precision:
         method = "PLAIN" if request.options.precision is Precision.STRICT else "SPLIT"
     found = tiled_search.search(problem, pairing, method, chip, _workspace_limit(request), request.wanted)
+    # A split takes three products. That is surely quick enough only where plain multiply-adds could do them in time.
+    safe_seconds = (
+        3 * problem.flops / chip.rates.plain_flops if method == "SPLIT" and not chip.rates_are_measured else 0
+    )
     for estimate in varied(found, lambda estimate: estimate.layout.tiling.block):
         build = partial(_build_tiled, problem, request, estimate)
-        yield Candidate(Engine.KERNELS, estimate.layout.tiling.name, estimate.seconds, build, compiles=True)
+        name, seconds = estimate.layout.tiling.name, estimate.seconds
+        yield Candidate(Engine.KERNELS, name, seconds, build, compiles=True, needs_timing=seconds < safe_seconds)
 
 
 def _blocked(problem: Problem, request: Request) -> Iterator[Candidate]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorops.engines.candidate import Request
-from tensorops.engines.kernels import costs, source
+from tensorops.engines.kernels import compiler, costs, source
 from tensorops.engines.kernels.direct import WARP
 from tensorops.engines.kernels.source import Entry, Program, c_type
 from tensorops.engines.kernels.totals import with_kernel_totals
@@ -169,6 +169,7 @@ extern "C" __global__ void TEAM __launch_bounds__(THREADS, 1) batch(const __grid
 
 
 def build_batch(members: Sequence[Member], workspace_bytes: int, request: Request) -> Executable:
+    compiler.check_architecture(request.chip.architecture)
     from tensorops.engines.kernels.loaded import LoadedProgram  # Only loading needs CuPy.
 
     whole, program, table = generate(members, workspace_bytes, request.chip.architecture)

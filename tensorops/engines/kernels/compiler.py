@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 from cuda.bindings import nvrtc
+from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from tensorops.engines.candidate import DeclinedError
 from tensorops.problem.errors import DeviceError
@@ -31,6 +32,27 @@ def version() -> str:
 def architectures() -> list[int]:
     version()
     return list(*_checked(nvrtc.nvrtcGetSupportedArchs()))
+
+
+def check_architecture(architecture: int) -> None:
+    """Raise DeclinedError, with the cause and the remedy, unless the NVRTC that is loaded knows the card."""
+    if architecture in architectures():
+        return
+    refusal = f"NVRTC {version()} cannot compile for sm_{architecture}"
+    if architecture < min(architectures()):
+        raise DeclinedError(
+            f"{refusal}, which needs an older CUDA. In a clone of tensorops, run: pip install '.[cu12]'"
+        )
+    library = load_nvidia_dynamic_lib("nvrtc")
+    if library.was_already_loaded_from_elsewhere:
+        raise DeclinedError(
+            f"{refusal}. Another package, such as PyTorch, had loaded this older NVRTC from {library.abs_path}: "
+            "install a build of that package for a newer CUDA"
+        )
+    raise DeclinedError(
+        f"{refusal}, as {library.abs_path} is older than the card. Install a newer CUDA: in a clone of tensorops, "
+        "run pip install --upgrade --upgrade-strategy eager '.[cu13]'. PyTorch pins its own NVRTC, so upgrade it too"
+    )
 
 
 def binary_for(source: str, architecture: int) -> bytes:
