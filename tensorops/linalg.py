@@ -18,6 +18,10 @@ from tensorops.runtime.device import import_gpu_module
 
 __all__ = ["eigh", "inv", "qr", "svd"]
 
+_NOT_FINITE = "holds a NaN or an infinity"
+_HEADROOM = 2**16
+"""Elements this far below the root of the largest number have squares whose sum does not overflow."""
+
 
 class _Part(Choice):
     LOWER = "lower"
@@ -34,11 +38,11 @@ def svd(
     with _matrices(arguments, _two_factors, 2, out, 3, stream) as matrices:
         _check_truncation(max_extent, cutoff)
         xp, (batch, rows, columns, new), (u_term, v_term) = matrices.xp, matrices.modes, matrices.outputs
-        finite = xp.isfinite(matrices.stack).all(axis=(-2, -1))
-        if not finite.all():
-            matrices.fail(int(finite.argmin()), "holds a NaN or an infinity")
-        with _checked(xp):
-            u, s, v = matrices.apply(lambda stack: xp.linalg.svd(stack, full_matrices=False), "did not converge")
+        if not matrices.finite.all():
+            matrices.fail(int(matrices.finite.argmin()), _NOT_FINITE)
+        scale = matrices.scale_down()
+        u, s, v = matrices.apply(lambda stack: xp.linalg.svd(stack, full_matrices=False), "did not converge")
+        u, s, v = matrices.nan_unless(matrices.finite, u, s * scale, v)
         kept = s.shape[-1]
         if cutoff is not None and s.size:
             kept = max(1, int((s > float(cutoff) * s[..., :1]).sum(axis=-1).max()))
@@ -55,17 +59,23 @@ def qr(*arguments: Any, out: Any = None, stream: Any = None) -> tuple[Any, ...]:
     """`q, r = qr("ijk->ikx,xj", a)`, so that a is the sum over x of q * r. q is an isometry, and r upper triangular."""
     with _matrices(arguments, _two_factors, 2, out, 2, stream) as matrices:
         (_, rows, columns, new), (q_term, r_term) = matrices.modes, matrices.outputs
-        q, r = matrices.apply(matrices.xp.linalg.qr, "has no QR decomposition")
+        matrices.clear_non_finite()
+        q, r = matrices.nan_unless(matrices.finite, *matrices.apply(matrices.xp.linalg.qr, "has no QR decomposition"))
         return matrices.deliver(q.shape[-1], q=(q, rows + new, q_term), r=(r, new + columns, r_term))
 
 
 def eigh(*arguments: Any, part: str = "lower", out: Any = None, stream: Any = None) -> tuple[Any, ...]:
     """`w, v = eigh("ij->x,ix", a)`: ascending eigenvalues, and their vectors. Only one triangular `part` is read."""
     with _matrices(arguments, _eigenpairs, 2, out, 2, stream) as matrices:
-        triangle = "L" if _Part.parse(part, "part") is _Part.LOWER else "U"
+        xp, lower = matrices.xp, _Part.parse(part, "part") is _Part.LOWER
         matrices.check_square()
         (_, rows, _, new), (w_term, v_term) = matrices.modes, matrices.outputs
-        w, v = matrices.apply(lambda stack: matrices.xp.linalg.eigh(stack, triangle), "did not converge")
+        if not matrices.finite.all():
+            matrices.take(xp.tril(matrices.stack) if lower else xp.triu(matrices.stack))
+            matrices.clear_non_finite()
+        scale = matrices.scale_down(xp.tril if lower else xp.triu)
+        w, v = matrices.apply(lambda stack: xp.linalg.eigh(stack, "L" if lower else "U"), "did not converge")
+        w, v = matrices.nan_unless(matrices.finite, w * scale, v)
         return matrices.deliver(w.shape[-1], w=(w, new, w_term), v=(v, rows + new, v_term))
 
 
@@ -73,8 +83,10 @@ def inv(*arguments: Any, out: Any = None, stream: Any = None) -> Any:
     """`inv("bij->bji", a)`: rows and columns trade places, and batch modes stay in theirs."""
     with _matrices(arguments, _inverse, 1, None if out is None else (out,), 1, stream) as matrices:
         matrices.check_square()
-        with _checked(matrices.xp):
-            inverse = matrices.apply(matrices.xp.linalg.inv, "is singular")
+        inverse = matrices.apply(matrices.xp.linalg.inv, "is singular")
+        # Dividing by a pivot that has overflowed leaves a row or a column of zeros, which no inverse has.
+        is_full = (inverse.any(axis=-1) & inverse.any(axis=-2)).all(axis=-1)
+        (inverse,) = matrices.nan_unless(matrices.finite & is_full, inverse)
         (_, rows, columns, _), (term,) = matrices.modes, matrices.outputs
         return matrices.deliver(0, result=(inverse, columns + rows, term))[0]
 
@@ -175,7 +187,41 @@ class _Matrices:
         ordered = bench.read(data, working).transpose([term.index(label) for group in modes[:3] for label in group])
         count, *sides = (math.prod(extents[label] for label in group) for group in modes[:3])
         # For a single matrix, cuSOLVER has faster methods than its batched ones.
-        self.stack = ordered.reshape(tuple(sides) if count == 1 else (count, *sides))
+        self.take(ordered.reshape(tuple(sides) if count == 1 else (count, *sides)))
+
+    def take(self, stack: Any) -> None:
+        """Make `stack` the matrices to decompose, and note which of them are finite."""
+        self.stack, self.finite = stack, self.xp.isfinite(stack).all(axis=(-2, -1))
+
+    def clear_non_finite(self) -> None:
+        """On a GPU, decompose zeros in place of a matrix that is not finite, so that it cannot fail the whole batch."""
+        if self._bench.on_gpu and not self.finite.all():
+            self.stack = self._where(self.finite, self.stack, 0)
+
+    def scale_down(self, part_read: Callable[[Any], Any] = lambda stack: stack) -> Any:
+        """Shrink the huge matrices of a batch on a GPU, and return the factor that restores their spectra.
+
+        Batches go to Jacobi methods, whose test for convergence needs a finite sum of squares. LAPACK scales by itself.
+        """
+        if not (self._bench.on_gpu and self.stack.ndim > 2 and self.stack.size):
+            return 1
+        limit = math.sqrt(np.finfo(self.stack.dtype).max) / _HEADROOM
+        scale = self.xp.maximum(part_read(abs(self.stack)).max(axis=(-2, -1)) / limit, 1)
+        self.stack = self.stack * (1 / scale)[:, None, None]
+        return scale[:, None]
+
+    def nan_unless(self, valid: Any, *results: Any) -> Sequence[Any]:
+        """Fill all the results of a matrix with NaN, unless it is `valid` and they are all finite.
+
+        Beside a NaN or an overflow, the libraries return numbers that look right and are not.
+        """
+        for result in results:
+            valid = valid & self.xp.isfinite(result).all(axis=tuple(range(valid.ndim, result.ndim)))
+        return results if valid.all() else [self._where(valid, result, math.nan) for result in results]
+
+    def _where(self, kept: Any, stack: Any, other: float) -> Any:
+        """`kept` has one truth value for each matrix."""
+        return self.xp.where(kept.reshape(kept.shape + (1,) * (stack.ndim - kept.ndim)), stack, stack.dtype.type(other))
 
     def check_square(self) -> None:
         rows, columns = self.stack.shape[-2:]
@@ -187,16 +233,17 @@ class _Matrices:
 
     def apply(self, function: Callable[[Any], Any], complaint: str) -> Any:
         """The libraries do not say which matrix failed, so that is found by halving."""
-        with suppress(np.linalg.LinAlgError):
+        with suppress(np.linalg.LinAlgError), _checked(self.xp):
             return function(self.stack)
         low, high = 0, math.prod(self.stack.shape[:-2])
         while (middle := (low + high) // 2) > low:
             try:
-                function(self.stack[low:middle])
+                with _checked(self.xp):
+                    function(self.stack[low:middle])
                 low = middle
             except np.linalg.LinAlgError:
                 high = middle
-        self.fail(low, complaint)
+        self.fail(low, complaint if self.finite.reshape(-1)[low] else _NOT_FINITE)
 
     def fail(self, number: int, complaint: str) -> NoReturn:
         batch = self.modes.batch

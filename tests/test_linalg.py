@@ -1,5 +1,8 @@
 """Decompositions, checked by the identities that define them."""
 
+import importlib
+import itertools
+
 import numpy as np
 import pytest
 
@@ -147,3 +150,63 @@ def test_errors(function, expr, keywords, message):
     with pytest.raises(ValueError, match=f"^'{expr}': .*{message}") as raised:
         function(expr, operand("ijk", float), **keywords)
     assert isinstance(raised.value, to.TensorOpsError)
+
+
+DECOMPOSITIONS = {
+    "qr": lambda a: to.linalg.qr("...ij->...ix,...xj", a),
+    "eigh": lambda a: to.linalg.eigh("...ij->...x,...ix", a),
+    "inv": lambda a: [to.linalg.inv("...ij->...ji", a)],
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+@pytest.mark.parametrize("name", DECOMPOSITIONS)
+def test_a_matrix_that_is_not_finite_gives_only_nans(backend, name, dtype):
+    good = np.array([[2, 1], [1, 3]], dtype)
+    expected = [backend.get(result) for result in DECOMPOSITIONS[name](backend.put(np.stack([good, good])))]
+    for value, place in itertools.product([np.nan, np.inf, -np.inf], [(0, 0), (1, 0), (1, 1)]):
+        bad = good.copy()
+        bad[place] = value
+        assert all(np.isnan(backend.get(result)).all() for result in DECOMPOSITIONS[name](backend.put(bad)))
+        for result, right in zip(DECOMPOSITIONS[name](backend.put(np.stack([good, bad]))), expected, strict=True):
+            assert_near(backend.get(result)[0], right[0], dtype)
+            assert np.isnan(backend.get(result)[1]).all()
+
+
+@pytest.mark.parametrize("batch", [(), (3,)], ids=["one", "batch"])
+@pytest.mark.parametrize("part", ["lower", "upper"])
+def test_eigh_ignores_a_nan_in_the_triangle_that_it_does_not_read(backend, part, batch):
+    a = np.array([[2, np.nan], [1, 2]])
+    a = np.tile(a if part == "lower" else a.T, (*batch, 1, 1))
+    assert_near(backend.get(to.linalg.eigh("...ij->...x,...ix", backend.put(a), part=part)[0]), [1, 3], float)
+
+
+def test_an_overflow_gives_only_nans(backend):
+    huge = backend.put(np.array([[1.5e308, -1.5e308], [1.5e308, 1.5e308]]))
+    results = [result for decompose in DECOMPOSITIONS.values() for result in decompose(huge)]
+    results += to.linalg.svd("ij->ix,xj", huge, cutoff=0.1)
+    assert all(np.isnan(backend.get(result)).all() for result in results)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [("float32", 1e30), ("complex128", 1e300)])
+def test_a_batch_whose_squares_overflow_has_the_right_spectra(backend, dtype, size):
+    sizes = np.array([[1], [size]])
+    a = backend.put((np.array([[2, 1], [1, 2]]) * sizes[..., None]).astype(dtype))
+    assert_near(backend.get(to.linalg.eigh("bij->bx,bix", a)[0]) / sizes, [1, 3], dtype)
+    assert_near(backend.get(to.linalg.svd("bij->bix,bxj", a)[1]) / sizes, [3, 1], dtype)
+
+
+@pytest.mark.parametrize("name", DECOMPOSITIONS)
+def test_a_failure_of_the_library_is_reported(backend, name, monkeypatch):
+    original = getattr(backend.xp.linalg, name)
+
+    def failing_on_sevens(stack, *arguments):
+        if backend.device != "cpu":  # CuPy reads cuSOLVER's status only under this setting.
+            assert importlib.import_module("cupyx").geterr()["linalg"] == "raise"
+        if (stack == 7).any():
+            raise np.linalg.LinAlgError
+        return original(stack, *arguments)
+
+    monkeypatch.setattr(backend.xp.linalg, name, failing_on_sevens)
+    with pytest.raises(np.linalg.LinAlgError, match=r"the matrix at batch element \(2,\)"):
+        DECOMPOSITIONS[name](backend.put(np.array([1, 2, 7, 4.0])[:, None, None] * np.eye(2)))
