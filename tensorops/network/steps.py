@@ -11,6 +11,7 @@ from tensorops.problem.formula import Factor, Node, Product
 from tensorops.problem.layout import Layout
 from tensorops.problem.operators import UnaryOperator
 from tensorops.problem.problem import Problem, pose
+from tensorops.problem.semirings import with_infinities_kept
 
 
 class Temporary(NamedTuple):
@@ -77,6 +78,8 @@ def _pose(tensors: Sequence[tuple[tuple[int, ...], Layout]], formula: Node, dtyp
         for mode, extent in zip(modes, layout.shape, strict=True):
             if extents.get(mode, 1) == 1:
                 extents[mode] = extent
+    *inputs, output = (layout.dtype for _, layout in tensors)
+    formula = with_infinities_kept(formula, inputs, dtype, output)
     return pose(extents, tensors[:-1], tensors[-1], formula, dtype)
 
 

@@ -129,3 +129,33 @@ def argmax(x: Array, y: Array, out: Array) -> None:
 
 def argmin(x: Array, y: Array, out: Array) -> None:
     out[...] = _winner(np.less_equal, x, y)
+
+
+def max_plus_product(x: Array, y: Array, out: Array) -> None:
+    _saturating_add(x, y, out, np.iinfo(out.dtype).min)
+
+
+def min_plus_product(x: Array, y: Array, out: Array) -> None:
+    _saturating_add(x, y, out, np.iinfo(out.dtype).max)
+
+
+def _saturating_add(x: Array, y: Array, out: Array, infinity: int) -> None:
+    """x + y within the integers' range, one end of which is an `infinity` that absorbs, unless that end is zero.
+
+    In a matrix product, x and y are far smaller than `out`, so as much as possible is computed from one of them alone.
+    """
+    lowest, highest = np.iinfo(out.dtype).min, np.iinfo(out.dtype).max
+    infinite = [np.asarray(one == infinity) for one in (x, y)] if infinity else []
+    if not any(mask.any() for mask in infinite):
+        infinite = []
+    else:
+        x, y = x * ~infinite[0], y * ~infinite[1]
+    if lowest <= int(x.min()) + int(y.min()) and int(x.max()) + int(y.max()) <= highest:
+        np.add(x, y, out=out)
+    else:
+        np.add(x, np.clip(y, lowest - np.minimum(x, 0), highest - np.maximum(x, 0)), out=out)
+    if infinite:  # On broadcast arguments, NumPy's bitwise loops are many times faster than its `where` and `maximum`.
+        np.bitwise_xor(out, infinity, out=out)
+        for mask in infinite:
+            np.bitwise_and(out, np.subtract(mask, 1, dtype=out.dtype), out=out)
+        np.bitwise_xor(out, infinity, out=out)

@@ -161,7 +161,7 @@ class UnnamedUnary(Operator):
 
 
 class UnnamedBinary(Binary):
-    """Users reach these through traced functions and reductions only."""
+    """Users reach these through traced functions, reductions and semirings only."""
 
     ATAN2 = "atan2", np.arctan2, "atan2(x, y)", _FLOATS
     HYPOT = "hypot", np.hypot, "hypot(x, y)", _FLOATS
@@ -177,6 +177,8 @@ class UnnamedBinary(Binary):
     RIGHT_SHIFT = "right_shift", np.right_shift, "shifted_right(x, y)", _INTEGERS, _BOOL_AS_INT8
     ARGMAX = "argmax", forms.argmax, "winner<true>(x, y)", _PAIRS
     ARGMIN = "argmin", forms.argmin, "winner<false>(x, y)", _PAIRS
+    MAX_PLUS_PRODUCT = "max_plus_product", forms.max_plus_product, "tropical_product<true>(x, y)", _INTEGERS
+    MIN_PLUS_PRODUCT = "min_plus_product", forms.min_plus_product, "tropical_product<false>(x, y)", _INTEGERS
 
 
 class Structural(Operator):

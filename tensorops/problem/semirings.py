@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorops.problem import dtypes
+from tensorops.problem import formula as tree
 from tensorops.problem.choices import Choice
 from tensorops.problem.dtypes import BOOL, FLOAT64, INT32, INT64, UINT64, DType, Number, check_storable
 from tensorops.problem.errors import InvalidTypeError, InvalidValueError
-from tensorops.problem.formula import Apply, Factor, Load, Product, Reduce
+from tensorops.problem.formula import Apply, Factor, Load, Node, Product, Reduce
 from tensorops.problem.inference import Typed
 from tensorops.problem.notation import Equation
-from tensorops.problem.operators import BinaryOperator, UnaryOperator
+from tensorops.problem.operators import BinaryOperator, UnaryOperator, UnnamedBinary
 from tensorops.problem.reductions import closed, closed_type, converted
 from tensorops.problem.specialising import specialise
 from tensorops.problem.tracing import Recipe, pair, parts
@@ -44,6 +45,11 @@ _ALGEBRAS = {
     Semiring.MAX_TIMES: Algebra(BinaryOperator.MAX, BinaryOperator.MUL, 0),
     Semiring.LOG: Algebra(BinaryOperator.LOGADDEXP, BinaryOperator.ADD, -math.inf),
 }
+_INTEGER_PRODUCTS = {
+    _ALGEBRAS[Semiring.MAX_PLUS]: UnnamedBinary.MAX_PLUS_PRODUCT,
+    _ALGEBRAS[Semiring.MIN_PLUS]: UnnamedBinary.MIN_PLUS_PRODUCT,
+}
+"""In the tropical semirings, these replace an integer addition, under which infinity would wrap."""
 
 
 def under_semiring(
@@ -80,8 +86,47 @@ def _under_algebra(
     if identity not in (math.inf, -math.inf):
         identity = dtypes.fitted(identity, working, "the semiring's identity").item()
     add, multiply = closed(algebra.add, working, identity), closed(algebra.multiply, working)
+    for tropical, integer_product in _INTEGER_PRODUCTS.items():
+        ends = (tropical.identity, dtypes.number_as(tropical.identity, working).item())
+        if working.kind in "iu" and (add, multiply) == tropical[:2] and identity in ends:
+            multiply, identity = integer_product, tropical.identity
     formula = Product(factors, add, multiply=multiply, identity=identity).node
     return Typed(formula, UnaryOperator.IDENTITY, working, requested or working, add)
+
+
+def with_infinities_kept(formula: Node, inputs: Sequence[DType], working: DType, output: DType) -> Node:
+    """Under a tropical semiring, convert integer inputs and outputs so that an infinity stays one."""
+    reduce = tree.find_reduce(formula)
+    if reduce is None or reduce.multiply is None or dtypes.kind(working) not in "iuf":
+        return formula
+    algebra: Any = (reduce.operator, reduce.multiply, reduce.empty)
+    if algebra not in _INTEGER_PRODUCTS and reduce.multiply not in _INTEGER_PRODUCTS.values():
+        return formula
+    infinity = reduce.operator.neutral
+    assert infinity is not None
+
+    def widened(node: Node) -> Node:
+        if not isinstance(node, Load) or (own := dtypes.native(inputs[node.index])) == working or own.kind not in "iu":
+            return node
+        return _tropical_conversion(Load(node.index, own), own, working, infinity)
+
+    formula, output = tree.rewrite(formula, widened), dtypes.native(output)
+    narrows = working.kind in "iu" and output != working
+    return _tropical_conversion(formula, working, output, infinity) if narrows else formula
+
+
+def _tropical_conversion(node: Node, source: DType, target: DType, infinity: Number) -> Node:
+    """Finite values saturate. Zero is the semiring's unit, so an unsigned type has no minus infinity."""
+    old, new = (dtypes.number_as(infinity, dtype)[()] for dtype in (source, target))
+
+    def convert(x: Any) -> Any:
+        fitting = x
+        if target.kind in "iu" and not dtypes.can_cast(source, target):
+            own, other = np.iinfo(source), np.iinfo(target)
+            fitting = np.clip(x, max(own.min, other.min), min(own.max, other.max))
+        return np.where(x == old, new, fitting.astype(target)) if old else fitting.astype(target)
+
+    return Apply(specialise(convert, [source]), (node,))
 
 
 def _loads(operands: Sequence[DType]) -> tuple[Load, ...]:

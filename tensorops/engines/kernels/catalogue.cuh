@@ -101,6 +101,21 @@ template <class T> INLINE unsigned char bits_set(T x) {
     else return __popc(size);
 }
 
+// The saturating sum of two integers. The lowest signed value absorbs under max-plus, and the highest under min-plus.
+// Each bound depends on one argument, so a matrix product computes it once for a whole row or column.
+template <bool max_plus, class T> INLINE T tropical_product(T x, T y) {
+    if constexpr (!is_signed<T>) {
+        return add(x, minimum(y, T(~x)));
+    } else {
+        constexpr T highest = T(~0ull >> (65 - 8 * sizeof(T))), lowest = T(~highest);
+        constexpr T infinity = max_plus ? lowest : highest;
+        const T least = x == infinity ? T(0) : subtract(lowest, minimum(x, T(0)));
+        const T most = x == infinity ? T(0) : subtract(highest, maximum(x, T(0)));
+        const T sum = add(x, minimum(maximum(y, least), most)), bound = y == infinity ? infinity : T(~infinity);
+        return max_plus ? minimum(sum, bound) : maximum(sum, bound);
+    }
+}
+
 // ---- Complex operators
 
 template <class R> INLINE R real_of(Complex<R> z) { return z.re; }
