@@ -51,10 +51,14 @@ def relatively_equal(
     arrays, layouts = _same_shape(a, b)
     types = [dtypes.parse_dtype(layout.dtype, f"the dtype of operand {n}") for n, layout in enumerate(layouts)]
     wide = dtypes.promote([*types, dtypes.FLOAT64])
+    rounds = not any(map(dtypes.is_inexact, types)) and max(dtype.itemsize for dtype in types) == wide.itemsize
 
     def agree(x: Any, y: Any, tolerance: Any, least: Any) -> Any:
         u, v = x.astype(wide), y.astype(wide)
-        return (x == y) | (abs(u - v) < np.maximum(tolerance * abs(u) + tolerance * abs(v), least))
+        equal, distance = x == y, abs(u - v)
+        if rounds:  # Close 64-bit integers may be the same float, but their wrapping difference is exact.
+            distance = np.where(distance < 2**62, abs(x.astype(dtypes.INT64) - y.astype(dtypes.INT64)), distance)
+        return equal | (distance < np.maximum(tolerance * abs(u) + tolerance * abs(v), least))
 
     operands = [*arrays, float(epsilon), float(epsilon) * float(floor)]
     return _for_all(agree, operands, len(layouts[0].shape), out, stream, options)

@@ -11,6 +11,7 @@ from tensorops.operations.numbers import numbers_promoted
 from tensorops.operations.statement import Statement
 from tensorops.problem import dtypes, limits
 from tensorops.problem.choices import Choice
+from tensorops.problem.comparisons import with_exact_comparisons
 from tensorops.problem.dtypes import DType
 from tensorops.problem.errors import InvalidTypeError, InvalidValueError, concerning
 from tensorops.problem.formula import Node, Scale, as_product, find_reduce, operand_under
@@ -107,6 +108,7 @@ class Draft:
             # Behind a recipe, `safe_div` cannot lift integers itself.
             operands = BinaryOperator.SAFE_DIV.signature(self.dtypes).arguments if self._true_division else self.dtypes
             typed = infer_types(formula, self.addend_operator, equation, operands, requested, self.converts)
+            typed = with_exact_comparisons(formula, typed, equation, self.dtypes)
         return self.state_task(Task(equation, self.shapes, self.dtypes, *typed), out, options)
 
     def state_task(

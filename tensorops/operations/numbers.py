@@ -10,6 +10,8 @@ from tensorops.problem.errors import ScalarOverflowError, concerning
 from tensorops.runtime.arrays import layout_of
 
 _NUMBERS = frozenset({int, float, complex})
+_FIRST_AMBIGUOUS = 2**53
+"""From here on, several integers round to one float64."""
 
 
 def numbers_promoted(operands: Sequence[Any], keywords: Mapping[str, Any]) -> Sequence[Any]:
@@ -19,13 +21,13 @@ def numbers_promoted(operands: Sequence[Any], keywords: Mapping[str, Any]) -> Se
     """
     if _NUMBERS.isdisjoint(map(type, operands)) or _NUMBERS.issuperset(map(type, operands)):
         return operands
-    strong = dtypes.promote(_dtype_of(x, n) for n, x in enumerate(operands) if type(x) not in _NUMBERS)
+    arrays = [_dtype_of(x, n) for n, x in enumerate(operands) if type(x) not in _NUMBERS]
     dtype, out = keywords.get("dtype"), keywords.get("out")
     requested = dtypes.parse_dtype(dtype) if dtype is not None else None if out is None else _dtype_of(out, -1)
     names = ("op_a", "op_c") if len(operands) == 2 else ("op_a", "op_b", "op_c")
     operated = {n for n, name in enumerate(names) if str(keywords.get(name, "identity")).strip().lower() != "identity"}
     return [
-        _promoted(x, strong, requested) if type(x) in _NUMBERS and n not in operated else x
+        _promoted(x, arrays, requested) if type(x) in _NUMBERS and n not in operated else x
         for n, x in enumerate(operands)
     ]
 
@@ -46,8 +48,11 @@ def _dtype_of(array: Any, position: int) -> DType:
     return dtypes.parse_dtype(layout_of(array, position).dtype, subject)
 
 
-def _promoted(number: Any, strong: DType, requested: DType | None) -> Any:
-    dtype = dtypes.yielded(own := dtypes.of_scalar(number), strong)
+def _promoted(number: Any, arrays: Sequence[DType], requested: DType | None) -> Any:
+    dtype = dtypes.yielded(own := dtypes.of_scalar(number), dtypes.promote(arrays))
+    if type(number) is int and abs(number) >= _FIRST_AMBIGUOUS and dtypes.is_inexact(dtype):
+        # Arrays of uint64 and of a signed type promote to float64, but are compared exactly.
+        dtype = dtype if any(map(dtypes.is_inexact, arrays)) else own
     try:
         return dtypes.scalar_as(number, dtypes.widened(dtype, requested) if dtypes.is_inexact(dtype) else dtype)[()]
     except ScalarOverflowError:  # Bytes may still be divided by 256, or compared with -1.

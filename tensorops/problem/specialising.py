@@ -12,7 +12,7 @@ from tensorops.problem.function import Conversion, Function, Literal, Step
 from tensorops.problem.operators import BinaryOperator, Operator, Structural, UnaryOperator
 from tensorops.problem.tracing import Captured, Entry, Recipe, record
 
-_COMPARISONS = {BinaryOperator[name] for name in ("EQ", "NE", "LT", "LE", "GT", "GE")}
+COMPARISONS = {BinaryOperator[name] for name in ("EQ", "NE", "LT", "LE", "GT", "GE")}
 
 
 def specialise(
@@ -79,7 +79,7 @@ class _Builder:
                 return self._add(Step(action, (self.place_as(arguments[0], arguments[0].dtype),), dtype))
             case Function() as function:
                 return self._add(Step(function, self._places(arguments, function.parameters), function.dtype))
-            case operator if operator in _COMPARISONS:
+            case operator if operator in COMPARISONS:
                 return self._compare(operator, *arguments)
         value = self._apply(entry.action, *arguments)
         return value._replace(is_weak=entry.is_python and all(argument.is_weak for argument in arguments))
