@@ -1,0 +1,55 @@
+"""A zero scalar hides NaNs and infinities. cuTENSOR and cuBLASLt promise that only for the beta of a sum."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tensorops.engines.candidate import Request
+from tensorops.engines.offers import Offers
+from tensorops.problem import formula as tree
+from tensorops.problem.errors import InvalidValueError
+from tensorops.problem.formula import Constant, Node, Scale
+from tensorops.problem.options import Engine, Options
+from tensorops.problem.problem import Problem, canonical
+from tensorops.runtime.executable import Executable, Launch, Scalars
+
+
+def without_terms(problem: Problem, zeros: Sequence[int]) -> Problem | None:
+    """What is left to compute if the scalars at these positions are zero, or None if that still has a sum."""
+
+    def dropped(node: Node) -> Node:
+        is_zero = isinstance(node, Scale) and node.scalar in zeros
+        return replace(node, arguments=(Constant(0),)) if is_zero else node  # type: ignore[arg-type]
+
+    formula = tree.rewrite(problem.formula, dropped)
+    if tree.find_reduce(formula):
+        return None
+    extents = tuple(extent if mode < problem.kept else 1 for mode, extent in enumerate(problem.extents))
+    return canonical(replace(problem, extents=extents, formula=formula))
+
+
+class ZeroScalarGuard:
+    """Runs a library's executable, or for a zero scalar a generated kernel that does not read that term.
+
+    Few calls need such a kernel, so it is built by the first that does.
+    """
+
+    def __init__(self, library: Executable, problem: Problem, request: Request) -> None:
+        self._library, self._problem, self._device = library, problem, request.device
+        self.workspace_bytes = library.workspace_bytes
+        self._for_zeros: dict[tuple[int, ...], Executable] = {}
+
+    def launcher(self, pointers: Sequence[int], scalars: Scalars, workspace: int, stream: int) -> Launch:
+        if all(scalars):
+            return self._library.launcher(pointers, scalars, workspace, stream)
+        zeros = tuple(position for position, scalar in enumerate(scalars) if not scalar)
+        if zeros not in self._for_zeros:
+            self._for_zeros.setdefault(zeros, self._build(zeros))
+        return self._for_zeros[zeros].launcher(pointers, scalars, workspace, stream)
+
+    def _build(self, zeros: Sequence[int]) -> Executable:
+        if (rest := without_terms(self._problem, zeros)) is None:
+            return self._library
+        try:
+            return Offers(rest, Request(self._device, Options(), 0), only=Engine.KERNELS).build_first()[1]
+        except InvalidValueError:  # Where NVRTC cannot compile for the GPU, the library is still right for finite data.
+            return self._library
