@@ -18,7 +18,9 @@ def spoiled(shape, dtype):
 
 
 def zeros_for(dtype):
-    return [*ZEROS, 0j] if np.dtype(dtype).kind == "c" else ZEROS
+    """With the numbers that round to zero in its scalars."""
+    tiny = [1e-60, np.float64(-1e-60)] if np.finfo(dtype).bits < 64 else []
+    return [*ZEROS, *tiny, *([0j] if np.dtype(dtype).kind == "c" else [])]
 
 
 def assert_all(backend, result, value, operation):
@@ -108,3 +110,9 @@ def test_steps_that_may_be_fused(backend):
     for _ in each_candidate():
         operation = to.Contraction("ab,bc,cd->ad", *operands, optimize=[(0, 1), (0, 1)])
         assert_all(backend, operation.execute(*operands, alpha=0), 0, operation)
+
+
+def test_a_scaled_result_keeps_an_alpha_that_is_too_small_for_its_type(backend):
+    a = backend.put(np.ones(2, "float32"))
+    mantissa, exponent = to.Contraction("i,i", a, a).execute_scaled(a, a, alpha=1e-60)
+    assert (backend.get(mantissa), exponent) == (2, -60)

@@ -26,7 +26,7 @@ from tensorops.problem.layout import HOST, Layout
 from tensorops.problem.operators import UnaryOperator
 from tensorops.problem.options import parse_flag
 from tensorops.problem.spec import RawTensor, TensorSpec
-from tensorops.runtime.arrays import NUMPY, Call, allocate, gpu_library, still_writable
+from tensorops.runtime.arrays import NUMPY, Call, allocate, gpu_library, still_writable, untracked
 from tensorops.runtime.recording import Invocation, NeedsGradientError, Recorder, is_intercepted
 
 BY_TOKEN: WeakValueDictionary[str, "Contraction"] = WeakValueDictionary()
@@ -200,7 +200,8 @@ class Contraction(Operation):
             self._notes["parts"] = f"the last call on an executor, or scaled, had {self._in_parts.slices:,} slices"
             (values, exponent), scalars = (total.values, 0), dict(zip(self._scalar_names, call.scalars, strict=False))
             if form is Form.SCALED_PARTS:
-                values, exponent = scaling.in_base_ten(*total, scalars.pop("alpha"))
+                del scalars["alpha"]  # Here it is taken as given, since the exponent has room for any.
+                values, exponent = scaling.in_base_ten(*total, task.convert_scalar(untracked(arguments[1][0]), "alpha"))
             if "beta" in scalars:
                 scalars["c"] = call.arrays[-2]
             return self._finish(np.asarray(values), call.arrays[-1], stream, scalars), exponent

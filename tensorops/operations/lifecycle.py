@@ -25,7 +25,8 @@ from tensorops.runtime.device import Binding, get_device, import_gpu_module
 
 logger = logging.getLogger(__name__)
 
-_LARGEST_SCALAR = sys.float_info.max
+_SMALLEST_SCALAR, _LARGEST_SCALAR = 2.0**-149, sys.float_info.max
+"""A scalar between these is a Python float, and rounds to zero in no type of scalars."""
 
 Arguments = tuple[Sequence[Any], tuple[Any, ...]]
 """A call's inputs and scalars."""
@@ -194,8 +195,12 @@ class Operation:
 
     def _accept(self, call: Call, scalars: tuple[Any, ...]) -> Call:
         for scalar in scalars:
-            if type(scalar) not in self._ready_scalars or abs(scalar) > _LARGEST_SCALAR:
-                scalars = tuple(map(self._statement.task.convert_scalar, map(untracked, scalars), self._scalar_names))
+            if type(scalar) not in self._ready_scalars or (
+                scalar and not _SMALLEST_SCALAR <= abs(scalar) <= _LARGEST_SCALAR
+            ):
+                task = self._statement.task
+                converted = map(task.convert_scalar, map(untracked, scalars), self._scalar_names)
+                scalars = tuple(map(task.flushed, converted))
                 break
         call.scalars, call.result_layout = scalars, self._statement.result
         return call

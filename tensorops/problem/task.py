@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensorops.problem import formula as tree
-from tensorops.problem.dtypes import BOOL, DType, check_storable
+from tensorops.problem.dtypes import BOOL, DType, check_storable, is_inexact
 from tensorops.problem.errors import InvalidTypeError, InvalidValueError
 from tensorops.problem.formula import Node
 from tensorops.problem.function import Action, Function
@@ -103,3 +103,10 @@ class Task:
         if not math.isfinite(number) or number != int(number) or (kind == "b" and number not in (0, 1)):
             raise InvalidTypeError(f"{name}={number} does not fit {self.dtype} arithmetic; pass dtype=float")
         return int(number)
+
+    def flushed(self, scalar: Scalar) -> Scalar:
+        """Zero in place of a scalar that rounds to it, so that steps in a wider type drop its term too."""
+        if not is_inexact(self.scalar_dtype):
+            return scalar
+        with np.errstate(all="ignore"):
+            return scalar if self.scalar_dtype.type(scalar) else type(scalar)(0)

@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
 from tensorops.engines.candidate import Candidate, DeclinedError, Request
 from tensorops.engines.gemm import cublaslt, split
 from tensorops.engines.gemm.matrices import Gemm, as_gemm, gemm_layouts
 from tensorops.engines.gemm.padded import PaddedProduct
 from tensorops.engines.packing import Packing
+from tensorops.engines.zero_scalars import ZeroScalarGuard
 from tensorops.problem import dtypes
 from tensorops.problem.options import Engine, Precision
 from tensorops.problem.pairing import Pairing, pairing_of
@@ -64,12 +64,17 @@ def _packed(problem: Problem, request: Request, dtype: dtypes.DType) -> Iterator
             packing = Packing(problem, targets, request)
             gemm = as_gemm(packing.inner)
             prefix = f"{'packed' if dtype == problem.dtype else 'widened'} {number},"
-            found.append([packing.around(_direct(gemm, packing.inner_request, rank), prefix) for rank in range(_RANKS)])
+            found.append([packing.around(_direct(packing, gemm, rank), prefix) for rank in range(_RANKS)])
     for ranked in sorted(found, key=lambda ranked: ranked[0].seconds)[:_LAYOUTS_OFFERED]:
         yield from ranked
 
 
-def _direct(gemm: Gemm, request: Request, rank: int) -> Candidate:
+def _direct(packing: Packing, gemm: Gemm, rank: int) -> Candidate:
+    request = packing.inner_request
     tf32 = dtypes.real_part(gemm.dtype) == dtypes.FLOAT32 and request.options.reduced_precision
     seconds = cublaslt.seconds(gemm, request.chip, tf32) * (1 + rank / 50)
-    return Candidate(Engine.GEMM, f"rank {rank}", seconds, partial(cublaslt.Matmul, gemm, request, rank, tf32))
+
+    def build() -> ZeroScalarGuard:
+        return ZeroScalarGuard(cublaslt.Matmul(gemm, request, rank, tf32), packing.inner, request)
+
+    return Candidate(Engine.GEMM, f"rank {rank}", seconds, build)
