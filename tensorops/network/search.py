@@ -49,8 +49,9 @@ class Budget:
 
 
 def find_path(
-    network: Network, optimize: Optimize, device: Device, prices: Prices, memory: float, budget: Budget
+    network: Network, optimize: Optimize, device: Device, prices: Prices, memory: float, budget: Budget, known: Path | None = None
 ) -> Path:
+    """A `known` path competes in the automatic search, which therefore finds none that is predicted to be slower."""
     if isinstance(optimize, Given):
         return optimize.path
     if len(network.terms) <= 2 or 0 in network.extents or optimize is Finder.INPUT_ORDER:
@@ -58,7 +59,7 @@ def find_path(
     if optimize is Finder.CUTENSORNET:
         return cutensornet.find(network, memory)
     if optimize is Finder.AUTO:
-        return _Search(network, device, prices, memory, budget).with_all()
+        return _Search(network, device, prices, memory, budget).with_all(known)
     if optimize is Finder.COTENGRA:
         return _Search(network, device, prices, memory, budget).with_cotengra()
     return ask(opt_einsum.paths.get_path_fn(optimize.value) if isinstance(optimize, Finder) else optimize, network)
@@ -112,8 +113,10 @@ class _Search:
 
     # opt_einsum
 
-    def with_all(self) -> Path:
+    def with_all(self, known: Path | None) -> Path:
         count = len(self._network.terms)
+        if known:
+            self._consider(known)
         self._consider(input_order(count))
         self._consider(self._ask_by_number(opt_einsum.paths.greedy))
         if count > _MOST_FOR_DP and not self._prices.on_host:

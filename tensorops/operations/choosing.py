@@ -1,13 +1,12 @@
 """Reading an argument that names an operator, a reduction or a semiring, or gives a function in its place."""
 
-import hashlib
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from tensorops.problem import dtypes
+from tensorops.problem import dtypes, stored_text
 from tensorops.problem.errors import InvalidTypeError, InvalidValueError
 from tensorops.problem.operators import BinaryOperator, Operator, UnaryOperator
 from tensorops.problem.reductions import FOLDING, Reducer, Reducing
@@ -95,4 +94,4 @@ def spelled(choice: Any) -> str:
     """For a plan file."""
     if isinstance(choice, Operator | Reducer | Semiring):
         return choice
-    return f"function {hashlib.sha256(repr(choice).encode()).hexdigest()[:16]}"
+    return stored_text.traced_name(choice)

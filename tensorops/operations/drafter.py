@@ -15,6 +15,7 @@ from tensorops.network.tree import Network, Path
 from tensorops.operations.statement import Statement
 from tensorops.planning import store
 from tensorops.planning.planner import uses_store
+from tensorops.problem import stored_text
 from tensorops.problem.errors import OutOfMemoryError
 from tensorops.problem.layout import packed_layout
 from tensorops.problem.options import Autotune
@@ -60,17 +61,21 @@ class Drafter:
         if statement.optimize is None:
             return (tuple(range(count)),)
         network = Network.of(statement.task, statement.constants if folds else ())
-        subject = ([*map(sorted, network.terms)], sorted(network.output), network.extents, sorted(network.constants))
-        subject += (statement.task.dtype, statement.memory_limit)  # type: ignore[assignment]
         stored = uses_store(options) and statement.optimize is Finder.AUTO and count >= _FEWEST_STORED_OPERANDS
-        if stored and (path := store.read(subject, self._request, lambda entry: checked_path(entry, count))):
-            return path
+        subject, entry = "", None
+        if stored:
+            modes = network.terms, network.output, network.extents, network.constants
+            subject = stored_text.network_text(*modes, statement.task.dtype, statement.memory_limit)
+            entry = store.read(subject, self._request, lambda fields: checked_path(fields["path"], count))
+        if entry and entry.tune_seconds >= options.tune_seconds:
+            return entry.value
         hurried = options.autotune is Autotune.INCREMENTAL and not timed
         calls = _CALLS_EXPECTED_IF_HURRIED if hurried else _CALLS_EXPECTED
         budget = Budget(_SEARCH_PER_TUNE_SECOND * options.tune_seconds, calls, options.deterministic)
-        path = find_path(network, statement.optimize, self._device, self._prices, self.memory_limit, budget)
+        known = entry.value if entry else None
+        path = find_path(network, statement.optimize, self._device, self._prices, self.memory_limit, budget, known)
         if stored and not hurried:
-            store.write(subject, self._request, path)
+            store.write(subject, self._request, {"path": path})
         return path
 
     def draft(self, signature: Signature, path: Path) -> Draft:

@@ -18,6 +18,21 @@ from tensorops.runtime.files import write_atomically
 FORMAT = 1
 File = str | os.PathLike[str]
 
+_SCHEMA: dict[str, Any] = {
+    "problem": {
+        "operation": str,
+        "input_modes": [[int]],
+        "output_modes": [int],
+        "shapes": [[int]],
+        "dtypes": [str],
+        "result_dtype": str,
+    },
+    "environment": {"device": str},
+    "path": [[int]],
+    "steps": [{"engine": str, "candidate": str}],
+}
+_KINDS = {dict: "an object", list: "a list", str: "a string", int: "an integer"}
+
 
 @dataclass(frozen=True)
 class SavedPlan:
@@ -46,7 +61,7 @@ def write(file: File, expression: str, problem: Mapping[str, Any], plan: SavedPl
         "problem": problem,
         "environment": plan.environment,
         "path": plan.path,
-        "steps": [decision._asdict() for decision in plan.decisions],
+        "steps": [{"engine": step.engine, "candidate": step.candidate} for step in plan.decisions],
     }
     text = "{\n" + ",\n".join(f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in fields.items()) + "\n}\n"
     try:
@@ -72,27 +87,48 @@ def read(file: File, problem: Mapping[str, Any]) -> SavedPlan:
         fields = json.loads(content)
         refusal = _refusal(fields, problem)
         if refusal is None:
-            # Looking up the device, and adding "" to each name, raise for a file that has no device or no text there.
+            # The version of tensorops is for people: a decision holds for as long as its candidate is offered.
             return SavedPlan(
-                {**fields["environment"], "device": fields["environment"]["device"]},
+                {name: value for name, value in fields["environment"].items() if name != "tensorops"},
                 checked_path(fields["path"], len(problem["shapes"])),
-                [Decision(step["engine"] + "", step["candidate"] + "") for step in fields["steps"]],
+                [Decision(step["engine"], step["candidate"]) for step in fields["steps"]],
             )
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        cause = f"it has no {error}" if isinstance(error, KeyError) else error
-        raise InvalidValueError(f"{file} is damaged, or is not a plan file: {str(cause)[:200]}") from error
+    except (ValueError, RecursionError) as error:
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)[:200]
+        raise InvalidValueError(f"{file} is damaged, or is not a plan file: {cause}") from error
     raise InvalidValueError(f"{file} {refusal}")
 
 
 def _refusal(fields: Any, problem: Mapping[str, Any]) -> str | None:
+    """Why a sound file does not apply, if it does not. A damaged one raises ValueError."""
+    _check(fields, {"format": int})
     if fields["format"] != FORMAT:
         return f"has format {fields['format']!r:.200}, and this release of tensorops reads format {FORMAT}"
-    if not {"operation", "shapes"} <= fields["problem"].keys():
-        raise KeyError("problem")
+    _check(fields, _SCHEMA)
+    _check(fields["environment"], dict.fromkeys(fields["environment"], str), "environment")
+    for name, value in fields["problem"].items():
+        if value is not None and name in problem and name not in _SCHEMA["problem"]:
+            _check(value, [int] if name == "conj" else str, f"problem.{name}")
     for name in {**problem, **fields["problem"]}:
         if (saved := fields["problem"].get(name)) != (value := problem.get(name)):
             return f"is for another problem: its {name} is {str(saved)[:200]}, not {str(value)[:200]}"
     return None
+
+
+def _check(value: Any, schema: Any, name: str = "") -> None:
+    """A schema is a type, a list of the one schema of all the items, or a dict of the fields that must be there."""
+    kind = schema if isinstance(schema, type) else type(schema)
+    if type(value) is not kind:
+        found = _KINDS[type(value)] if isinstance(value, list | dict) else json.dumps(value)[:50]
+        raise ValueError(f"{name or 'its content'} is {found}, but must be {_KINDS[kind]}")
+    if isinstance(schema, list):
+        for position, item in enumerate(value):
+            _check(item, schema[0], f"{name}[{position}]")
+    elif isinstance(schema, dict):
+        for field, part in schema.items():
+            if field not in value:
+                raise ValueError(f"{name or 'it'} has no {field!r}")
+            _check(value[field], part, f"{name}.{field}" if name else field)
 
 
 def _located(file: File) -> FilePath:

@@ -128,9 +128,20 @@ class Planner:
         return [candidate for candidate in hopeful if candidate not in spared]
 
     def _recalled(self, problem: Problem, given: Decision | None, rival: Candidate | None = None) -> Choice | None:
-        request, basis = self._request, "an earlier decision"
-        if given is None and uses_store(request.options):
-            given, basis = store.recall(problem, request), "the plan store"
+        if given is not None or not uses_store(self._request.options):
+            return self._rebuilt(problem, given, rival, "an earlier decision")
+        if (entry := store.recall(problem, self._request)) is None:
+            return None
+        budget = self._request.options.tune_seconds
+        if entry.tune_seconds >= budget:
+            return self._rebuilt(problem, entry.value, rival, "the plan store")
+        # The winner of a shorter timing is a better start than an estimate, but is still worth timing again.
+        choice = None if self._timed else self._rebuilt(problem, entry.value, rival, "the plan store")
+        return choice and replace(choice, tuning_seconds=budget)
+
+    def _rebuilt(self, problem: Problem, given: Decision | None, rival: Candidate | None, basis: str) -> Choice | None:
+        """The `given` decision, if its candidate is still offered."""
+        request = self._request
         if given and rival and given.candidate == rival.name:
             return Choice(problem, given, rival.build(), rival.seconds, basis, {})
         for engine in engines_for(request):

@@ -1,17 +1,22 @@
 """The automatic store: one small JSON file for each problem that has been timed, and for each path found."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from tensorops.engines.candidate import Request
 from tensorops.engines.offers import engine_module, engines_for
+from tensorops.problem import stored_text
 from tensorops.problem.problem import Problem
 from tensorops.runtime.files import Shelf
 from tensorops.version import __version__
 
 Stored = TypeVar("Stored")
+
+_UNRECORDED_TUNE_SECONDS = 3.0
+"""Release 0.2.0 recorded no budget, so its entries count as found under its default."""
 
 
 class Decision(NamedTuple):
@@ -19,35 +24,50 @@ class Decision(NamedTuple):
     candidate: str
 
 
+@dataclass(frozen=True)
+class StoreEntry(Generic[Stored]):
+    value: Stored
+    tune_seconds: float
+    """The budget under which it was found. It does not stand in for a search with a larger one."""
+
+
 def environment(request: Request) -> dict[str, str]:
-    """All that a timing depends on besides the problem and the options."""
-    described = {"device": request.device.model, "tensorops": __version__}
+    """Where a plan was made, as a plan file records it."""
+    return {"device": request.device.model, "tensorops": __version__, **_library_versions(request)}
+
+
+def _library_versions(request: Request) -> dict[str, str]:
+    versions: dict[str, str] = {}
     for engine in engines_for(request):
-        described |= engine_module(engine).versions()
-    return described
+        versions |= engine_module(engine).versions()
+    return versions
 
 
-def _entry(subject: object, request: Request) -> Path:
-    options = request.options
-    settings = (options.precision, options.required_engine, options.algorithm, options.jit, options.workspace)
-    return Shelf.PLANS.entry(repr((subject, settings, environment(request))))
+def _file(subject: str, request: Request) -> Path:
+    key = stored_text.store_key(subject, request.options, request.device.model, _library_versions(request))
+    return Shelf.PLANS.entry(key)
 
 
-def read(subject: object, request: Request, parse: Callable[[Any], Stored]) -> Stored | None:
-    """The entry for a `subject`, whose repr identifies it."""
+def read(subject: str, request: Request, parse: Callable[[Any], Stored]) -> StoreEntry[Stored] | None:
+    """The entry for a `subject`, which is text from `stored_text`. A damaged entry is a miss."""
     try:
-        return parse(json.loads(_entry(subject, request).read_bytes()))
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        fields = json.loads(_file(subject, request).read_bytes())
+        if isinstance(fields, list):  # Release 0.2.0 stored a path by itself.
+            fields = {"path": fields}
+        return StoreEntry(parse(fields), float(fields.get("tune_seconds", _UNRECORDED_TUNE_SECONDS)))
+    except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError):
         return None
 
 
-def write(subject: object, request: Request, content: object) -> None:
-    Shelf.PLANS.put(_entry(subject, request), json.dumps(content).encode())
+def write(subject: str, request: Request, fields: Mapping[str, object]) -> None:
+    content = json.dumps({**fields, "tune_seconds": request.options.tune_seconds})
+    Shelf.PLANS.put(_file(subject, request), content.encode())
 
 
-def recall(problem: Problem, request: Request) -> Decision | None:
-    return read(problem, request, lambda entry: Decision(str(entry["engine"]), str(entry["candidate"])))
+def recall(problem: Problem, request: Request) -> StoreEntry[Decision] | None:
+    subject = stored_text.problem_text(problem)
+    return read(subject, request, lambda fields: Decision(str(fields["engine"]), str(fields["candidate"])))
 
 
 def remember(problem: Problem, request: Request, decision: Decision) -> None:
-    write(problem, request, decision._asdict())
+    write(stored_text.problem_text(problem), request, {"engine": decision.engine, "candidate": decision.candidate})

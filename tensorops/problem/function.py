@@ -1,6 +1,5 @@
 """An operator made of other operators: a typed, straight-line program, in which a shared value is computed once."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -50,8 +49,9 @@ class Function:
     """A digest of all the rest, and a C++ identifier."""
 
     def __post_init__(self) -> None:
-        digest = hashlib.sha256(repr((self.parameters, self.steps, self.result, self.identity)).encode())
-        object.__setattr__(self, "name", f"function_{digest.hexdigest()[:24]}")
+        from tensorops.problem.stored_text import function_name  # That module needs this one's classes.
+
+        object.__setattr__(self, "name", function_name(self))
 
     def __repr__(self) -> str:
         return self.name
