@@ -151,3 +151,19 @@ def test_intermediates_reuse_their_memory():
     chain = [item for n in range(30) for item in (square, [n, n + 1])]
     in_order = [(0, 1)] + [(0, left - 1) for left in range(29, 1, -1)]
     assert to.Contraction(*chain, optimize=in_order).explain().workspace_bytes == 2 * 64 * 64 * 8
+
+
+def test_a_shorter_timing_does_not_stand_in_for_a_longer_one():
+    budgets = (0.1, 0.1, 0.05, 0.2, 0.2, 0.1)
+    timed = [basis(Cpu(), autotune="measure", tune_seconds=seconds).startswith("timing") for seconds in budgets]
+    assert timed == [True, False, False, True, False, False]
+
+
+def test_incremental_starts_from_a_shorter_timing_and_times_again():
+    basis(Cpu(), autotune="measure", tune_seconds=0.01)
+    with to.Contraction(EXPR, A, B, autotune="incremental", tune_seconds=0.02) as operation:
+        assert "the plan store" in str(operation.explain())
+        for _ in range(int(operation._book.first.calls_until_tuning) + 2):
+            operation.execute(A, B)
+        operation._book.promotion.result()
+        assert "timing" in str(operation.explain())

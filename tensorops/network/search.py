@@ -49,7 +49,13 @@ class Budget:
 
 
 def find_path(
-    network: Network, optimize: Optimize, device: Device, prices: Prices, memory: float, budget: Budget, known: Path | None = None
+    network: Network,
+    optimize: Optimize,
+    device: Device,
+    prices: Prices,
+    memory: float,
+    budget: Budget,
+    known: Path | None = None,
 ) -> Path:
     """A `known` path competes in the automatic search, which therefore finds none that is predicted to be slower."""
     if isinstance(optimize, Given):

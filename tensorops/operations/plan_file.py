@@ -117,7 +117,7 @@ def _refusal(fields: Any, problem: Mapping[str, Any]) -> str | None:
 
 def _check(value: Any, schema: Any, name: str = "") -> None:
     """A schema is a type, a list of the one schema of all the items, or a dict of the fields that must be there."""
-    kind = schema if isinstance(schema, type) else type(schema)
+    kind: Any = schema if isinstance(schema, type) else type(schema)
     if type(value) is not kind:
         found = _KINDS[type(value)] if isinstance(value, list | dict) else json.dumps(value)[:50]
         raise ValueError(f"{name or 'its content'} is {found}, but must be {_KINDS[kind]}")

@@ -78,7 +78,9 @@ def store_key(subject: str, options: Options, device_model: str, libraries: Mapp
     engine = _member("Engine", options.required_engine.value) if options.required_engine else None
     precision, algorithm = _member("Precision", options.precision.value), _member("Algorithm", options.algorithm.value)
     environment = {"device": device_model, "tensorops": _KEY_VERSION, **libraries}
-    return f"({subject}, ({precision}, {engine}, {algorithm}, {options.jit}, {_size(options.workspace)}), {environment})"
+    return (
+        f"({subject}, ({precision}, {engine}, {algorithm}, {options.jit}, {_size(options.workspace)}), {environment})"
+    )
 
 
 def _access(access: Access) -> str:
