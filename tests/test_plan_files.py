@@ -1,4 +1,12 @@
 import json
+import os
+import re
+import stat
+from functools import reduce
+from operator import getitem
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -105,3 +113,59 @@ def test_a_plan_under_another_semiring_is_for_another_problem(tmp_path, saved, l
     to.Contraction(EXPR, *OPERANDS, semiring=saved).save_plan(tmp_path / "plan.json")
     with pytest.raises(ValueError, match=f"its semiring is {saved}, not {loaded}"):
         to.Contraction(EXPR, *OPERANDS, semiring=loaded).load_plan(tmp_path / "plan.json")
+
+
+@pytest.mark.parametrize(
+    ("place", "junk", "cause"),
+    [
+        (["steps"], None, "steps is null, but must be a list"),
+        (["steps", 1], "cpu", 'steps[1] is "cpu", but must be an object'),
+        (["steps", 0, "engine"], 3, "steps[0].engine is 3, but must be a string"),
+        (["steps", 0], {"engine": "cpu"}, "steps[0] has no 'candidate'"),
+        (["path"], [[0.0, 1.0], [0, 1]], "path[0][0] is 0.0, but must be an integer"),
+        (["path", 1, 1], True, "path[1][1] is true, but must be an integer"),
+        (["path"], {}, "path is an object, but must be a list"),
+        (["format"], "1", 'format is "1", but must be an integer'),
+        (["environment"], [], "environment is a list, but must be an object"),
+        (["environment", "numpy"], 2.4, "environment.numpy is 2.4, but must be a string"),
+        (["problem", "shapes"], None, "problem.shapes is null, but must be a list"),
+        (["problem", "conj"], "0", 'problem.conj is "0", but must be a list'),
+    ],
+)
+def test_a_field_of_the_wrong_type_is_named(saved, place, junk, cause):
+    fields = json.loads(saved.read_text())
+    reduce(getitem, place[:-1], fields)[place[-1]] = junk
+    saved.write_text(json.dumps(fields))
+    with pytest.raises(ValueError, match=re.escape(f"is not a plan file: {cause}")):
+        to.Contraction(EXPR, *OPERANDS).load_plan(saved)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="modes and groups are POSIX's")
+class TestPermissions:
+    @pytest.mark.parametrize("mode", [0o600, 0o640, 0o666, 0o400], ids=oct)
+    def test_a_replaced_file_keeps_its_mode(self, saved, mode, monkeypatch):
+        saved.chmod(mode)
+        at_creation, create = [], os.open
+
+        def watched(*arguments):
+            at_creation.append(os.stat(descriptor := create(*arguments)).st_mode)  # noqa: PTH116
+            return descriptor
+
+        monkeypatch.setattr(os, "open", watched)
+        to.Permutation("ij", OPERANDS[0]).save_plan(saved)
+        assert "Permutation" in saved.read_text()
+        assert stat.S_IMODE(saved.stat().st_mode) == mode
+        assert [created & 0o077 for created in at_creation] == [0]
+
+    def test_a_new_file_has_the_usual_mode(self, saved):
+        saved.with_name("plain").touch()
+        assert saved.stat().st_mode == saved.with_name("plain").stat().st_mode
+
+    def test_another_group_gains_nothing(self, saved, monkeypatch):
+        real, mode = Path.stat, stat.S_IFREG | 0o664
+        theirs = SimpleNamespace(st_mode=mode, st_gid=saved.stat().st_gid + 1)
+        with monkeypatch.context() as patch:
+            patch.setattr(Path, "stat", lambda path, **flags: theirs if path == saved else real(path, **flags))
+            patch.setattr(os, "chown", Mock(side_effect=PermissionError))
+            to.Contraction(EXPR, *OPERANDS).save_plan(saved)
+        assert stat.S_IMODE(saved.stat().st_mode) == 0o644

@@ -4,17 +4,24 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from tensorops.cli import cache, explain, info
 from tensorops.problem.errors import TensorOpsError
+from tensorops.problem.printing import printable
 from tensorops.version import __version__
 
 _COMMANDS = {"info": info, "explain": explain, "cache": cache}
 _INTERRUPTED = 130
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="tensorops", description="An einsum engine for CUDA and the CPU.")
+    parser = _Parser(prog="tensorops", description="An einsum engine for CUDA and the CPU.")
     parser.add_argument("--version", action="version", version=f"tensorops {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, command in _COMMANDS.items():
@@ -30,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it exits.
         return 1
     except (TensorOpsError, OSError, UnicodeError) as error:
-        print(f"tensorops: {error}", file=sys.stderr)
+        print(f"tensorops: {printable(str(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return _INTERRUPTED

@@ -2,6 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
+from tensorops.problem.printing import printable
 from tensorops.problem.sizes import format_size
 from tensorops.runtime.files import Shelf, cache_folder
 
@@ -11,7 +12,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    print(cache_folder())
+    print(printable(str(cache_folder())))
     for shelf in Shelf:
         if arguments.action == "clear":
             print(f"  {shelf.name.lower()}: {shelf.trim(0):,} file(s) removed")

@@ -12,6 +12,7 @@ from tensorops.operations.chart import Chart, Point
 from tensorops.planning.planner import Choice
 from tensorops.problem.errors import MissingExtraError
 from tensorops.problem.notation import Equation
+from tensorops.problem.printing import printable
 from tensorops.problem.sizes import format_size
 from tensorops.problem.task import Task
 from tensorops.runtime.device import Device
@@ -82,7 +83,15 @@ def explain(title: str, task: Task, device: Device, plan: Plan, notes: Sequence[
         lines += _describe_step(equation, step, choice)
     lines += [f"  note: {note}" for note in notes]
     return Explanation(
-        engine, flops, workspace, largest, list(schedule.path), slices, declined, "\n".join(lines), chart
+        engine,
+        flops,
+        workspace,
+        largest,
+        list(schedule.path),
+        slices,
+        declined,
+        "\n".join(map(printable, lines)),
+        chart,
     )
 
 
@@ -101,7 +110,7 @@ def _chart(title: str, task: Task, device: Device, plan: Plan, steps: Sequence[t
     rates, network, lengths = device.rates, Network.of(task), plan.schedule.slicing.lengths
     one_slice = replace(network, extents=tuple(lengths.get(mode, n) for mode, n in enumerate(network.extents)))
     peak = rates.matrix_flops.get(task.dtype, rates.plain_flops)
-    return Chart(title, device.model, rates.bytes_per_second, peak, points, one_slice, plan.schedule.path)
+    return Chart(printable(title), device.model, rates.bytes_per_second, peak, points, one_slice, plan.schedule.path)
 
 
 def _describe_step(equation: Equation, step: Step, choice: Choice) -> list[str]:
@@ -118,5 +127,5 @@ def _spell_step(equation: Equation, step: Step) -> str:
 
 
 def _spell(equation: Equation, modes: Sequence[int]) -> str:
-    labels = [str(equation.labels[mode]) for mode in modes]
+    labels = [printable(str(equation.labels[mode])) for mode in modes]
     return "".join(label if len(label) == 1 else f"({label})" for label in labels)

@@ -1,6 +1,5 @@
 """Showing plans in the log and in a profiler. All is settled at planning, so a call pays for nothing that is off."""
 
-import logging
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -9,11 +8,15 @@ from functools import partial
 from typing import TypeVar
 
 from tensorops.network.plan import Plan
+from tensorops.problem.printing import printable_logger
 from tensorops.problem.sizes import format_size
 from tensorops.runtime.device import import_gpu_module
 from tensorops.runtime.executable import Executable, Launch, Scalars
 
-logger = logging.getLogger(__name__)
+logger = printable_logger(__name__)
+# These modules quote expressions, file names and the text of plan files.
+printable_logger(f"{__package__}.lifecycle")
+printable_logger(f"{__package__}.plan_book")
 
 Result = TypeVar("Result")
 

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 from numpy.linalg import LinAlgError
 
+from tensorops.problem.printing import printable
+
 
 class TensorOpsError(Exception):
     """Base of every error that tensorops raises."""
@@ -13,7 +15,7 @@ class TensorOpsError(Exception):
 
     def __str__(self) -> str:
         message = super().__str__()
-        return message if self.expression is None else f"{self.expression!r}: {message}"
+        return printable(message if self.expression is None else f"{self.expression!r}: {message}")
 
     def concerning(self, expression: str) -> None:
         """Name the expression in the message. Done once, at the public boundary."""
@@ -27,6 +29,13 @@ def concerning(expression: str) -> Iterator[None]:
     except TensorOpsError as error:
         error.concerning(expression)
         raise
+    except RecursionError as error:
+        # Any message that quotes a wrong argument can end so. Other recursion is not the argument's fault.
+        if "while getting the repr" not in str(error):
+            raise
+        refusal = InvalidValueError("an argument has too many levels of nesting")
+        refusal.concerning(expression)
+        raise refusal from None
 
 
 class InvalidValueError(TensorOpsError, ValueError):

@@ -1,9 +1,10 @@
 """The cache folder, and writing files that are never seen half-written."""
 
 import hashlib
-import logging
 import os
 import re
+import shutil
+import stat
 import uuid
 from contextlib import suppress
 from enum import Enum
@@ -11,7 +12,9 @@ from pathlib import Path
 
 import platformdirs
 
-logger = logging.getLogger(__name__)
+from tensorops.problem.printing import printable_logger
+
+logger = printable_logger(__name__)
 
 ENTRIES_KEPT = 10_000
 """On each shelf."""
@@ -27,13 +30,32 @@ def cache_folder() -> Path:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    """A file that is replaced keeps its permissions. Until the draft has them, only its owner can read it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        draft.write_bytes(content)
+        replaced = path.stat()
+    except FileNotFoundError:
+        replaced = None
+    draft, mode = path.with_name(f".{uuid.uuid4().hex}.tmp"), 0o666 if replaced is None else 0o600
+    try:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as stream:
+            stream.write(content)
+        if replaced is not None:
+            _copy_permissions(replaced, draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _copy_permissions(source: os.stat_result, target: Path) -> None:
+    mode = stat.S_IMODE(source.st_mode)
+    if target.stat().st_gid != source.st_gid:  # Never on Windows, which has no chown and reports group 0.
+        try:
+            shutil.chown(target, group=source.st_gid)
+        except OSError:
+            mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3  # Another group gets no more than everyone had.
+    with suppress(OSError):  # Some file systems have no modes to set.
+        target.chmod(mode)
 
 
 class Shelf(Enum):

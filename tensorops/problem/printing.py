@@ -1,0 +1,21 @@
+"""Showing text that came from outside, such as labels and file names, in a terminal, a log or a picture."""
+
+import logging
+
+
+def printable(text: str) -> str:
+    """Escape what `repr` would: control characters, bidi overrides, lone surrogates and unassigned code points."""
+    return text if text.isprintable() else "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def printable_logger(name: str) -> logging.Logger:
+    """The logger of this name, with every message escaped. A filter on a parent logger would not see them."""
+    logger = logging.getLogger(name)
+    logger.addFilter(_escape)
+    return logger
+
+
+def _escape(record: logging.LogRecord) -> bool:
+    if not (message := record.getMessage()).isprintable():
+        record.msg, record.args = printable(message), ()
+    return True
