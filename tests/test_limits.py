@@ -3,7 +3,7 @@
 import itertools
 import json
 import re
-from functools import reduce
+from functools import partial, reduce
 from operator import getitem
 
 import numpy as np
@@ -128,3 +128,48 @@ def test_a_plan_file_with_any_bytes_spliced_in(whole, tmp_path, data):
     start, length = data.draw(st.integers(0, len(whole))), data.draw(st.sampled_from([0, 1, 2, 30, len(whole)]))
     inserted = data.draw(st.binary(max_size=3) | st.sampled_from([b"0", b"2", b"[" * 100_000, b"9" * 5000]))
     check_refused_or_harmless(tmp_path / "plan.json", whole[:start] + inserted + whole[start + length :])
+
+
+def nested(container):
+    return reduce(lambda inner, _: container(inner), range(5000), 0)
+
+
+DEEP = {
+    "list": nested(lambda inner: [inner]),
+    "tuple": nested(lambda inner: (inner,)),
+    "dict": nested(lambda inner: {0: inner}),
+}
+
+
+@pytest.mark.parametrize("container", DEEP)
+@pytest.mark.parametrize(
+    ("call", "keywords"),
+    [
+        (partial(to.einsum, "i", VECTOR), "optimize order casting memory_limit workspace engine tune_seconds device"),
+        (partial(to.contract, "i", VECTOR), "optimize semiring conj constants dtype"),
+        (partial(to.Contraction, "i", VECTOR), "optimize semiring memory_limit autotune jit"),
+        (partial(to.Reduction, "i->", VECTOR), "op op_a"),
+        (partial(to.elementwise_binary, "i,i", VECTOR, VECTOR), "on_zero op_ac"),
+        (partial(to.ElementwiseBinary, "i,i", VECTOR, VECTOR, op_ac="safe_div"), "on_zero"),
+        (partial(to.Map, "i->", np.sin, VECTOR), "reduce"),
+        (to.defaults, "precision blocking"),
+    ],
+    ids=range(8),
+)
+def test_a_deeply_nested_keyword_is_named(call, keywords, container):
+    for keyword in keywords.split():
+        with pytest.raises(to.TensorOpsError, match=f"{keyword} has more than 32 levels of nesting"):
+            call(**{keyword: DEEP[container]})
+
+
+@pytest.mark.parametrize("keyword", ["conj", "constants", "dtype"])
+def test_other_deeply_nested_arguments(keyword):
+    with pytest.raises(to.TensorOpsError, match="levels of nesting"):
+        to.Contraction("i", VECTOR, **{keyword: DEEP["list"]})
+
+
+def test_a_path_that_holds_itself():
+    path = []
+    path += [path, path]
+    with pytest.raises(ValueError, match="optimize has more than 32 levels of nesting"):
+        to.einsum("i", VECTOR, optimize=path)

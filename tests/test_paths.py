@@ -4,6 +4,7 @@ import math
 import subprocess
 import sys
 import threading
+from unittest.mock import Mock
 
 import cotengra
 import numpy as np
@@ -94,6 +95,46 @@ def test_a_measured_operation_stores_its_path(monkeypatch):
     path = explained(autotune="measure").path
     monkeypatch.delattr(search, "_Search")
     assert explained(autotune="incremental").path == path
+
+
+def test_a_stored_path_serves_only_budgets_up_to_its_own(monkeypatch):
+    monkeypatch.setattr(search, "_Search", searches := Mock(wraps=search._Search))
+    counts = []
+    for seconds in (0, 0, 0.2, 0.2, 0.1):
+        explained(autotune="measure", tune_seconds=seconds)
+        counts.append(searches.call_count)
+    assert counts == [1, 1, 2, 2, 2]
+
+
+def test_a_search_with_a_larger_budget_starts_from_the_stored_path(monkeypatch):
+    good = explained(deterministic=True, tune_seconds=1).path
+    with monkeypatch.context() as patch:
+        patch.setattr(search._Search, "with_all", lambda *_: tuple(good))
+        explained(autotune="measure", tune_seconds=0)
+    assert explained(autotune="measure", tune_seconds=1e-6).path == good != explained(tune_seconds=1e-6).path
+
+
+@pytest.mark.parametrize("name", sorted(opt_einsum.paths._PATH_OPTIONS))
+def test_every_name_of_opt_einsums_is_taken(name):
+    a = np.arange(4.0).reshape(2, 2)
+    np.testing.assert_array_equal(to.einsum("ij,jk", a, a, optimize=name.upper()), a @ a)
+
+
+@pytest.mark.parametrize("name", ["eager", "opportunistic", "dynamic-programming", "branch-1", "random-greedy-128"])
+def test_opt_einsums_finders_give_its_paths(name):
+    operands = [np.ones(shape) for shape in [(30, 40), (40, 50), (50, 2)]]
+    path, _ = opt_einsum.contract_path("ij,jk,kl", *operands, optimize=name)
+    assert to.Contraction("ij,jk,kl", *operands, optimize=name).explain().path == [tuple(sorted(x)) for x in path]
+
+
+@pytest.mark.parametrize("name", ["mine", "branch_2"])
+def test_a_finder_that_is_registered_later(name, monkeypatch):
+    monkeypatch.setattr(opt_einsum.paths, "_PATH_OPTIONS", dict(opt_einsum.paths._PATH_OPTIONS))
+    opt_einsum.paths.register_path_fn(name, lambda inputs, output, sizes, memory_limit: [(0, 2), (0, 1)])
+    for optimize in (name, name.upper(), (name, 2**20)):
+        assert to.Contraction("ij,jk,kl", *np.ones((3, 4, 4)), optimize=optimize).explain().path == [(0, 2), (0, 1)]
+    with pytest.raises(ValueError, match=r"optimize='yours' is not one of 'auto', .* registered with opt_einsum"):
+        to.Contraction("ij,jk,kl", *np.ones((3, 4, 4)), optimize="yours")
 
 
 def test_a_deterministic_path_is_the_same_in_another_process():

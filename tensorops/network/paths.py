@@ -1,26 +1,34 @@
 """Reading `optimize`, and turning what a path finder returns into a path of pairs."""
 
+import importlib
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from numbers import Real
 from typing import Any, NamedTuple, cast
 
 import opt_einsum
 
 from tensorops.network.tree import Network, Path
+from tensorops.problem import limits
 from tensorops.problem.choices import Choice
-from tensorops.problem.errors import InvalidPathError, InvalidTypeError
+from tensorops.problem.errors import InvalidPathError, InvalidTypeError, InvalidValueError
 
 
 class Finder(Choice):
     AUTO = "auto"
     AUTO_HQ = "auto-hq"
     GREEDY = "greedy"
+    EAGER = "eager"
+    OPPORTUNISTIC = "opportunistic"
     OPTIMAL = "optimal"
     DP = "dp"
+    DYNAMIC_PROGRAMMING = "dynamic-programming"
     BRANCH_ALL = "branch-all"
     BRANCH_2 = "branch-2"
+    BRANCH_1 = "branch-1"
     RANDOM_GREEDY = "random-greedy"
+    RANDOM_GREEDY_128 = "random-greedy-128"
     INPUT_ORDER = "input-order"
     COTENGRA = "cotengra"
     CUTENSORNET = "cutensornet"
@@ -44,14 +52,31 @@ def parse_optimize(optimize: Any, shapes: Sequence[tuple[int, ...]]) -> Optimize
     if isinstance(optimize, opt_einsum.paths.PathOptimizer):
         return cast(Optimize, optimize)
     if isinstance(optimize, str):
-        return Finder.parse(optimize, "optimize")
+        return _named(optimize)
+    limits.check_nesting(optimize, "optimize")
     if isinstance(optimize, list | tuple) and optimize and isinstance(optimize[0], str):
         if optimize[0] == "einsum_path":
             return Given(checked_path(optimize[1:], len(shapes)))
         if len(optimize) == 2 and isinstance(optimize[1], Real):
             # NumPy keeps to this size of intermediate by leaving the rest unoptimised, which we never do.
-            return Finder.parse(optimize[0], "optimize")
+            return _named(optimize[0])
     return Given(checked_path(optimize, len(shapes)))
+
+
+def _named(name: str) -> Optimize:
+    """One of our finders, or a function that is registered with opt_einsum."""
+    with suppress(ValueError):
+        return Finder(name.lower())
+    with suppress(KeyError):  # A registered name wins over a loose spelling of one of ours.
+        return cast(Optimize, opt_einsum.paths.get_path_fn(name))
+    with suppress(InvalidValueError):
+        return Finder.parse(name, "optimize")
+    importlib.import_module("cotengra")  # It registers its presets, which must not depend on an earlier search.
+    with suppress(KeyError):
+        return cast(Optimize, opt_einsum.paths.get_path_fn(name))
+    raise InvalidValueError(
+        f"optimize={name!r} is not one of {Finder.listing()}, nor a name that is registered with opt_einsum"
+    )
 
 
 def _from_tree(tree: Any, shapes: Sequence[tuple[int, ...]]) -> Given:

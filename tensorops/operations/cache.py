@@ -7,7 +7,8 @@ from typing import Any
 from tensorops.operations.choosing import holds_functions, with_functions_recorded
 from tensorops.operations.defaults import Settings, current_defaults
 from tensorops.operations.lifecycle import Operation
-from tensorops.problem import dtypes
+from tensorops.problem import dtypes, limits
+from tensorops.problem.errors import InvalidValueError
 from tensorops.problem.layout import Layout
 from tensorops.problem.notation import Subscripts
 from tensorops.problem.options import Autotune
@@ -31,20 +32,30 @@ def operation_for(
     key: tuple[Any, ...] = (kind, expression, call.layouts, operand_count, call.has_result, current_defaults())
     if keywords:
         if "on_zero" in keywords:
+            limits.check_nesting(keywords["on_zero"], "on_zero")
             key += (repr(keywords["on_zero"]),)  # Or -0.0 would pass for 0.0.
         try:
             hash(tuple(keywords.values()))
         except TypeError:
-            keywords = {name: _frozen(value) for name, value in keywords.items()}
             try:
+                keywords = {name: _frozen(value) for name, value in keywords.items()}
                 hash(tuple(keywords.values()))
-            except TypeError:
+            except (TypeError, RecursionError):
+                _check_nesting(keywords)
                 return _operation.__wrapped__(*key, **with_functions_recorded(keywords))
     try:
         return _operation(*key, **keywords)
     except _UnrecordedError:
         pass
     return _operation(*key, **with_functions_recorded(keywords))
+
+
+def _check_nesting(keywords: Mapping[str, Any]) -> None:
+    for name, value in keywords.items():
+        try:
+            limits.check_nesting(value, name)
+        except InvalidValueError as error:
+            raise error from None  # The context may be a RecursionError, with its thousand frames.
 
 
 def _frozen(value: Any) -> Any:
@@ -63,6 +74,7 @@ def _operation(
     *_distinctions: str,
     **keywords: Any,
 ) -> Operation:
+    _check_nesting(keywords)
     if holds_functions(keywords):
         raise _UnrecordedError
     layouts = [Layout(*layout) for layout in fields]

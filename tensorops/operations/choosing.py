@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorops.problem import dtypes, stored_text
+from tensorops.problem import dtypes, limits, stored_text
 from tensorops.problem.errors import InvalidTypeError, InvalidValueError
 from tensorops.problem.operators import BinaryOperator, Operator, UnaryOperator
 from tensorops.problem.reductions import FOLDING, Reducer, Reducing
@@ -37,6 +37,7 @@ def read_operator(value: Any, name: str, arity: int) -> Any:
     if callable(value) or isinstance(value, Recipe):
         recipe = record(value, arity)
         return recipe.operator or recipe
+    limits.check_nesting(value, name)
     if arity > 2:
         raise InvalidTypeError(f"{name}={value!r} must be a function of {arity} arguments")
     return (UnaryOperator if arity == 1 else BinaryOperator).parse(value, name)
@@ -57,6 +58,7 @@ def read_reduction(value: Any, name: str) -> Reducing:
 
 
 def _read_addition(value: Any, name: str, others: str = "") -> BinaryOperator | Recipe:
+    limits.check_nesting(value, name)
     operator = read_operator(value, name, 2) if callable(value) or isinstance(value, Recipe) else value
     if isinstance(operator, Recipe):
         return operator
@@ -70,6 +72,7 @@ def _read_addition(value: Any, name: str, others: str = "") -> BinaryOperator | 
 
 
 def read_semiring(value: Any) -> Semiring | Algebra:
+    limits.check_nesting(value, "semiring")
     if isinstance(value, tuple | list) and len(value) == len(Algebra._fields):
         add, multiply, identity = value
         if not isinstance(identity, int | float | complex | np.generic):
@@ -86,6 +89,7 @@ def with_value_on_zero(operator: Any, value: Any) -> Any:
     """Give `safe_div` another result than 0 for a zero divisor."""
     if operator is not BinaryOperator.SAFE_DIV:
         return operator
+    limits.check_nesting(value, "on_zero")
     number = dtypes.fitted(value, dtypes.COMPLEX128 if np.iscomplexobj(value) else dtypes.FLOAT64, "on_zero").item()
     return record(lambda x, y: np.where(y == 0, number, x / y), 2)
 

@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import Self
 
 from tensorops.problem.errors import InvalidValueError
+from tensorops.problem.limits import check_nesting
 
 
 def _plain(name: str) -> str:
@@ -22,6 +23,7 @@ class Choice(StrEnum):
             for member in cls:
                 if _plain(member) == name:
                     return member
+        check_nesting(value, argument)
         raise InvalidValueError(f"{argument}={value!r} is not one of {cls.listing()}")
 
     @classmethod

@@ -1,6 +1,6 @@
 """The largest input that is accepted. Beyond these, a mistake would cost minutes or all the memory."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tensorops.problem.errors import InvalidValueError
 
@@ -20,3 +20,15 @@ MODES = Limit(256, "modes")
 ELEMENTS = Limit(2**56, "elements")
 EXPRESSION = Limit(2_000_000, "characters")
 PLAN_FILE = Limit(2**26, "bytes")
+NESTING = Limit(32, "levels of nesting")
+
+_CONTAINERS = (list, tuple, dict, set, frozenset)
+
+
+def check_nesting(value: Any, name: str) -> None:
+    """Refuse an argument that would exhaust the stack when it is hashed, compared or shown in a message."""
+    level, depth = [value], 0
+    # Each container counts once in a level, or a list that holds itself twice would double at each.
+    while containers := {id(item): item for item in level if isinstance(item, _CONTAINERS)}:
+        NESTING.check(depth := depth + 1, name)
+        level = [item for one in containers.values() for item in (one.values() if isinstance(one, dict) else one)]

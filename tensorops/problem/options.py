@@ -9,6 +9,7 @@ import numpy as np
 from tensorops.problem.choices import Choice
 from tensorops.problem.errors import InvalidTypeError, InvalidValueError
 from tensorops.problem.layout import HOST, parse_device
+from tensorops.problem.limits import check_nesting
 from tensorops.problem.sizes import Share, parse_size
 
 
@@ -84,14 +85,16 @@ class Options:
 
 def parse_options(given: Mapping[str, object]) -> dict[str, Any]:
     """Check options by name and turn each into the type that `Options` holds."""
-    for name in given:
+    for name, value in given.items():
         if name not in _PARSERS:
             raise InvalidTypeError(f"unknown argument {name!r}; the options are {', '.join(_PARSERS)}")
+        check_nesting(value, name)
     return {name: _PARSERS[name](value, name) for name, value in given.items()}
 
 
 def parse_flag(value: object, name: str) -> bool:
     if not isinstance(value, bool | np.bool_):
+        check_nesting(value, name)
         raise InvalidValueError(f"{name}={value!r} is not True or False")
     return bool(value)
 
@@ -118,6 +121,7 @@ def _size(value: Any) -> Share | int | None:
 
 def parse_memory_limit(value: Any) -> Share | int | None:
     if value is not None and _size(value) is None:
+        check_nesting(value, "memory_limit")
         raise InvalidValueError(f"memory_limit={value!r} is not a limit such as 2**30, '8GiB' or '50%'")
     return _size(value)
 
