@@ -1,9 +1,13 @@
-"""Other people's programs on the CPU, as they are and with one line changed. Needs quimb and pyscf."""
+"""Other people's programs on the CPU, as they are and switched to tensorops. Needs quimb and pyscf."""
 
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from typing import Any
 from unittest.mock import patch
+
+import numpy as np
 
 import tensorops as to
 from bench import suites
@@ -25,13 +29,27 @@ def circuit_amplitude(qubits: int, depth: int) -> Program:
     )
 
 
+def pyscf_on_tensorops() -> AbstractContextManager[Any]:
+    """The recipe of docs/pyscf.md."""
+    from pyscf.lib import numpy_helper
+
+    def contract(subscripts: str, a: Any, b: Any, alpha: Any = 1, beta: Any = 0, out: Any = None, **_: Any) -> Any:
+        a, b = np.asarray(a), np.asarray(b)
+        if out is not None:
+            return to.contract(subscripts, a, b, alpha=alpha, beta=beta, out=out)
+        dtype = np.result_type(a, b) if alpha == 1 else np.result_type(a, b, alpha)
+        return to.contract(subscripts, a, b, alpha=alpha, dtype=dtype)[()]
+
+    return patch.multiple(numpy_helper, contract=contract, EINSUM_BACKEND=None)
+
+
 def ccsd_energy(basis: str) -> Program:
-    from pyscf import cc, gto, lib, scf
+    from pyscf import cc, gto, scf
 
     field = scf.RHF(gto.M(atom=WATER, basis=basis, verbose=0)).run()
 
     def energy(ours: bool) -> float:
-        with patch.object(lib, "einsum", to.einsum if ours else lib.einsum):
+        with pyscf_on_tensorops() if ours else nullcontext():
             return cc.CCSD(field).run().e_tot
 
     return energy
