@@ -1,6 +1,7 @@
 """Whether two tensors agree, decided where they are. The answer is a 0-d bool array."""
 
 import math
+import reprlib
 from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any
@@ -47,7 +48,7 @@ def relatively_equal(
     """Whether everywhere a == b, or abs(a - b) < epsilon * max(abs(a) + abs(b), floor). A NaN equals nothing."""
     for name, value in (("epsilon", epsilon), ("floor", floor)):
         if not (isinstance(value, Real) and 0 <= float(value) < math.inf):
-            raise InvalidValueError(f"{name}={value!r} is not a finite number, 0 or more")
+            raise InvalidValueError(f"{name}={reprlib.repr(value)} is not a finite number, 0 or more")
     arrays, layouts = _same_shape(a, b)
     types = [dtypes.parse_dtype(layout.dtype, f"the dtype of operand {n}") for n, layout in enumerate(layouts)]
     wide = dtypes.promote([*types, dtypes.FLOAT64])

@@ -5,6 +5,7 @@ The diagonal is where all coordinates are equal. Every function also takes `stre
 
 import math
 import operator
+import reprlib
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from numbers import Integral
@@ -58,7 +59,7 @@ def linear(out: Any, steps: Iterable[Any], start: Any = 0, *, stream: Any = None
     target = _Target(out, stream, options)
     first, rank = target.coefficient(start, "start"), len(target.shape)
     if not isinstance(steps, Iterable) or len(steps := list(steps)) != rank:
-        raise InvalidValueError(f"steps={steps!r} does not give one step for each axis of shape {target.shape}")
+        raise InvalidValueError(f"steps={reprlib.repr(steps)} does not give one step for each axis of shape {target.shape}")
 
     def element(coordinates: Sequence[Any], x: Any, *slopes: Any) -> Any:
         real = dtypes.real_part(first.dtype)
@@ -195,7 +196,7 @@ def _diagonal_of(layout: Layout) -> Layout:
 def _random(target: _Target, seed: Any, bits: Any, draw: Callable[..., Any], *scalars: Any) -> Any:
     """`draw` makes one real number from the scalars, and from up to two random words that it asks for by number."""
     if not dtypes.is_integer(seed) or int(seed) < 0:
-        raise InvalidValueError(f"seed={seed!r} is not an integer, 0 or more")
+        raise InvalidValueError(f"seed={reprlib.repr(seed)} is not an integer, 0 or more")
     _check_bits(bits)
 
     def element(index: Any, key: Any, *others: Any) -> Any:
@@ -225,7 +226,7 @@ def _fraction(word: Any) -> Any:
 
 def _check_bits(bits: Any) -> None:
     if bits is not None and not (dtypes.is_integer(bits) and 0 <= int(bits) <= _MOST_BITS):
-        raise InvalidValueError(f"bits={bits!r} is not an integer from 0 to {_MOST_BITS}")
+        raise InvalidValueError(f"bits={reprlib.repr(bits)} is not an integer from 0 to {_MOST_BITS}")
 
 
 def _finite(value: Any, name: str) -> float:

@@ -12,6 +12,7 @@ from tensorops.engines.offers import engine_module
 from tensorops.problem.errors import DeviceError
 from tensorops.problem.layout import HOST
 from tensorops.problem.options import Engine
+from tensorops.problem.printing import printable
 from tensorops.problem.sizes import format_size
 from tensorops.runtime.device import get_device, import_gpu_module
 from tensorops.runtime.files import cache_folder
@@ -34,7 +35,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     print(f"tensorops {__version__}, Python {platform.python_version()}, {platform.system()}")
-    print(f"Cache folder: {cache_folder()}")
+    print(f"Cache folder: {printable(str(cache_folder()))}")
     sections = {"Devices": _devices(), "Engines": _engines(), "Packages (run the commands in a clone)": _packages()}
     for title, rows in sections.items():
         print(f"\n{title}")

@@ -1,6 +1,5 @@
 """The one lifecycle of every operation: build, plan, execute, close."""
 
-import logging
 import math
 import sys
 import weakref
@@ -18,12 +17,13 @@ from tensorops.operations.statement import Statement
 from tensorops.planning import store
 from tensorops.problem.errors import InvalidTypeError, OutOfMemoryError, TensorOpsError, concerning
 from tensorops.problem.layout import HOST, Layout
+from tensorops.problem.printing import printable_logger
 from tensorops.problem.sizes import format_size
 from tensorops.runtime.activity import Activity, wait_in_thread
 from tensorops.runtime.arrays import Call, untracked
 from tensorops.runtime.device import Binding, get_device, import_gpu_module
 
-logger = logging.getLogger(__name__)
+logger = printable_logger(__name__)
 
 _SMALLEST_SCALAR, _LARGEST_SCALAR = 2.0**-149, sys.float_info.max
 """A scalar between these is a Python float, and rounds to zero in no type of scalars."""
@@ -125,7 +125,7 @@ class Operation:
         page = self._book.restart(saved.path, () if changes else saved.decisions, self._device.is_capturing(None, None))
         self._notes.pop("file", None)
         if changes or page.plan.decisions != saved.decisions:
-            cause = "; ".join(changes) or "other strides or options"
+            cause = "; ".join(changes) or "other strides or options, or candidates that are no longer offered"
             self._notes["file"] = f"{path} was made for {cause}, so its path is kept and the rest is planned again"
             logger.warning("%s", self._notes["file"])
 

@@ -14,9 +14,6 @@ from tensorops.runtime.device import import_gpu_module
 from tensorops.runtime.executable import Executable, Launch, Scalars
 
 logger = printable_logger(__name__)
-# These modules quote expressions, file names and the text of plan files.
-printable_logger(f"{__package__}.lifecycle")
-printable_logger(f"{__package__}.plan_book")
 
 Result = TypeVar("Result")
 

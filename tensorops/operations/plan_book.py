@@ -1,6 +1,5 @@
 """The plans of one operation: the first, which is tuned, and a few for other layouts."""
 
-import logging
 import math
 import threading
 from collections.abc import Hashable, Sequence
@@ -21,10 +20,11 @@ from tensorops.planning.store import Decision
 from tensorops.problem.errors import ClosedError, DeviceError, OutOfMemoryError, TensorOpsError
 from tensorops.problem.forking import new_lock, thread_pool
 from tensorops.problem.options import Autotune, Workspace
+from tensorops.problem.printing import printable_logger
 from tensorops.runtime.activity import Activity
 from tensorops.runtime.device import Device
 
-logger = logging.getLogger(__name__)
+logger = printable_logger(__name__)
 
 _LAYOUTS_KEPT = 8
 _SHORTCUTS_KEPT = 64

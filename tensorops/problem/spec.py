@@ -9,6 +9,7 @@ from tensorops.problem.choices import Choice
 from tensorops.problem.dtypes import DType, parse_dtype
 from tensorops.problem.errors import InvalidTypeError, InvalidValueError
 from tensorops.problem.layout import HOST, Layout, alignment_of, packed_strides, parse_device
+from tensorops.problem.limits import check_nesting
 
 
 class _Order(Choice):
@@ -37,6 +38,8 @@ class TensorSpec:
         order: str = "C",
         device: str = HOST,
     ) -> None:
+        for name, value in (("shape", shape), ("dtype", dtype), ("strides", strides), ("device", device)):
+            check_nesting(value, name)
         shape = _integers(shape, "shape")
         if any(extent < 0 for extent in shape):
             raise InvalidValueError(f"shape {shape} has a negative extent")
