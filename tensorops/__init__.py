@@ -24,6 +24,7 @@ from tensorops.operations.functions import (
 )
 from tensorops.operations.map_form import Coordinate
 from tensorops.operations.mapping import Map, map
+from tensorops.operations.ncon import ncon
 from tensorops.problem.errors import TensorOpsError
 from tensorops.problem.operators import BinaryOperator, UnaryOperator
 from tensorops.problem.options import Algorithm, Autotune, Engine, Precision, Workspace
@@ -66,6 +67,7 @@ __all__ = [
     "indexing",
     "linalg",
     "map",
+    "ncon",
     "permute",
     "reduce",
     "tensordot",

@@ -2,11 +2,14 @@
 
 import math
 import re
+import sys
+import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import islice
+from itertools import chain, islice
+from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,15 +67,51 @@ def split_arguments(arguments: tuple[Any, ...]) -> tuple[str | Subscripts, tuple
     if len(arguments) == 1:
         raise InvalidValueError("give an expression before the operand, or its list of labels after it")
     limits.OPERANDS.check(len(arguments) // 2, "the expression")
-    output = _sublist(arguments[-1]) if len(arguments) % 2 else None
-    return Subscripts(tuple(map(_sublist, arguments[1::2])), output), arguments[:-1:2]
+    output = read_labels(arguments[-1]) if len(arguments) % 2 else None
+    inputs = tuple([read_labels(labels) for labels in arguments[1::2]])
+    if output is None and not _is_compiling():
+        warn_of_negative_labels(inputs)
+    return Subscripts(inputs, output), arguments[:-1:2]
 
 
-def _sublist(labels: Any) -> Term:
+def _is_compiling() -> bool:
+    """A warning would break torch.compile's graph, so `interop` gives it while it writes the operator's recipe."""
     try:
-        if isinstance(labels, set | frozenset):
+        return "torch" in sys.modules and sys.modules["torch"].compiler.is_compiling()
+    except AttributeError:  # This PyTorch is too old to ask.
+        return False
+
+
+def warn_of_negative_labels(inputs: Sequence[Term]) -> None:
+    """An implicit result is sorted upwards, as -2, -1, which is the reverse of what the ncon convention means."""
+    negative = _negative(chain.from_iterable(inputs))
+    if len(negative) > 1 and len(kept := sorted(label for label, n in Counter(negative).items() if n == 1)) > 1:
+        warnings.warn(
+            f"the result's labels are not given, so its modes are sorted as {kept}, the reverse of the ncon "
+            "convention; use tensorops.ncon, or list the result's labels",
+            stacklevel=_level_of_caller(),
+        )
+
+
+def _negative(labels: Iterable[Hashable]) -> list[int]:
+    return [label for label in labels if type(label) is int and label < 0]
+
+
+def _level_of_caller() -> int:
+    """The `stacklevel` of the user's line, which is deeper for some entry points than for others."""
+    frame: FrameType | None = sys._getframe(1)
+    level = 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("tensorops", "torch", "contextlib"):
+        frame, level = frame.f_back, level + 1
+    return level
+
+
+def read_labels(labels: Any) -> Term:
+    """One list of labels. torch.compile traces this, and not all its versions follow `islice` or a union of types."""
+    try:
+        if isinstance(labels, (set, frozenset)):
             raise TypeError
-        term = tuple(islice(labels, limits.MODES.most + 1))
+        term = tuple(labels if isinstance(labels, (list, tuple)) else islice(labels, limits.MODES.most + 1))
         dict.fromkeys(term)  # It hashes each label, as torch.compile can follow.
     except TypeError:
         raise InvalidTypeError(
@@ -80,7 +119,7 @@ def _sublist(labels: Any) -> Term:
             f"hashable labels; this {type(labels).__name__} is not one"
         ) from None
     limits.MODES.check(len(term), "a list of labels")
-    return tuple(label.item() if isinstance(label, np.generic) else label for label in term)
+    return tuple([label.item() if isinstance(label, np.generic) else label for label in term])
 
 
 def spell(expression: str | Subscripts) -> str:
@@ -204,6 +243,9 @@ def _output(explicit: Term | None, terms: Sequence[Term], sums: bool, diagonal: 
             explicit = (Ellipsis, *sorted(label for label in named if counts[label] == 1 or not sums))
         except TypeError:
             raise InvalidTypeError("these labels cannot be sorted, so list the result's labels too") from None
+        if not sums and sum(counts[label] == 1 for label in _negative(named)) < 2:
+            # Repeated labels are kept here, which `split_arguments` could not know when it chose not to warn.
+            warn_of_negative_labels([tuple(named)])
     for label, count in Counter(explicit).items():
         if count > 1 and (label is Ellipsis or not diagonal):
             raise InvalidValueError(f"{'...' if label is Ellipsis else label!r} stands {count} times in the result")
@@ -249,7 +291,7 @@ def split_explicit(arguments: tuple[Any, ...], operand_count: int | None = None,
                 f"give an expression and the operands, or each operand with its labels and then those of "
                 f"{result_count} result(s)"
             )
-        inputs, outputs = tuple(map(_sublist, pairs[1::2])), tuple(map(_sublist, arguments[-result_count:]))
+        inputs, outputs = tuple(map(read_labels, pairs[1::2])), tuple(map(read_labels, arguments[-result_count:]))
         text = f"{spell(Subscripts(inputs, None))}->{spell(Subscripts(outputs, None))}"
         call = Explicit(text, inputs, outputs, pairs[::2])
     if not call.operands or operand_count not in (None, len(call.operands)):
