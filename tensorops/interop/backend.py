@@ -1,6 +1,7 @@
 """What opt_einsum, cotengra and quimb look for in a back end, besides `einsum`."""
 
 import operator
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -17,6 +18,8 @@ def tensordot(a: Any, b: Any, axes: Any = 2, **keywords: Any) -> Any:
 
     As `numpy.tensordot`. It also takes the keywords of `contract`.
     """
+    if "dims" in keywords:
+        raise InvalidTypeError("tensordot takes axes=, as NumPy's does, for what torch.tensordot calls dims=")
     first, second = _shape_of(a, 0), _shape_of(b, 1)
     left, right = _paired_axes(axes, len(first), len(second))
     for one, other in zip(left, right, strict=True):
@@ -36,20 +39,28 @@ def transpose(a: Any, axes: Iterable[int] | None = None) -> Any:
     order = list(range(rank))[::-1] if axes is None else _distinct_axes(axes, rank, "a")
     if len(order) != rank:
         raise InvalidValueError(f"axes={axes!r} names {len(order)} axes, but a has {rank}")
-    return a.permute(order) if hasattr(a, "permute") else np.transpose(a, order)
+    return a.permute(order) if _is_tensor(a) or hasattr(a, "permute") else np.transpose(a, order)
 
 
 def array(a: Any) -> Any:
     """cotengra asks for this when a network has simplified to one tensor."""
-    return a if library_of(a) else np.asarray(a)
+    return a if _is_tensor(a) or library_of(a) else np.asarray(as_operand(a, 0))
+
+
+def _is_tensor(value: Any) -> bool:
+    """Some versions of torch.compile deny that a tensor has a method, but all of them answer this rightly."""
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
 def _shape_of(operand: Any, position: int) -> Any:
-    return (operand if hasattr(operand, "shape") else as_operand(operand, position)).shape
+    if _is_tensor(operand) or isinstance(getattr(operand, "shape", None), (tuple, list)):
+        return operand.shape
+    return as_operand(operand, position).shape
 
 
 def _paired_axes(axes: Any, first_rank: int, second_rank: int) -> tuple[list[int], list[int]]:
-    if isinstance(axes, int | np.integer):
+    if isinstance(axes, (int, np.integer)):  # Not every version of torch.compile follows a union of types.
+        axes = operator.index(axes)
         if not 0 <= axes <= min(first_rank, second_rank):
             raise InvalidValueError(f"axes={axes} is out of range, as a has {first_rank} axes and b has {second_rank}")
         return list(range(first_rank - axes, first_rank)), list(range(axes))

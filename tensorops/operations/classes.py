@@ -90,7 +90,7 @@ class ElementwiseBinary(Operation):
     ) -> None:
         with drafting(expr, operands, count=2, elementwise=options | {"op_a": op_a, "op_c": op_c}) as draft:
             terms = draft.term(0, "op_a", op_a), draft.term(1, "op_c", op_c)
-            (joining,) = draft.binary_operators(on_zero, op_ac=op_ac)
+            (joining,) = draft.binary_operators(untracked(on_zero), op_ac=op_ac)
             super().__init__(draft.state(Apply(joining, terms), **options))
 
     def execute(self, a: Any, c: Any, alpha: Any = 1, gamma: Any = 1, *, out: Any = None, stream: Any = None) -> Any:
@@ -125,7 +125,7 @@ class ElementwiseTrinary(Operation):
         keywords = options | {"op_a": op_a, "op_b": op_b, "op_c": op_c}
         with drafting(expr, operands, count=3, elementwise=keywords) as draft:
             a, b, c = draft.term(0, "op_a", op_a), draft.term(1, "op_b", op_b), draft.term(2, "op_c", op_c)
-            inner, outer = draft.binary_operators(on_zero, op_ab=op_ab, op_abc=op_abc)
+            inner, outer = draft.binary_operators(untracked(on_zero), op_ab=op_ab, op_abc=op_abc)
             left = draft.choose(Nest, "nest", nest) is Nest.LEFT
             formula = Apply(outer, (Apply(inner, (a, b)), c) if left else (a, Apply(inner, (b, c))))
             super().__init__(draft.state(formula, **options))

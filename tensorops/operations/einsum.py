@@ -19,7 +19,7 @@ from tensorops.problem.layout import Layout, packed_strides
 from tensorops.problem.notation import Equation, Subscripts, resolve, spell, split_arguments
 from tensorops.problem.operators import UnaryOperator
 from tensorops.problem.task import Task
-from tensorops.runtime.arrays import Call
+from tensorops.runtime.arrays import Call, check_items
 from tensorops.runtime.recording import Invocation, NeedsGradientError, Recorder, is_intercepted
 
 
@@ -95,6 +95,7 @@ def _from_objects(array: Any, dtype: DType, casting: _Casting, position: int) ->
     if not isinstance(array, np.ndarray) or array.dtype.kind != "O":
         return array
     _check_cast(f"operand {position}", array.dtype, dtype, casting)
+    check_items(list(array.flat))
     try:
         return array.astype(dtype)
     except (TypeError, ValueError, OverflowError) as error:

@@ -4,14 +4,15 @@ import ctypes
 import importlib
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections import UserString
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import numpy as np
 
 from tensorops.problem.dtypes import BYTE, DType
-from tensorops.problem.errors import InvalidTypeError, InvalidValueError, OutOfMemoryError
+from tensorops.problem.errors import InvalidTypeError, InvalidValueError, MissingExtraError, OutOfMemoryError
 from tensorops.problem.layout import ANYWHERE, FULL_ALIGNMENT, HOST, Layout
 from tensorops.problem.sizes import format_size
 from tensorops.problem.spec import RawTensor, TensorSpec, spec_layout
@@ -27,6 +28,11 @@ _ADAPTERS = {
     "jax": "tensorops.interop.jax_arrays",
     "torch": "tensorops.interop.pytorch",
 }
+# In older releases of JAX, no base class of an array is defined in `jax` itself.
+_PACKAGE_ALIASES = {"jaxlib": "jax"}
+
+_NUMBERS = frozenset({bool, int, float, complex})
+_FLAT_SEQUENCES = (str, bytes, range, memoryview, UserString)
 
 # The whole address space as one buffer. It starts at 1 because NumPy reads address 0 as "allocate".
 _MEMORY: Any = (ctypes.c_char * sys.maxsize).from_address(1)
@@ -88,6 +94,8 @@ class _NumPy(Library):
         self.name, self._device, self.is_special = name, device, device == ANYWHERE
 
     def describe(self, array: np.ndarray) -> tuple[LayoutFields, int]:
+        if type(array) is not np.ndarray:
+            _refuse_masked(array)
         alignment = FULL_ALIGNMENT if array.flags.aligned else 1  # The CPU engine asks no more than that.
         return (array.shape, array.strides, array.dtype, self._device, alignment, ()), array.ctypes.data
 
@@ -136,7 +144,12 @@ def gpu_library() -> Library:
 
 def loaded_libraries() -> list[Library]:
     """Those that the program has imported, of the ones that may use a GPU."""
-    return [_adapter(package) for package in _ADAPTERS if package in sys.modules]
+    libraries = []
+    for package in _ADAPTERS:
+        if package in sys.modules:
+            with suppress(MissingExtraError):  # One that is too old must not stop the work on another's arrays.
+                libraries.append(_adapter(package))
+    return libraries
 
 
 def _adapter(package: str) -> Library:
@@ -148,6 +161,7 @@ def library_of(array: Any) -> Library | None:
     kind = type(array)
     if kind not in _BY_TYPE:
         packages = {base.__module__.partition(".")[0] for base in kind.__mro__}
+        packages = {_PACKAGE_ALIASES.get(package, package) for package in packages}
         if isinstance(array, np.ndarray):
             _BY_TYPE[kind] = NUMPY
         elif hasattr(kind, "__dlpack__") and (known := packages & _ADAPTERS.keys()):
@@ -159,19 +173,63 @@ def as_operand(value: Any, position: int) -> Any:
     """Return an array as it is, and turn a list, a scalar or the like into one."""
     if library_of(value) is not None:
         return value
+    if any(base.__module__ == "torch.fx.proxy" for base in type(value).__mro__):  # It claims to have every attribute.
+        raise InvalidTypeError(
+            f"operand {position} is a torch.fx Proxy, which holds no data; "
+            "use torch.compile or torch.export in place of torch.fx.symbolic_trace"
+        )
     if hasattr(value, "__cuda_array_interface__"):
         raise InvalidTypeError(
             f"operand {position} is a {type(value).__name__} on the GPU; view it with cupy.asarray first"
         )
+    if isinstance(value, Sequence):
+        check_items(value)
     try:
-        return np.asarray(value).view(_Literal)
+        array = np.asanyarray(value)  # An object's `__array__` may give a masked array.
     except (TypeError, ValueError, RuntimeError) as error:  # The last, for a list of tensors that require gradients.
         kind = InvalidValueError if isinstance(error, ValueError) else InvalidTypeError
         raise kind(f"operand {position} cannot be read as an array: {error}") from error
+    _refuse_masked(array)
+    if array.dtype.kind == "O" and not array.ndim and (hasattr(value, "shape") or isinstance(value, Iterable)):
+        kind_name = f"{type(value).__module__.partition('.')[0]}.{type(value).__name__}".removeprefix("builtins.")
+        methods = [f", with its {name}()" for name in ("toarray", "to_dense", "todense") if hasattr(value, name)]
+        raise InvalidTypeError(
+            f"operand {position} is a {kind_name}, which NumPy cannot read as a dense array; "
+            f"convert it first{''.join(methods[:1])}"
+        )
+    return np.asarray(array).view(_Literal)
+
+
+def _refuse_masked(array: np.ndarray) -> None:
+    """The engines read only an array's memory, where a masked element has some arbitrary value."""
+    if "numpy.ma" in sys.modules and not array.dtype.names and np.ma.is_masked(array):
+        raise InvalidValueError(
+            "a masked array has masked elements, and tensorops cannot honour a mask; "
+            "say what they stand for with numpy.ma.filled(array, value), or drop the mask with array.data"
+        )
+
+
+def check_items(items: Sequence[Any]) -> None:
+    """Refuse what NumPy would drop in making one array of nested sequences: a mask, or a forward-mode tangent."""
+    if "numpy.ma" not in sys.modules and "torch" not in sys.modules:
+        return
+    pending, seen = [items], {id(items): items}  # A list may contain itself.
+    while pending:
+        sequence = pending.pop()
+        if isinstance(sequence, _FLAT_SEQUENCES) or _NUMBERS.issuperset(map(type, sequence)):
+            continue
+        for item in sequence:
+            if isinstance(item, np.ndarray):
+                _refuse_masked(item)
+            elif isinstance(item, Sequence) and id(item) not in seen:
+                seen[id(item)] = item
+                pending.append(item)
+            elif hasattr(item, "requires_grad") and (library := library_of(item)):
+                library.layout(item)
 
 
 def untracked(scalar: Any) -> Any:
-    """Return a scalar as it is, unless reading it as a number would lose its gradient."""
+    """Return a scalar as it is, unless reading it as a number would lose its gradient or its mask."""
     if hasattr(scalar, "__dlpack__") and (library := library_of(scalar)):
         try:
             library.describe(scalar)
