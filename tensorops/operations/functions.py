@@ -28,12 +28,13 @@ def contract(
 ) -> Any:
     """alpha * (sum of the product of the operands) + beta * C, as `contract(expr, *operands)`. See `Contraction`."""
     if keywords and ("executor" in keywords or "progress" in keywords):
-        spreading = {name: keywords.pop(name) for name in ("executor", "progress") if name in keywords}
-        expression, arrays = split_arguments(operands)
-        with concerning(spell(expression)):
-            call = Call(with_addend(expression, arrays, alpha, beta, c, out)[0], out)
-            operation: Any = operation_for(Contraction, expression, call, len(arrays), keywords)
-        return operation.execute(*arrays, alpha=alpha, beta=beta, c=c, out=out, stream=stream, **spreading)
+        spreading = {"executor": keywords.pop("executor", None), "progress": keywords.pop("progress", False)}
+        if spreading["executor"] is not None or spreading["progress"] is not False:
+            expression, arrays = split_arguments(operands)
+            with concerning(spell(expression)):
+                call = Call(with_addend(expression, arrays, alpha, beta, c, out)[0], out)
+                operation: Any = operation_for(Contraction, expression, call, len(arrays), keywords)
+            return operation.execute(*arrays, alpha=alpha, beta=beta, c=c, out=out, stream=stream, **spreading)
     return _run(Contraction, operands, (alpha, beta), out, stream, keywords, c)
 
 
