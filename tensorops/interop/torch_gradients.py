@@ -38,19 +38,34 @@ class Backward:
     ) -> list[torch.Tensor | None]:
         """For each input of a call, its gradient if that is `wanted`, given the `gradient` of the result."""
         variables = self._statement.variables
-        positions, operands = tuple(compress(variables, wanted)), inputs[: len(variables)]
+        operands = inputs[: len(variables)]
+        if scalars[0] == 0:
+            found = iter(_zeros_like(list(compress(operands, wanted)), [*operands, gradient]))
+        else:
+            found = iter(self._operand_gradients(operands, gradient, scalars[0].conjugate(), wanted))
+        results = [next(found) if is_wanted else None for is_wanted in wanted[: len(variables)]]
+        for c, beta, is_wanted in zip(inputs[len(variables) :], scalars[1:], wanted[len(variables) :], strict=True):
+            if not is_wanted:
+                results.append(None)
+            elif beta == 0:
+                results += _zeros_like([c], [gradient])
+            else:
+                results.append(_suited((gradient * beta.conjugate()).sum_to_size(c.shape), c))
+        return results
+
+    def _operand_gradients(
+        self, operands: Sequence[torch.Tensor], gradient: torch.Tensor, alpha: Any, wanted: Sequence[bool]
+    ) -> list[torch.Tensor]:
+        positions = tuple(compress(self._statement.variables, wanted))
         try:
-            found = iter(self._compact_gradients(operands, gradient, scalars[0].conjugate(), positions))
+            compact = self._compact_gradients(operands, gradient, alpha, positions)
         except TensorOpsError as error:
             error.concerning(self._statement.expression)
             raise
-        results = [
-            _suited(self._spread(next(found), position), tensor, position in self._conjugated) if is_wanted else None
-            for position, tensor, is_wanted in zip(variables, operands, wanted, strict=False)
+        return [
+            _suited(self._spread(found, position), tensor, position in self._conjugated)
+            for found, position, tensor in zip(compact, positions, compress(operands, wanted), strict=True)
         ]
-        for c, beta, is_wanted in zip(inputs[len(variables) :], scalars[1:], wanted[len(variables) :], strict=True):
-            results.append(_suited((gradient * beta.conjugate()).sum_to_size(c.shape), c) if is_wanted else None)
-        return results
 
     def _compact_gradients(
         self, operands: Sequence[torch.Tensor], gradient: torch.Tensor, alpha: Any, positions: tuple[int, ...]
@@ -124,6 +139,20 @@ class Backward:
         strides = [sum(s for label, s in zip(labels, whole.stride(), strict=True) if label == mode) for mode in modes]
         whole.as_strided(extents, strides).copy_(gradient)
         return whole
+
+
+def _zeros_like(tensors: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The gradients under a zero scalar. They are not computed as products, as zero times a NaN is a NaN.
+
+    Under `create_graph` they must still depend on their `sources`. A sum of no elements does, and reads no value.
+    """
+    zeros = [x.new_zeros(x.shape) for x in tensors]
+    is_recorded = bool(zeros) and torch.is_grad_enabled()
+    links = [_suited(x[None][:0].sum(), zeros[0]) for x in sources if is_recorded and x.requires_grad]
+    if not links:
+        return zeros
+    link = sum(links)
+    return [x + _suited(link, x) for x in zeros]
 
 
 def _suited(gradient: torch.Tensor, tensor: torch.Tensor, conjugate: bool = False) -> torch.Tensor:
