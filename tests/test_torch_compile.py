@@ -164,3 +164,101 @@ def test_a_captured_call_keeps_its_plan():
     to.einsum("ba,bc,dc,de,fe,fg", *[a] * 6, autotune="none")  # Its table would take the freed one's place.
     graph.replay()
     torch.testing.assert_close(result, torch.linalg.matrix_power(a, 6))
+
+
+FORMS = {
+    "transpose": (lambda a, b: to.transpose(a, (1, 0)) * b, lambda a, b: a.T * b),
+    "transpose of a result": (lambda a, b: to.transpose(a @ b), lambda a, b: (a @ b).T),
+    "array": (lambda a, b: to.array(a) @ b, torch.matmul),
+    "tensordot with a count": (lambda a, b: to.tensordot(a, b, 1), torch.matmul),
+    "tensordot with a pair": (lambda a, b: to.tensordot(a, b, axes=(-1, 0)), torch.matmul),
+    "interleaved": (lambda a, b: to.einsum(a, [0, 1], b, [1, 2], [0, 2]), torch.matmul),
+    "interleaved and implicit": (lambda a, b: to.contract(a, (..., 1), b, range(1, 3)), torch.matmul),
+    "ncon": (lambda a, b: to.ncon([a, b], [[-3, 1], (1, -1)], alpha=2), lambda a, b: 2 * (a @ b).T),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", FORMS)
+def test_each_function_alone_keeps_its_gradient(device, name, dynamic):
+    function, reference = FORMS[name]
+    compiled = torch.compile(function, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    assert_compiled_agrees(compiled, reference, leaves(device, (3, 4), (4, 3)))
+
+
+def test_the_warning_about_negative_labels_does_not_break_the_graph(device):
+    compiled = torch.compile(lambda a, b: to.einsum(a, [-1, 1], b, [1, -2]), fullgraph=True, backend="aot_eager")
+    with pytest.warns(UserWarning, match="ncon"):
+        assert_compiled_agrees(compiled, lambda a, b: (a @ b).T, leaves(device, (2, 3), (3, 4)))
+
+
+OPTION_DEFAULTS = {
+    "autotune": "incremental",
+    "tune_seconds": 3.0,
+    "workspace": "default",
+    "algorithm": "default",
+    "jit": False,
+    "engine": None,
+    "precision": "full",
+    "deterministic": False,
+    "blocking": False,
+    "device": None,
+    "out": None,
+    "stream": None,
+    "dtype": None,
+    "memory_limit": None,
+}
+EINSUM_DEFAULTS = OPTION_DEFAULTS | {"order": "K", "casting": "safe", "optimize": False}
+CONTRACT_DEFAULTS = OPTION_DEFAULTS | {
+    "alpha": 1,
+    "beta": 0,
+    "c": None,
+    "conj": (),
+    "semiring": None,
+    "optimize": "auto",
+    "constants": (),
+    "executor": None,
+    "progress": False,
+}
+WITH_DEFAULTS = {
+    "einsum": lambda a, b: to.einsum("ij,jk", a, b, **EINSUM_DEFAULTS),
+    "contract": lambda a, b: to.contract("ij,jk", a, b, **CONTRACT_DEFAULTS),
+    "tensordot": lambda a, b: to.tensordot(a, b, 1, **CONTRACT_DEFAULTS),
+    "ncon": lambda a, b: to.ncon([a, b], [[-1, 1], [1, -2]], **CONTRACT_DEFAULTS),
+}
+
+
+@pytest.mark.parametrize("name", WITH_DEFAULTS)
+def test_passing_the_defaults_changes_nothing(device, name):
+    function = WITH_DEFAULTS[name]
+    for run in (function, torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")):
+        assert_compiled_agrees(run, torch.matmul, leaves(device, (2, 3), (3, 4)))
+    with torch.autocast(torch.device(device).type, torch.bfloat16):
+        assert function(*leaves(device, (2, 3), (3, 4), dtype=torch.float32)).dtype is torch.bfloat16
+
+
+@pytest.mark.parametrize("path", ["planned", "create_graph", "compiled"])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
+def test_a_zero_scalar_gives_zero_gradients_whatever_the_values(device, path, dtype):
+    def function(a, b, c):
+        return to.contract("ij,jk,kl->il", a, b, b, alpha=0, beta=0, c=c)
+
+    a, b, c, weights = (
+        torch.full(shape, torch.nan, dtype=dtype, device=device, requires_grad=True)
+        for shape in [(2, 3), (3, 3), (1, 3), (2, 3)]
+    )
+    run = torch.compile(function, fullgraph=True, backend="aot_eager") if path == "compiled" else function
+    zeros = [torch.zeros_like(x) for x in (a, b, c)]
+    found = torch.autograd.grad(run(a, b, c), (a, b, c), weights, create_graph=path == "create_graph")
+    torch.testing.assert_close(found, zeros, rtol=0, atol=0)
+    if path == "create_graph":
+        second = torch.autograd.grad(found, (a, b, weights), (a, b, c))
+        torch.testing.assert_close(second, [torch.zeros_like(x) for x in (a, b, weights)], rtol=0, atol=0)
+
+
+def test_one_zero_scalar_leaves_the_other_terms_gradient(device):
+    a, c = inputs = leaves(device, (3,), (3,))
+    found = torch.autograd.grad(to.contract("i,i->i", a, a, alpha=0, beta=2, c=c).sum(), inputs)
+    torch.testing.assert_close(found, (torch.zeros_like(a), torch.full_like(c, 2)))
+    found = torch.autograd.grad(to.contract("i,i->i", a, a, beta=0, c=c).sum(), inputs)
+    torch.testing.assert_close(found, (2 * a, torch.zeros_like(c)))

@@ -6,10 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from tensorops.interop import versions
 from tensorops.problem.dtypes import DType
 from tensorops.problem.errors import InvalidTypeError, InvalidValueError
 from tensorops.problem.layout import FULL_ALIGNMENT, HOST, Layout, alignment_of, packed_strides
 from tensorops.runtime.arrays import LayoutFields, Library
+
+versions.require_version("jax", jax.__version__, versions.JAX, "JAX arrays")
 
 _BUFFER_MAKERS_KEPT = 1024
 

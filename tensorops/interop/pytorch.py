@@ -7,11 +7,14 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
+from tensorops.interop import versions
 from tensorops.problem.dtypes import DType, parse_dtype
 from tensorops.problem.errors import InvalidTypeError, InvalidValueError
 from tensorops.problem.layout import FULL_ALIGNMENT, HOST, Layout, alignment_of
 from tensorops.runtime.arrays import LayoutFields, Library
 from tensorops.runtime.recording import NeedsGradientError
+
+versions.require_version("torch", torch.__version__, versions.TORCH, "PyTorch tensors")
 
 _PENDING = (((), ("neg",)), (("conj",), ("conj", "neg")))
 
@@ -33,10 +36,40 @@ def in_torch_terms(
     return tuple(stride // dtype.itemsize for stride in strides), converted, torch.device(device)
 
 
+@torch._disable_dynamo  # type: ignore[untyped-decorator]
+def refuse_tangent(tensor: torch.Tensor) -> None:
+    """It is kept from the compiler, whose stand-in for a tensor lacks the tangent."""
+    if forward_ad.unpack_dual(tensor).tangent is not None:
+        raise InvalidTypeError("a tensor has a forward-mode tangent, but tensorops differentiates only in reverse")
+
+
+def _refuse_tracers() -> None:
+    """A tracer sees only PyTorch's own operators, so it would miss whatever is written through a pointer.
+
+    Dispatch modes that only watch, as FlopCounterMode and activation checkpointing do, are harmless.
+    """
+    if torch._C._is_tracing():
+        raise InvalidTypeError("torch.jit.trace would record an empty result; use torch.compile or torch.export")
+    # Tracing before dispatch leaves the stack of dispatch modes empty, but it uses a function mode.
+    if torch._C._len_torch_dispatch_stack() or torch._C._is_torch_function_mode_enabled():
+        keys = torch._C._TorchDispatchModeKey
+        modes = [torch._C._get_dispatch_mode(key) for key in (keys.PROXY, keys.FAKE)]
+        if any(mode is not None for mode in (*modes, torch._ops._get_dispatch_mode_pre_dispatch(keys.PROXY))):
+            raise InvalidTypeError(
+                "make_fx or a fake tensor mode is active, and would record an empty result; only the contractions "
+                "can be traced, by torch.compile or torch.export and without out="
+            )
+
+
+def _mark_written(tensor: torch.Tensor) -> None:
+    _refuse_tracers()
+    torch.autograd.graph.increment_version(tensor)  # Else autograd trusts a saved tensor.
+
+
 class _PyTorch(Library):
     name = "PyTorch"
     sums_ellipsis = True
-    mark_written = staticmethod(torch.autograd.graph.increment_version)  # Else autograd trusts a saved tensor.
+    mark_written = staticmethod(_mark_written)
 
     def describe(self, array: torch.Tensor) -> tuple[LayoutFields, int]:
         if array.requires_grad and torch.is_grad_enabled():
@@ -44,8 +77,8 @@ class _PyTorch(Library):
                 "a tensor requires a gradient, which only the operands and c of einsum, contract, tensordot and "
                 "Contraction.execute get, without an executor; detach it or use torch.no_grad()"
             )
-        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None:
-            raise InvalidTypeError("a tensor has a forward-mode tangent, but tensorops differentiates only in reverse")
+        if forward_ad._current_level >= 0:
+            refuse_tangent(array)
         try:
             pointer = array.data_ptr()
             strides, dtype, device = _storage(array.stride(), array.dtype, array.device)
@@ -67,16 +100,24 @@ class _PyTorch(Library):
         return array.untyped_storage()  # Assigning to `.data` takes it away from the tensor.
 
     def empty(self, layout: Layout) -> tuple[torch.Tensor, int]:
-        if torch._C._is_tracing():
-            raise InvalidTypeError("torch.jit.trace would record an empty result; use torch.compile or torch.export")
+        _refuse_tracers()
         strides, dtype, device = in_torch_terms(layout.strides, layout.dtype, layout.device)
         try:
             tensor = torch.empty_strided(layout.shape, strides, dtype=dtype, device=device)
         except RuntimeError as error:
-            if isinstance(error, torch.OutOfMemoryError) or layout.device == HOST:
+            if isinstance(error, torch.cuda.OutOfMemoryError) or layout.device == HOST:
                 raise MemoryError from error
             raise
-        return tensor, tensor.data_ptr()
+        try:
+            pointer = tensor.data_ptr()
+        except RuntimeError:
+            pointer = 0
+        if not pointer and layout.nbytes:
+            raise InvalidTypeError(
+                "a new tensor has no memory here, as inside torch.func's transforms or a dispatch mode that wraps "
+                "tensors; make this call outside them"
+            )
+        return tensor, pointer
 
     def cached_bytes(self, device: int) -> int:
         return torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

@@ -23,12 +23,16 @@ def run(invocation: Invocation) -> Any:
             "a tensor requires a gradient, and autograd follows only the current stream; "
             "use `with torch.cuda.stream(...)` in place of stream="
         )
-    if torch._C._are_functorch_transforms_active():
-        raise InvalidTypeError("torch.func's transforms cannot pass through tensorops; use torch.autograd")
+    refuse_function_transforms()
     for scalar in invocation.scalars:  # Inside the node, autograd is off and would not tell.
         untracked(scalar)
     invocation.inputs = _with_literals_as_tensors(invocation.inputs)
     return _Node.apply(invocation, *invocation.inputs)
+
+
+def refuse_function_transforms() -> None:
+    if torch._C._are_functorch_transforms_active():
+        raise InvalidTypeError("torch.func's transforms cannot pass through tensorops; use torch.autograd")
 
 
 def prepare(invocation: Invocation) -> tuple[Any, Call]:

@@ -5,13 +5,17 @@ from typing import Any
 
 import torch
 
-from tensorops.interop import torch_autograd
+from tensorops.interop import torch_autograd, versions
 from tensorops.problem.notation import Subscripts
 from tensorops.runtime.recording import Invocation
+
+_READS_AUTOCAST = not versions.is_older(torch.__version__, versions.TORCH_AUTOCAST)
 
 
 def run(invocation: Invocation) -> Any:
     if torch._C._is_any_autocast_enabled() and _leaves_dtype_open(invocation):
+        if not _READS_AUTOCAST:
+            versions.require_version("torch", torch.__version__, versions.TORCH_AUTOCAST, "autocast")
         invocation.inputs = _autocast(invocation.inputs, _contracts(invocation.expression, invocation.inputs))
     if torch.compiler.is_compiling():
         from tensorops.interop import torch_operator  # It loads the compiler, which takes a second or two.

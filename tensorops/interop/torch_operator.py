@@ -6,31 +6,39 @@ An operator cannot take a Python object, so the rest of a call travels as a reci
 
 import json
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from string import ascii_letters
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from tensorops.interop import torch_autograd
-from tensorops.interop.pytorch import in_torch_terms
+from tensorops.interop import torch_autograd, versions
+from tensorops.interop.pytorch import in_torch_terms, refuse_tangent
 from tensorops.operations.cache import CAPACITY
 from tensorops.operations.contraction import BY_TOKEN, Contraction
 from tensorops.operations.defaults import Settings, current_defaults
 from tensorops.operations.draft import read_dtype
 from tensorops.operations.einsum import SummingEinsum
-from tensorops.problem.errors import ClosedError, concerning
+from tensorops.problem.errors import ClosedError, TensorOpsError, concerning
 from tensorops.problem.layout import HOST
-from tensorops.problem.notation import Subscripts, resolve
+from tensorops.problem.notation import Subscripts, resolve, warn_of_negative_labels
 from tensorops.runtime.recording import Invocation, caller_keeps_arrays
+
+versions.require_version("torch", torch.__version__, versions.TORCH_COMPILE, "torch.compile and torch.export")
 
 _CLASSES = {"contract": Contraction, "einsum": SummingEinsum}
 """By the names that saved exports hold."""
 _FIRST_IDEOGRAPH = 0x4E00
+
+
+class SecondOrderError(TensorOpsError, RuntimeError):
+    """The gradients of the operator were differentiated. PyTorch raises RuntimeError for a missing derivative."""
 
 
 def trace(invocation: Invocation) -> Any:
@@ -51,16 +59,18 @@ def trace(invocation: Invocation) -> Any:
 
 
 def _specialised(value: Any) -> Any:
-    """The compiler makes symbols of integers that vary, but labels and options must be constants."""
+    """The compiler makes symbols of numbers that vary, but labels and options must be constants."""
     if isinstance(value, dict):
         return {name: _specialised(part) for name, part in value.items()}
     if isinstance(value, (list, tuple)):
         return tuple([_specialised(part) for part in value])
+    if isinstance(value, (float, torch.SymFloat)):
+        return guard_scalar(value)
     return operator.index(value) if isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool) else value
 
 
 _run_eagerly = torch.compiler.disable(
-    torch_autograd.run, reason="tensorops traces tensors and plain options, without out=, stream= or order="
+    torch_autograd.run, reason="tensorops traces tensors and plain options, without out=, stream= or order='F'"
 )
 
 
@@ -69,7 +79,7 @@ def _write_recipe(name: str, expression: str | tuple[Any, Any], keywords: Mappin
     """`name` is that of a function's class, or the token of an operation."""
     if name not in _CLASSES:
         return json.dumps([name, "", {}])
-    if "order" in keywords:
+    if "order" in keywords and not (name == "einsum" and keywords["order"] in (None, "K", "k", "C", "c")):
         return None
     settled = {**keywords, "order": "C"} if name == "einsum" else {**keywords}
     if settled.get("dtype") is not None:
@@ -84,6 +94,8 @@ def _as_text(expression: str | tuple[Any, Any]) -> str:
     if isinstance(expression, str):
         return expression
     inputs, output = expression
+    if output is None:
+        warn_of_negative_labels(inputs)
     labels: list[Any] = [
         *dict.fromkeys(label for term in (*inputs, output or ()) for label in term if label is not ...)
     ]
@@ -180,25 +192,87 @@ def _fake_gradients(
     return [x.new_empty(x.shape) for x, is_wanted in zip(inputs, wanted, strict=True) if is_wanted]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:  # PyTorch passes these by name.
-    tensors, ctx.recipe, ctx.scalars = inputs
-    ctx.wanted = [x.requires_grad for x in tensors]
-    ctx.save_for_backward(*tensors)
+def _is_differentiated(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether autograd must record a call. It refuses every other way of differentiating."""
+    if forward_ad._current_level >= 0:
+        for tensor in tensors:
+            refuse_tangent(tensor)
+    if not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
+        return False
+    torch_autograd.refuse_function_transforms()
+    return True
 
 
-def _differentiate(context: Any, gradient: torch.Tensor) -> Any:
-    arguments = list(context.saved_tensors), context.recipe, context.scalars, gradient, context.wanted
-    found = iter(torch.ops.tensorops.contract_backward(*arguments))
-    return [next(found) if is_wanted else None for is_wanted in context.wanted], None, None
+def _below_autograd(overload: Any, keys: Any, *arguments: Any) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return overload.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
 
 
+class _ContractNode(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(context: Any, keys: Any, recipe: str, scalars: Sequence[Any], *inputs: torch.Tensor) -> Any:
+        context.recipe, context.scalars = recipe, scalars
+        context.save_for_backward(*inputs)
+        return _below_autograd(torch.ops.tensorops.contract.default, keys, list(inputs), recipe, scalars)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> Any:
+        wanted = list(context.needs_input_grad[3:])
+        arguments = list(context.saved_tensors), context.recipe, context.scalars, gradient, wanted
+        found = iter(torch.ops.tensorops.contract_backward(*arguments))
+        return None, None, None, *[next(found) if is_wanted else None for is_wanted in wanted]
+
+
+class _BackwardNode(torch.autograd.Function):  # type: ignore[misc]
+    """It lets `create_graph=True` pass, and refuses only if the gradients are then differentiated."""
+
+    @staticmethod
+    def forward(context: Any, run: Callable[[], Any], *tensors: torch.Tensor) -> Any:
+        return tuple(run())
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> NoReturn:
+        raise SecondOrderError(
+            "a compiled or exported contraction has first-order gradients only; call it eagerly for higher orders"
+        )
+
+
+def _contract_autograd(keys: Any, inputs: Sequence[torch.Tensor], recipe: str, scalars: Sequence[Any]) -> Any:
+    if _is_differentiated(inputs):
+        return _ContractNode.apply(keys, recipe, scalars, *inputs)
+    return _below_autograd(torch.ops.tensorops.contract.default, keys, inputs, recipe, scalars)
+
+
+def _contract_backward_autograd(
+    keys: Any,
+    inputs: Sequence[torch.Tensor],
+    recipe: str,
+    scalars: Sequence[Any],
+    gradient: torch.Tensor,
+    wanted: Sequence[bool],
+) -> Any:
+    overload = torch.ops.tensorops.contract_backward.default
+    run = partial(_below_autograd, overload, keys, inputs, recipe, scalars, gradient, wanted)
+    return list(_BackwardNode.apply(run, *inputs, gradient)) if _is_differentiated([*inputs, gradient]) else run()
+
+
+def _define(
+    name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], autograd: Callable[..., Any]
+) -> None:
+    """`torch.library.custom_op` is not used, as its autograd kernel drops forward-mode tangents without a word."""
+    _OPERATORS.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _OPERATORS.impl(name, torch.compiler.disable(kernel), "CompositeExplicitAutograd")
+    _OPERATORS.impl(name, torch.compiler.disable(autograd), "Autograd", with_keyset=True)
+    torch.library.register_fake(f"tensorops::{name}", fake, lib=_OPERATORS)
+
+
+_OPERATORS = torch.library.Library("tensorops", "FRAGMENT")
 _CALL = "Tensor[] inputs, str recipe, Scalar[] scalars"
-_forward = torch.library.custom_op("tensorops::contract", _contract, mutates_args=(), schema=f"({_CALL}) -> Tensor")
-_forward.register_fake(_fake_result)
-_forward.register_autograd(_differentiate, setup_context=_save)
-torch.library.custom_op(
-    "tensorops::contract_backward",
+_define("contract", f"({_CALL}) -> Tensor", _contract, _fake_result, _contract_autograd)
+_define(
+    "contract_backward",
+    f"({_CALL}, Tensor gradient, bool[] wanted) -> Tensor[]",
     _contract_backward,
-    mutates_args=(),
-    schema=f"({_CALL}, Tensor gradient, bool[] wanted) -> Tensor[]",
-).register_fake(_fake_gradients)
+    _fake_gradients,
+    _contract_backward_autograd,
+)

@@ -46,7 +46,10 @@ def is_intercepted(operands: Sequence[Any]) -> bool:
     for operand in operands:
         if hasattr(operand, "requires_grad") and "torch" in sys.modules:  # The quickest test for a tensor.
             torch = sys.modules["torch"]
-            return torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled()
+            try:
+                return torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled()
+            except AttributeError:  # This PyTorch is too old, as its adapter will say when it loads.
+                return False
     return False
 
 
