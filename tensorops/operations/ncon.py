@@ -36,7 +36,7 @@ def ncon(tensors: Sequence[Any], labels: Iterable[Iterable[int]], **keywords: An
             raise InvalidValueError(
                 f"tensor {position} has the label 0, but a label is positive to be summed or negative to be kept"
             )
-    kept = sorted({label for term in terms for label in term if label < 0}, reverse=True)
+    kept = sorted(dict.fromkeys([label for term in terms for label in term if label < 0]), reverse=True)
     return contract(Subscripts(terms, tuple(kept)), *tensors, **keywords)
 
 
