@@ -12,7 +12,7 @@ from tensorops.operations.classes import (
     Reduction,
 )
 from tensorops.operations.contraction import Contraction
-from tensorops.operations.defaults import defaults
+from tensorops.operations.defaults import defaults, set_defaults
 from tensorops.operations.einsum import einsum, einsum_async
 from tensorops.operations.functions import (
     contract,
@@ -70,6 +70,7 @@ __all__ = [
     "ncon",
     "permute",
     "reduce",
+    "set_defaults",
     "tensordot",
     "transpose",
 ]

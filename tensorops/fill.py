@@ -59,7 +59,8 @@ def linear(out: Any, steps: Iterable[Any], start: Any = 0, *, stream: Any = None
     target = _Target(out, stream, options)
     first, rank = target.coefficient(start, "start"), len(target.shape)
     if not isinstance(steps, Iterable) or len(steps := list(steps)) != rank:
-        raise InvalidValueError(f"steps={reprlib.repr(steps)} does not give one step for each axis of shape {target.shape}")
+        given = reprlib.repr(steps)
+        raise InvalidValueError(f"steps={given} does not give one step for each axis of shape {target.shape}")
 
     def element(coordinates: Sequence[Any], x: Any, *slopes: Any) -> Any:
         real = dtypes.real_part(first.dtype)

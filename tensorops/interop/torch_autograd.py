@@ -51,9 +51,12 @@ def execute(invocation: Invocation) -> Any:
 
 def backward_of(operation: Any) -> Backward:
     """The operation keeps it, and so does each node, whose backward pass may come after `close`."""
-    with operation._activity:
-        backward: Backward = operation._backward or Backward(operation)
-        operation._backward = backward
+    backward: Backward = operation._backward or operation._activity.call(_add_backward, operation)
+    return backward
+
+
+def _add_backward(operation: Any) -> Backward:
+    operation._backward = backward = Backward(operation)
     return backward
 
 

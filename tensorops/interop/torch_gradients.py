@@ -1,7 +1,6 @@
 """The gradients of a contraction's inputs, as PyTorch tensors."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from itertools import compress
 from typing import Any
 
@@ -16,6 +15,7 @@ from tensorops.operations.copies import copy_all, stored
 from tensorops.operations.functions import contract
 from tensorops.problem import dtypes
 from tensorops.problem.errors import InvalidTypeError, InvalidValueError, TensorOpsError
+from tensorops.problem.forking import cached_property
 from tensorops.runtime.arrays import allocate
 
 _UNIT = -1

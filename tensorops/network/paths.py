@@ -1,6 +1,5 @@
 """Reading `optimize`, and turning what a path finder returns into a path of pairs."""
 
-import importlib
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -13,6 +12,7 @@ from tensorops.network.tree import Network, Path
 from tensorops.problem import limits
 from tensorops.problem.choices import Choice
 from tensorops.problem.errors import InvalidPathError, InvalidTypeError, InvalidValueError
+from tensorops.problem.forking import import_module
 
 
 class Finder(Choice):
@@ -71,7 +71,7 @@ def _named(name: str) -> Optimize:
         return cast(Optimize, opt_einsum.paths.get_path_fn(name))
     with suppress(InvalidValueError):
         return Finder.parse(name, "optimize")
-    importlib.import_module("cotengra")  # It registers its presets, which must not depend on an earlier search.
+    import_module("cotengra")  # It registers its presets, which must not depend on an earlier search.
     with suppress(KeyError):
         return cast(Optimize, opt_einsum.paths.get_path_fn(name))
     raise InvalidValueError(

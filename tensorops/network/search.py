@@ -1,7 +1,6 @@
 """Finding a path: several libraries' finders within a time budget, judged by predicted time."""
 
 import bisect
-import importlib
 import logging
 import math
 import os
@@ -21,6 +20,7 @@ from tensorops.network.prices import Prices
 from tensorops.network.slicing import YEAR_SECONDS, Forecast, Slicing
 from tensorops.network.tree import Network, Path, Tree, volume
 from tensorops.problem.errors import InvalidPathError
+from tensorops.problem.forking import import_module
 from tensorops.runtime.device import Device
 
 logger = logging.getLogger(__name__)
@@ -162,7 +162,7 @@ class _Search:
     def with_cotengra(self, and_cutensornet: bool = False) -> Path:
         """Greedy starts, and then subtree reconfiguration of the best few, of which ever fewer go on."""
         loading = time.monotonic()
-        importlib.import_module("cotengra")
+        import_module("cotengra")
         elsewhere = self._start_cutensornet() if and_cutensornet else []
         self._start += time.monotonic() - loading  # Or a cold disk would leave no time to search.
         for _ in range(min(_MOST_STARTS, len(self._told.terms))):

@@ -5,10 +5,10 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 from tensorops.network.prices import Prices
 from tensorops.network.tree import Modes, Network, Tree, volume
+from tensorops.problem.forking import cached_property
 from tensorops.problem.layout import FULL_ALIGNMENT
 from tensorops.problem.sizes import ceil_div
 

@@ -17,7 +17,7 @@ from tensorops.operations.classes import with_addend
 from tensorops.operations.copies import PLAIN_OPTIONS, copies_on
 from tensorops.operations.draft import drafting
 from tensorops.operations.in_parts import InParts, progress_bar
-from tensorops.operations.lifecycle import Arguments, Operation
+from tensorops.operations.lifecycle import Arguments, Operation, while_open
 from tensorops.operations.plan_file import File
 from tensorops.problem import dtypes
 from tensorops.problem.errors import InvalidTypeError, InvalidValueError, TensorOpsError, concerning
@@ -180,31 +180,31 @@ class Contraction(Operation):
         with concerning(self._expression), self._device.active():
             return allocate(library, self._statement.result._replace(device=device), "result")[0]
 
+    @while_open
     def _execute_in_parts(
         self, arguments: Arguments, out: Any, stream: Any, form: Form, executor: Any, progress: Any
     ) -> tuple[Any, int]:
         statement, task = self._statement, self._statement.task
-        with concerning(self._expression), self._activity:
-            progress = parse_flag(progress, "progress")
-            if executor is not None:
-                check_executor(executor)
-            call = self._accept(Call(arguments[0], self._out_for(arguments[0], out)), arguments[1])
-            indivisible = 0 in task.equation.extents or statement.optimize is None
-            if indivisible or (form is Form.PARTS and executor is None):
-                return self._run_watched(call, stream) if progress else self._run(call, stream), 0
-            self._needs_transfers(call)
-            self._allocate_result(call)
-            self._device.await_inputs(call, stream)
-            self._in_parts = self._in_parts or InParts(statement, self._book.drafter, self._device)
-            total = self._in_parts.sum(self._all_operands(call), self._book.path, form, executor, progress)
-            self._notes["parts"] = f"the last call on an executor, or scaled, had {self._in_parts.slices:,} slices"
-            (values, exponent), scalars = (total.values, 0), dict(zip(self._scalar_names, call.scalars, strict=False))
-            if form is Form.SCALED_PARTS:
-                del scalars["alpha"]  # Here it is taken as given, since the exponent has room for any.
-                values, exponent = scaling.in_base_ten(*total, task.convert_scalar(untracked(arguments[1][0]), "alpha"))
-            if "beta" in scalars:
-                scalars["c"] = call.arrays[-2]
-            return self._finish(np.asarray(values), call.arrays[-1], stream, scalars), exponent
+        progress = parse_flag(progress, "progress")
+        if executor is not None:
+            check_executor(executor)
+        call = self._accept(Call(arguments[0], self._out_for(arguments[0], out)), arguments[1])
+        indivisible = 0 in task.equation.extents or statement.optimize is None
+        if indivisible or (form is Form.PARTS and executor is None):
+            return self._run_watched(call, stream) if progress else self._run(call, stream), 0
+        self._needs_transfers(call)
+        self._allocate_result(call)
+        self._device.await_inputs(call, stream)
+        self._in_parts = self._in_parts or InParts(statement, self._book.drafter, self._device)
+        total = self._in_parts.sum(self._all_operands(call), self._book.path, form, executor, progress)
+        self._notes["parts"] = f"the last call on an executor, or scaled, had {self._in_parts.slices:,} slices"
+        (values, exponent), scalars = (total.values, 0), dict(zip(self._scalar_names, call.scalars, strict=False))
+        if form is Form.SCALED_PARTS:
+            del scalars["alpha"]  # Here it is taken as given, since the exponent has room for any.
+            values, exponent = scaling.in_base_ten(*total, task.convert_scalar(untracked(arguments[1][0]), "alpha"))
+        if "beta" in scalars:
+            scalars["c"] = call.arrays[-2]
+        return self._finish(np.asarray(values), call.arrays[-1], stream, scalars), exponent
 
     def _run_watched(self, call: Call, stream: Any) -> Any:
         def report(slices: int, running_on: int) -> None:

@@ -1,7 +1,6 @@
 """An operation's path and memory limit, and the schedules that follow from them."""
 
 import math
-from functools import cached_property
 
 from tensorops.engines.candidate import Request
 from tensorops.network.constants import Constants
@@ -17,6 +16,7 @@ from tensorops.planning import store
 from tensorops.planning.planner import uses_store
 from tensorops.problem import stored_text
 from tensorops.problem.errors import OutOfMemoryError
+from tensorops.problem.forking import cached_property
 from tensorops.problem.layout import packed_layout
 from tensorops.problem.options import Autotune
 from tensorops.problem.sizes import Share, format_size

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ from tensorops.operations.copies import copies_on, copy_all
 from tensorops.operations.drafter import Drafter
 from tensorops.operations.statement import Statement
 from tensorops.problem import dtypes
+from tensorops.problem.forking import cached_property, import_module
 from tensorops.problem.layout import HOST, Layout, packed_layout
 from tensorops.problem.options import Autotune, Engine
 from tensorops.problem.spec import RawTensor
@@ -29,9 +29,7 @@ Layouts = tuple[Layout, ...]
 
 
 def progress_bar(slices: int, shown: bool = True) -> Any:
-    from tqdm.auto import tqdm
-
-    return tqdm(total=slices, unit="slice", disable=not shown)
+    return import_module("tqdm.auto").tqdm(total=slices, unit="slice", disable=not shown)
 
 
 class InParts:

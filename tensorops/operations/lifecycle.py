@@ -178,7 +178,7 @@ class Operation:
         else:
             executable = self._page_for(call, stream).plan.executable
             binding = self._device.bind(executable, call, stream, self._statement.options.blocking, self._activity)
-        bound = BoundCall(binding, call.arrays[-1], call.library.mark_written if out is not None else None)
+        bound = BoundCall(binding, call.arrays[-1], call.library.mark_written)
         self._bound[id(bound)] = bound
         return bound
 

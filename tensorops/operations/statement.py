@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from tensorops.network.paths import Optimize
 from tensorops.network.schedule import Signature
 from tensorops.problem import dtypes
 from tensorops.problem.errors import InvalidTypeError, InvalidValueError
+from tensorops.problem.forking import cached_property
 from tensorops.problem.layout import (
     ANYWHERE,
     HOST,

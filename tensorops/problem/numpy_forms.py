@@ -1,6 +1,5 @@
 """The operators that no single ufunc computes as we need it. Each takes its arguments and then `out`."""
 
-import importlib
 import math
 from collections.abc import Callable
 from functools import cache
@@ -8,6 +7,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from tensorops.problem.forking import import_module
 
 Array = NDArray[Any]
 
@@ -72,7 +73,7 @@ def soft_sign(x: Array, out: Array) -> None:
 def _special_function(name: str) -> Callable[[Array], Any]:
     """NumPy has no error functions. SciPy's are several times faster than a loop over Python's."""
     try:
-        return getattr(importlib.import_module("scipy.special"), name)
+        return getattr(import_module("scipy.special"), name)
     except ImportError:
         return np.frompyfunc(getattr(math, name), 1, 1)
 

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 from tensorops.problem import formula as tree
 from tensorops.problem.dtypes import UINT64, DType, arithmetic, real_part
+from tensorops.problem.forking import cached_property
 from tensorops.problem.formula import Apply, Constant, Factor, Load, Node, Parameter, Position, Product, Reduce, Scale
 from tensorops.problem.function import constituents
 from tensorops.problem.layout import FULL_ALIGNMENT, Layout, is_nested, packed_strides, slowest_first, span

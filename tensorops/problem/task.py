@@ -3,7 +3,6 @@
 import math
 import sys
 from dataclasses import dataclass
-from functools import cached_property
 from numbers import Complex
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 from tensorops.problem import formula as tree
 from tensorops.problem.dtypes import BOOL, DType, check_storable, is_inexact
 from tensorops.problem.errors import InvalidTypeError, InvalidValueError
+from tensorops.problem.forking import cached_property
 from tensorops.problem.formula import Node
 from tensorops.problem.function import Action, Function
 from tensorops.problem.notation import Equation

@@ -1,7 +1,6 @@
 """Arrays of any library, as layouts and pointers. No library is imported to recognise its arrays."""
 
 import ctypes
-import importlib
 import sys
 from abc import ABC, abstractmethod
 from collections import UserString
@@ -13,6 +12,7 @@ import numpy as np
 
 from tensorops.problem.dtypes import BYTE, DType
 from tensorops.problem.errors import InvalidTypeError, InvalidValueError, MissingExtraError, OutOfMemoryError
+from tensorops.problem.forking import import_module
 from tensorops.problem.layout import ANYWHERE, FULL_ALIGNMENT, HOST, Layout
 from tensorops.problem.sizes import format_size
 from tensorops.problem.spec import RawTensor, TensorSpec, spec_layout
@@ -153,7 +153,7 @@ def loaded_libraries() -> list[Library]:
 
 
 def _adapter(package: str) -> Library:
-    library: Library = importlib.import_module(_ADAPTERS[package]).LIBRARY
+    library: Library = import_module(_ADAPTERS[package]).LIBRARY
     return library
 
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from tensorops.engines.cpu.threads import share_out
 from tensorops.engines.cpu.tiling import Block, tile_count
 from tensorops.problem import formula as tree
 from tensorops.problem.dtypes import INT64
+from tensorops.problem.forking import cached_property
 from tensorops.problem.formula import Constant, Node, Reduce, Scale
 from tensorops.problem.problem import Problem
 from tensorops.problem.reductions import converted

@@ -6,11 +6,12 @@ Each thread's offsets are one computed start plus constants.
 
 import math
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 from tensorops.engines.kernels import costs
 from tensorops.engines.kernels.direct import WARP, WIDEST_ACCESS
+from tensorops.problem.forking import cached_property
 from tensorops.problem.problem import Access
 from tensorops.problem.sizes import ceil_div
 

@@ -5,7 +5,6 @@ import operator
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import takewhile
 from typing import NamedTuple, Self
 
@@ -15,6 +14,7 @@ from tensorops.engines.kernels.direct import WARP, WIDEST_ACCESS
 from tensorops.engines.kernels.source import Digit, counter_size
 from tensorops.problem import dtypes
 from tensorops.problem.dtypes import DType
+from tensorops.problem.forking import cached_property
 from tensorops.problem.pairing import Pairing
 from tensorops.problem.problem import Access, Problem
 from tensorops.problem.sizes import ceil_div, round_up
