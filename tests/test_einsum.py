@@ -29,7 +29,7 @@ def test_every_form_of_optimize(backend, optimize):
 @pytest.mark.parametrize(
     ("optimize", "error", "message"),
     [
-        ("fastest", ValueError, "'greedy', 'optimal'"),
+        ("fastest", ValueError, "'greedy', .*'optimal'"),
         (3.5, TypeError, "optimize=3.5"),
         ([(0, 1)], ValueError, "leaves 2 of 3"),
         ([(0, 3), (0, 1)], RuntimeError, r"step 0 of the path is \(0, 3\)"),

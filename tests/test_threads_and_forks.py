@@ -11,7 +11,7 @@ import pytest
 import tensorops as to
 from tensorops.engines.cpu import tiled
 from tensorops.operations import defaults, plan_book
-from tensorops.problem import formula
+from tensorops.runtime.host import Host
 from tests.support.forking import in_forked_child
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
@@ -51,7 +51,7 @@ def assert_waits(future):
 
 @pytest.mark.parametrize("awaited", [False, True])
 @pytest.mark.parametrize(
-    "place", [(plan_book, "make_plan"), (formula, "has_parameters"), (tiled, "_play")], ids=["plan", "property", "run"]
+    "place", [(plan_book, "make_plan"), (Host, "free_memory"), (tiled, "_play")], ids=["plan", "property", "run"]
 )
 def test_a_child_forked_during_a_call_on_another_thread_can_use_and_close_the_operation(place, awaited, monkeypatch):
     operation, pause = to.Contraction(CHAIN, A, B, C), Pause(monkeypatch, *place)

@@ -38,6 +38,8 @@ class _Value(NamedTuple):
     """The residue holds if these do: each says that a scalar is an integer."""
     is_wide: bool = False
     """Whether a 64-bit operand went into it."""
+    is_operand: bool = False
+    """Whether it is an operand's element, at most scaled. Rounding cannot move that past a small constant."""
 
 
 def with_exact_comparisons(sketch: Node, typed: Typed, equation: Equation, operands: Sequence[DType]) -> Typed:
@@ -76,7 +78,7 @@ class _Tracer:
             if sketch.index in self._numbers:
                 return _Value(element, element.astype(INT64), (_is_integer(element),))
             residue = None if dtypes.is_inexact(dtype) else element.astype(INT64)
-            return _Value(element.astype(FLOAT64), residue, (), _is_wide(dtype))
+            return _Value(element.astype(FLOAT64), residue, (), _is_wide(dtype), is_operand=True)
         arguments = [self.node(*pair, symbols) for pair in zip(sketch.arguments, typed.arguments, strict=True)]
         if isinstance(sketch, Scale):
             return _scaled(symbols[len(self._operands) + sketch.scalar], *arguments)
@@ -106,6 +108,8 @@ class _Tracer:
         if any(residue is None for residue in residues) or not any(isinstance(r, Symbol) for r in residues):
             return _Value(rounded)
         if action in COMPARISONS:
+            if any(value.is_operand for value in numbers) and any(map(_is_small_constant, numbers)):
+                return _Value(rounded)
             self.compares_wide_integers |= is_wide
             return _Value(_compared(action, *numbers))
         if action in _MODULAR:
@@ -127,12 +131,16 @@ def _constant(captured: Any) -> _Value:
     return _Value(number, np.uint64(int(number) % 2**64).astype(INT64) if dtypes.is_integer(number) else None)
 
 
+def _is_small_constant(value: _Value) -> bool:
+    return not isinstance(value.rounded, Symbol) and abs(int(value.rounded)) < 2**52
+
+
 def _scaled(scalar: Any, value: _Value) -> _Value:
     rounded = np.where(scalar == 0, 0, scalar * value.rounded)
     if value.residue is None:
         return _Value(rounded)
     conditions = (*value.conditions, _is_integer(scalar))
-    return _Value(rounded, scalar.astype(INT64) * value.residue, conditions, value.is_wide)
+    return _Value(rounded, scalar.astype(INT64) * value.residue, conditions, value.is_wide, value.is_operand)
 
 
 def _is_integer(number: Any) -> Any:
