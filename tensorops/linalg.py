@@ -83,6 +83,7 @@ def inv(*arguments: Any, out: Any = None, stream: Any = None) -> Any:
     """`inv("bij->bji", a)`: rows and columns trade places, and batch modes stay in theirs."""
     with _matrices(arguments, _inverse, 1, None if out is None else (out,), 1, stream) as matrices:
         matrices.check_square()
+        matrices.clear_non_finite()
         inverse = matrices.apply(matrices.xp.linalg.inv, "is singular")
         # Dividing by a pivot that has overflowed leaves a row or a column of zeros, which no inverse has.
         is_full = (inverse.any(axis=-1) & inverse.any(axis=-2)).all(axis=-1)
@@ -194,9 +195,11 @@ class _Matrices:
         self.stack, self.finite = stack, self.xp.isfinite(stack).all(axis=(-2, -1))
 
     def clear_non_finite(self) -> None:
-        """On a GPU, decompose zeros in place of a matrix that is not finite, so that it cannot fail the whole batch."""
+        """On a GPU, put an identity in place of a matrix that is not finite, so that it cannot fail the batch."""
         if self._bench.on_gpu and not self.finite.all():
-            self.stack = self._where(self.finite, self.stack, 0)
+            self.stack = self.xp.where(
+                self.finite[..., None, None], self.stack, self.xp.eye(*self.stack.shape[-2:], dtype=self.stack.dtype)
+            )
 
     def scale_down(self, part_read: Callable[[Any], Any] = lambda stack: stack) -> Any:
         """Shrink the huge matrices of a batch on a GPU, and return the factor that restores their spectra.

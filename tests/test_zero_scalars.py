@@ -58,7 +58,7 @@ def test_every_candidate_for_a_contraction(backend, expr, shapes, dtype):
         ((64, 48, 32), "complex64", "gemm", "widened"),
         ((65, 47, 33), "float16", "gemm", "padded"),
         ((3001, 2903, 2051), "float32", "gemm", "split"),
-        ((900, 200, 40), "float32", "kernels", "tiled"),
+        ((2000, 512, 256), "float32", "kernels", "tiled"),
     ],
     ids=str,
 )

@@ -1,4 +1,4 @@
-"""A zero scalar hides NaNs and infinities. cuTENSOR and cuBLASLt promise that only for the beta of a sum."""
+"""A zero scalar hides NaNs and infinities. cuBLASLt does that only for beta: it multiplies them by a zero alpha."""
 
 from collections.abc import Sequence
 from dataclasses import replace

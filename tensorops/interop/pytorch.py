@@ -16,6 +16,7 @@ from tensorops.runtime.recording import NeedsGradientError
 
 versions.require_version("torch", torch.__version__, versions.TORCH, "PyTorch tensors")
 
+_JIT_TRACE = "torch.jit.trace would record an empty result; use torch.compile or torch.export"
 _PENDING = (((), ("neg",)), (("conj",), ("conj", "neg")))
 
 
@@ -49,7 +50,7 @@ def _refuse_tracers() -> None:
     Dispatch modes that only watch, as FlopCounterMode and activation checkpointing do, are harmless.
     """
     if torch._C._is_tracing():
-        raise InvalidTypeError("torch.jit.trace would record an empty result; use torch.compile or torch.export")
+        raise InvalidTypeError(_JIT_TRACE)
     # Tracing before dispatch leaves the stack of dispatch modes empty, but it uses a function mode.
     if torch._C._len_torch_dispatch_stack() or torch._C._is_torch_function_mode_enabled():
         keys = torch._C._TorchDispatchModeKey
@@ -77,6 +78,8 @@ class _PyTorch(Library):
                 "a tensor requires a gradient, which only the operands and c of einsum, contract, tensordot and "
                 "Contraction.execute get, without an executor; detach it or use torch.no_grad()"
             )
+        if torch._C._is_tracing():  # The extents are tensors then, which no plan can use.
+            raise InvalidTypeError(_JIT_TRACE)
         if forward_ad._current_level >= 0:
             refuse_tangent(array)
         try:

@@ -52,7 +52,7 @@ class Lowered:
     """Operands and operators in cuTENSOR's order. Except in a permutation, the last operand is C."""
 
     kind: Kind
-    problem: Problem
+    extents: tuple[int, ...]
     operands: tuple[Operand, ...]
     output: Access
     operators: tuple[Action, ...]
@@ -133,14 +133,14 @@ def _lower_sum(problem: Problem, product: Product, options: Options) -> Lowered:
     if any(factor.operator not in _LINEAR for factor in factors):
         raise DeclinedError("under a reduction, it is right with no operator but conj")
     if len(factors) == 1:
-        return Lowered(Kind.REDUCTION, problem, operands, problem.output, (product.reduction,), compute)
+        return Lowered(Kind.REDUCTION, problem.extents, operands, problem.output, (product.reduction,), compute)
     if addend.operator is not UnaryOperator.IDENTITY:
         raise DeclinedError("its contractions apply no operator to C")
     compute = _REDUCED_COMPUTE.get(problem.dtype, {}).get(options.precision, compute)
     if len(factors) == 3 and (problem.dtype in dtypes.HALVES or summed_alone):
         raise DeclinedError("its trinary contraction is not for half types, or for a mode summed in one operand")
     kind = Kind.CONTRACTION if len(factors) == 2 else Kind.TRINARY_CONTRACTION
-    return Lowered(kind, problem, operands, problem.output, (), compute)
+    return Lowered(kind, problem.extents, operands, problem.output, (), compute)
 
 
 def _lower_elementwise(problem: Problem) -> Lowered:
@@ -159,7 +159,7 @@ def _lower_elementwise(problem: Problem) -> Lowered:
                 operands.reverse()  # Its four binary operators all commute.
         case single:
             kind, operands, operators = Kind.PERMUTATION, [term(single)], ()
-    return Lowered(kind, problem, tuple(operands), problem.output, operators, _compute(problem.dtype))
+    return Lowered(kind, problem.extents, tuple(operands), problem.output, operators, _compute(problem.dtype))
 
 
 def _check_tensors(problem: Problem, lowered: Lowered) -> None:

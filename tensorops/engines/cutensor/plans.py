@@ -14,7 +14,6 @@ from tensorops.engines.candidate import DeclinedError, Request
 from tensorops.engines.cuda_types import TYPE_CODES
 from tensorops.engines.cutensor.library import handle_for
 from tensorops.engines.cutensor.lowering import Kind, Lowered
-from tensorops.engines.zero_scalars import ZeroScalarGuard
 from tensorops.problem.errors import DeviceError
 from tensorops.problem.function import Action
 from tensorops.problem.options import Algorithm, Workspace
@@ -57,8 +56,7 @@ def build(lowered: Lowered, variant: Variant, request: Request) -> Executable:
     try:
         plan = _Plan(lowered, variant, request)
         real = lowered.for_real_alpha
-        library = _ComplexCopy(plan, _Plan(real, variant, request)) if real else plan
-        return ZeroScalarGuard(library, lowered.problem, request)
+        return _ComplexCopy(plan, _Plan(real, variant, request)) if real else plan
     except cutensor.cuTENSORError as error:
         raise DeclinedError(f"{error}, with up to {format_size(request.workspace_limit)} of workspace") from error
 
@@ -128,7 +126,7 @@ def _argument_order(lowered: Lowered) -> list[int]:
 def _describe_operation(handle: int, lowered: Lowered, cleanup: ExitStack) -> int:
     def describe(access: Access) -> tuple[int, list[int]]:
         modes = sorted(access.modes, key=lambda mode: access.strides[mode])
-        extents = [lowered.problem.extents[mode] for mode in modes]
+        extents = [lowered.extents[mode] for mode in modes]
         strides = [access.element_strides[mode] for mode in modes]
         code = TYPE_CODES[access.dtype]
         descriptor = cutensor.create_tensor_descriptor(handle, len(modes), extents, strides, code, access.alignment)
