@@ -2,7 +2,7 @@
 
 import operator
 import os
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -11,8 +11,11 @@ import numpy as np
 import pytest
 
 import tensorops as to
+from tensorops.problem.formula import Factor, Product
+from tensorops.problem.layout import packed_layout
 from tensorops.problem.operators import Binary
 from tensorops.problem.options import Options
+from tensorops.problem.problem import pose
 from tensorops.problem.tracing import UFUNCS, applied
 from tests.support import cases
 from tests.support.oracle import ALL_TYPES, BINARY, INEXACT
@@ -183,6 +186,16 @@ def test_labels_never_reach_the_source():
     assert source_of(to.Permutation(spec, ["*/ evil", "λ"], ["λ", "*/ evil"])) == source_of(
         to.Permutation("ij->ji", spec)
     )
+
+
+@pytest.mark.parametrize(("expr", "taken"), [("ab,bc,cd->ad", True), ("ac,ac,a->c", False), ("ab,a,bc->ac", False)])
+def test_cutensor_takes_three_factors_only_where_a_graph_can_capture_them(expr, taken):
+    *terms, output = expr.replace("->", ",").split(",")
+    tensors = [(term, packed_layout((8,) * len(term), SQUARE.dtype, "cpu")) for term in (*terms, output)]
+    formula = Product(tuple(map(Factor, range(3)))).node
+    problem = pose(dict.fromkeys("abcd", 8), tensors[:3], tensors[3], formula, SQUARE.dtype)
+    with nullcontext() if taken else pytest.raises(DeclinedError, match="cannot be captured"):
+        assert lower(problem, Options()).kind is Kind.TRINARY_CONTRACTION
 
 
 def test_equivalent_problems_have_one_canonical_form():

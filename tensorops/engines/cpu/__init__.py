@@ -166,7 +166,8 @@ def _estimate(problem: Problem, tiler: Tiler, block: Block, tiled: Tiled, host: 
     spilled = 2 * tiles * script.nbytes[PRIVATE] if script.nbytes[PRIVATE] > _CACHED_BYTES else 0
     seconds = tiles * script.seconds[PRIVATE] + (tiler.traffic(block) + spilled) / host.rates.bytes_per_second
     if tiled.threads > 1:
-        seconds = _THREAD_START_SECONDS + seconds / (
-            1 if script.uses_blas_threads else tiled.threads * _THREAD_EFFICIENCY
-        )
+        # Beside large products, only they are counted as shared: one threaded BLAS call would share no more.
+        gemms = script.gemms
+        shared = 0 if script.uses_blas_threads else tiles * gemms.seconds if gemms.are_worth_threads else seconds
+        seconds += _THREAD_START_SECONDS - shared * (1 - 1 / (tiled.threads * _THREAD_EFFICIENCY))
     return seconds + script.seconds[SHARED]

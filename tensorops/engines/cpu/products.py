@@ -116,7 +116,8 @@ class Matmul:
         product = result.grouped([*axes, rows, columns])
         (*stack, m, n), k = product.shape, left.shape[-1]
         script.gemms = Gemms(math.prod(stack), m * n * k * (4 if product.dtype.kind == "c" else 1), 1 in (m, n))
-        script.emit(np.matmul, [_matrix(view) for view in (left, right, product)], self._seconds(script, product, k))
+        script.gemms = script.gemms._replace(seconds=self._seconds(script, product, k))
+        script.emit(np.matmul, [_matrix(view) for view in (left, right, product)], script.gemms.seconds)
         return ufuncs.reduced(script, BinaryOperator.ADD, result, spilled, into) if spilled else result
 
     def _factor(self, script: Script, index: int, free: Sequence[int]) -> View:

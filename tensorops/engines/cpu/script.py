@@ -75,6 +75,11 @@ class Gemms(NamedTuple):
     multiply_adds: int = 0
     """Of one call, in real numbers."""
     is_vector: bool = False
+    seconds: float = 0.0
+
+    @property
+    def are_worth_threads(self) -> bool:
+        return self.multiply_adds >= _SMALLEST_THREADED_GEMM
 
     @property
     def may_use_threads(self) -> bool:
@@ -106,7 +111,7 @@ class Script:
     @property
     def uses_blas_threads(self) -> bool:
         """Whether BLAS's threads speed up its calls."""
-        return self.gemms.multiply_adds >= _SMALLEST_THREADED_GEMM and not self.repeats_short_gemms
+        return self.gemms.are_worth_threads and not self.repeats_short_gemms
 
     def tensor(self, index: int) -> View:
         access = self.problem.tensors[index]

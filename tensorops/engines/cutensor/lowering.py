@@ -139,8 +139,16 @@ def _lower_sum(problem: Problem, product: Product, options: Options) -> Lowered:
     compute = _REDUCED_COMPUTE.get(problem.dtype, {}).get(options.precision, compute)
     if len(factors) == 3 and (problem.dtype in dtypes.HALVES or summed_alone):
         raise DeclinedError("its trinary contraction is not for half types, or for a mode summed in one operand")
+    if len(factors) == 3 and _has_elementwise_pair(problem):
+        raise DeclinedError("its trinary contraction cannot be captured in a graph if a pair of factors sums nothing")
     kind = Kind.CONTRACTION if len(factors) == 2 else Kind.TRINARY_CONTRACTION
     return Lowered(kind, problem.extents, operands, problem.output, (), compute)
+
+
+def _has_elementwise_pair(problem: Problem) -> bool:
+    """Whether the first two factors share no mode that only they have, or any two have the same modes."""
+    a, b, c = (frozenset(access.modes) for access in problem.inputs[:3])
+    return not (a & b).difference(c, problem.kept_modes) or len({a, b, c}) < 3
 
 
 def _lower_elementwise(problem: Problem) -> Lowered:
