@@ -10,7 +10,7 @@ from pathlib import Path
 
 import tensorops as to
 from bench import catalogue, compare, load, memory, overhead, paths, planning, programs, suites
-from tensorops.problem.sizes import parse_size
+from tensorops.base.sizes import parse_size
 
 LISTS_OF_CASES = ["networks", "slicing", "catalogue", "load", "gradients", "backward", "programs"]
 ALL_SUITES = [*suites.NAMES, "overhead", "memory", "planning", "paths", *LISTS_OF_CASES]

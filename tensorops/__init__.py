@@ -1,20 +1,18 @@
 """Write the einsum you mean; get the fastest correct way to run it on this hardware."""
 
 from tensorops import compare, fill, indexing, linalg
-from tensorops.interop.backend import array as array
-from tensorops.interop.backend import tensordot, transpose
-from tensorops.operations.cache import clear_cache
-from tensorops.operations.classes import (
+from tensorops.api.classes import (
     ElementwiseBinary,
     ElementwiseTrinary,
     Nest,
     Permutation,
     Reduction,
 )
-from tensorops.operations.contraction import Contraction
-from tensorops.operations.defaults import defaults, set_defaults
-from tensorops.operations.einsum import einsum, einsum_async
-from tensorops.operations.functions import (
+from tensorops.api.contraction import Contraction
+from tensorops.api.defaults import defaults, set_defaults
+from tensorops.api.einsum import einsum, einsum_async
+from tensorops.api.function_cache import clear_cache
+from tensorops.api.functions import (
     contract,
     contract_async,
     elementwise_binary,
@@ -22,15 +20,17 @@ from tensorops.operations.functions import (
     permute,
     reduce,
 )
-from tensorops.operations.map_form import Coordinate
-from tensorops.operations.mapping import Map, map
-from tensorops.operations.ncon import ncon
-from tensorops.problem.errors import TensorOpsError
-from tensorops.problem.operators import BinaryOperator, UnaryOperator
-from tensorops.problem.options import Algorithm, Autotune, Engine, Precision, Workspace
-from tensorops.problem.reductions import Reducer
-from tensorops.problem.semirings import Semiring
-from tensorops.problem.spec import TensorSpec
+from tensorops.api.map_form import Coordinate
+from tensorops.api.mapping import Map, map
+from tensorops.api.ncon import ncon
+from tensorops.base.errors import TensorOpsError
+from tensorops.base.options import Algorithm, Autotune, Engine, Precision, Workspace
+from tensorops.base.spec import TensorSpec
+from tensorops.interop.backend import array as array
+from tensorops.interop.backend import tensordot, transpose
+from tensorops.scalar.operators import BinaryOperator, UnaryOperator
+from tensorops.scalar.reductions import Reducer
+from tensorops.scalar.semirings import Semiring
 from tensorops.version import __version__
 
 __all__ = [

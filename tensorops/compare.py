@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from tensorops.operations.draft import read_dtype
-from tensorops.operations.functions import permute
-from tensorops.operations.map_form import Relayout
-from tensorops.operations.mapping import run_map
-from tensorops.problem import dtypes
-from tensorops.problem.errors import InvalidTypeError, InvalidValueError
-from tensorops.problem.layout import Layout
-from tensorops.problem.notation import Subscripts
-from tensorops.problem.reductions import Reducer
+from tensorops.api.functions import permute
+from tensorops.api.map_form import Relayout
+from tensorops.api.mapping import run_map
+from tensorops.api.spec_builder import read_dtype
+from tensorops.base import dtypes
+from tensorops.base.errors import InvalidTypeError, InvalidValueError
+from tensorops.base.layout import Layout
+from tensorops.ir.notation import Subscripts
 from tensorops.runtime.arrays import as_operand, layout_of
+from tensorops.scalar.reductions import Reducer
 
 __all__ = ["bit_equal", "relatively_equal"]
 

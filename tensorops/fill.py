@@ -13,15 +13,15 @@ from typing import Any
 
 import numpy as np
 
-from tensorops.operations.draft import read_dtype
-from tensorops.operations.map_form import Coordinate, Relayout
-from tensorops.operations.mapping import run_map
-from tensorops.problem import dtypes
-from tensorops.problem.dtypes import BOOL, FLOAT64, UINT64, DType, check_storable
-from tensorops.problem.errors import InvalidTypeError, InvalidValueError
-from tensorops.problem.layout import Layout
-from tensorops.problem.notation import Subscripts
-from tensorops.problem.options import parse_options
+from tensorops.api.map_form import Coordinate, Relayout
+from tensorops.api.mapping import run_map
+from tensorops.api.spec_builder import read_dtype
+from tensorops.base import dtypes
+from tensorops.base.dtypes import BOOL, FLOAT64, UINT64, DType, check_storable
+from tensorops.base.errors import InvalidTypeError, InvalidValueError
+from tensorops.base.layout import Layout
+from tensorops.base.options import parse_options
+from tensorops.ir.notation import Subscripts
 from tensorops.runtime.arrays import as_operand, checked_out, layout_of, untracked
 
 __all__ = [

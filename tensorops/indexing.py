@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from tensorops.operations.mapping import run_map
-from tensorops.operations.workbench import Borrowed, Workbench, borrow, borrow_out, workbench
-from tensorops.problem import dtypes
-from tensorops.problem.dtypes import BFLOAT16, BOOL, INT32, INT64, UINT64, DType, check_storable
-from tensorops.problem.errors import InvalidIndexError, InvalidTypeError, InvalidValueError, concerning
-from tensorops.problem.notation import Explicit, Term, parse, spell, split_arguments, split_explicit
-from tensorops.problem.reductions import Reducer
+from tensorops.api.library_context import ArrayView, LibraryContext, input_view, library_context, output_view
+from tensorops.api.mapping import run_map
+from tensorops.base import dtypes
+from tensorops.base.dtypes import BFLOAT16, BOOL, INT32, INT64, UINT64, DType, check_storable
+from tensorops.base.errors import InvalidIndexError, InvalidTypeError, InvalidValueError, concerning
+from tensorops.ir.notation import Explicit, Term, parse, spell, split_arguments, split_explicit
 from tensorops.runtime.arrays import as_operand
+from tensorops.scalar.reductions import Reducer
 
 __all__ = ["argwhere", "find", "gather", "masked_get", "masked_set", "scatter"]
 
@@ -29,9 +29,9 @@ def gather(*arguments: Any, out: Any = None, stream: Any = None) -> Any:
         _require(output, extents, "of the result is in no operand")
         _require(_union(index_terms), output, "of an index is not in the result")
         picked = _picked([label for label in term if label not in output], indices, "the result lacks")
-        with workbench([data], indices, _outs(out), stream) as bench:
-            selection = _by_indices(bench, term, extents, picked, indices, index_terms)
-            return selection.get(bench, data, output)
+        with library_context([data], indices, _outs(out), stream) as context:
+            selection = _by_indices(context, term, extents, picked, indices, index_terms)
+            return selection.get(context, data, output)
 
 
 def scatter(*arguments: Any, out: Any, stream: Any = None) -> Any:
@@ -41,20 +41,20 @@ def scatter(*arguments: Any, out: Any, stream: Any = None) -> Any:
     """
     call = split_explicit(arguments)
     with concerning(call.text):
-        target = borrow_out(out)
+        target = output_view(out)
         values, *indices = arrays = _borrowed(call, fitting=target.dtype)
         (value_term, *index_terms, term), extents = _with_out(call, arrays, target)
         named = _union([value_term, *index_terms])
         _require(value_term, _union([term, *index_terms]), "of the values is in neither an index nor out")
         picked = _picked([label for label in term if label not in named], indices, "no operand has")
-        with workbench([], arrays, [target], stream) as bench:
-            selection = _by_indices(bench, term, extents, picked, indices, index_terms)
+        with library_context([], arrays, [target], stream) as context:
+            selection = _by_indices(context, term, extents, picked, indices, index_terms)
             total = dtypes.arithmetic(target.dtype)
             total = total if total.itemsize >= INT32.itemsize else INT32  # GPUs add nothing narrower atomically.
-            terms = selection.spread(bench.read(values, total), value_term)
-            with bench.editing(target, total) as array:
+            terms = selection.spread(context.read(values, total), value_term)
+            with context.editing(target, total) as array:
                 for part, addend in zip(_addable(selection.ordered(array)), _addable(terms), strict=True):
-                    bench.xp.add.at(part, selection.key, addend)
+                    context.xp.add.at(part, selection.key, addend)
         return out
 
 
@@ -68,8 +68,8 @@ def masked_get(*arguments: Any, out: Any = None, stream: Any = None) -> Any:
         new = [label for label in output if label not in term]
         if len(new) != 1 or set(output) != {*new, *term} - set(mask_term):
             raise InvalidValueError("the result must have one new label, and the operand's modes that the mask lacks")
-        with workbench([data], [mask], _outs(out), stream) as bench:
-            return _by_mask(bench, term, extents, mask, mask_term, new[0]).get(bench, data, output)
+        with library_context([data], [mask], _outs(out), stream) as context:
+            return _by_mask(context, term, extents, mask, mask_term, new[0]).get(context, data, output)
 
 
 def masked_set(*arguments: Any, out: Any, stream: Any = None) -> Any:
@@ -79,31 +79,31 @@ def masked_set(*arguments: Any, out: Any, stream: Any = None) -> Any:
     """
     call = split_explicit(arguments, operand_count=2)
     with concerning(call.text):
-        target = borrow_out(out)
+        target = output_view(out)
         values, mask = arrays = _borrowed(call, fitting=target.dtype)
         (value_term, mask_term, term), extents = _with_out(call, arrays, target)
         new = [label for label in value_term if label not in term]
         is_masked_too = bool(set(value_term) & set(mask_term))
         if len(new) + is_masked_too > 1:
             raise InvalidValueError("the values may have one new label, or else modes of the mask")
-        with workbench([], arrays, [target], stream) as bench:
-            selection = _by_mask(bench, term, extents, mask, mask_term, new[0] if new else object())
+        with library_context([], arrays, [target], stream) as context:
+            selection = _by_mask(context, term, extents, mask, mask_term, new[0] if new else object())
             if new and extents[new[0]] not in (1, count := selection.shape[1]):
                 raise InvalidValueError(
                     f"mode {new[0]!r} has extent {extents[new[0]]}, but the mask has {count} true element(s)"
                 )
-            stored = _movable(bench.read(values, target.dtype))
+            stored = _movable(context.read(values, target.dtype))
             stored = selection.take(stored, value_term) if is_masked_too else selection.spread(stored, value_term)
-            with bench.editing(target, target.dtype) as array:
+            with context.editing(target, target.dtype) as array:
                 selection.ordered(_movable(array))[selection.key] = stored
         return out
 
 
 def argwhere(a: Any, *, out: Any = None, stream: Any = None) -> Any:
     """The coordinates of the non-zero elements, in row-major order: int64, of shape (count, a.ndim)."""
-    data = borrow(a, 0)
-    with workbench([data], [], _outs(out), stream) as bench:
-        return bench.deliver({"the result": (bench.xp.argwhere(bench.read(data, BOOL)), INT64)})[0]
+    data = input_view(a, 0)
+    with library_context([data], [], _outs(out), stream) as context:
+        return context.deliver({"the result": (context.xp.argwhere(context.read(data, BOOL)), INT64)})[0]
 
 
 def find(*arguments: Any, out: Any = None, stream: Any = None, **options: Any) -> Any:
@@ -150,32 +150,32 @@ class _Selection:
         whole = self._xp.broadcast_to(_aligned(array, term, self._term), tuple(self._extents[m] for m in self._term))
         return self.ordered(whole)[self.key]
 
-    def get(self, bench: Workbench, data: Borrowed, output: Term) -> Any:
-        selected = self.take(_movable(bench.read(data)), self._term).view(data.dtype)[0, ...]
-        return bench.deliver({"the result": (_aligned(selected, self.labels[1:], output), data.dtype)})[0]
+    def get(self, context: LibraryContext, data: ArrayView, output: Term) -> Any:
+        selected = self.take(_movable(context.read(data)), self._term).view(data.dtype)[0, ...]
+        return context.deliver({"the result": (_aligned(selected, self.labels[1:], output), data.dtype)})[0]
 
 
 def _by_indices(
-    bench: Workbench,
+    context: LibraryContext,
     term: Term,
     extents: Mapping[Hashable, int],
     picked: Sequence[Hashable],
-    indices: Sequence[Borrowed],
+    indices: Sequence[ArrayView],
     index_terms: Sequence[Term],
 ) -> _Selection:
     picks = {
-        label: (_checked_index(bench, index, label, extents[label]), own)
+        label: (_checked_index(context, index, label, extents[label]), own)
         for label, index, own in zip(picked, indices, index_terms, strict=True)
     }
-    return _Selection(bench.xp, term, extents, picks)
+    return _Selection(context.xp, term, extents, picks)
 
 
-def _checked_index(bench: Workbench, index: Borrowed, label: Hashable, extent: int) -> Any:
+def _checked_index(context: LibraryContext, index: ArrayView, label: Hashable, extent: int) -> Any:
     if 0 in index.shape:  # An empty list is of floats.
-        return bench.xp.empty(index.shape, INT64)
+        return context.xp.empty(index.shape, INT64)
     if index.dtype.kind not in "iu":
         raise InvalidTypeError(f"{index.name} is {index.dtype}, but indices are integers")
-    array = bench.read(index)
+    array = context.read(index)
     for end in (int(array.min()), int(array.max())):
         if not -extent <= end < extent:
             raise InvalidIndexError(f"{index.name} holds the index {end}, but mode {label!r} has extent {extent}")
@@ -183,36 +183,43 @@ def _checked_index(bench: Workbench, index: Borrowed, label: Hashable, extent: i
 
 
 def _by_mask(
-    bench: Workbench, term: Term, extents: Mapping[Hashable, int], mask: Borrowed, mask_term: Term, new: Hashable
+    context: LibraryContext,
+    term: Term,
+    extents: Mapping[Hashable, int],
+    mask: ArrayView,
+    mask_term: Term,
+    new: Hashable,
 ) -> _Selection:
     if mask.dtype != BOOL:
         raise InvalidTypeError(f"{mask.name} is {mask.dtype}, but a mask is bool")
     if not mask_term:
         raise InvalidValueError("a mask needs at least one mode")
     _require(mask_term, term, "of the mask is not in the tensor that it selects from")
-    found = bench.xp.nonzero(bench.xp.broadcast_to(bench.read(mask), tuple(extents[label] for label in mask_term)))
+    found = context.xp.nonzero(
+        context.xp.broadcast_to(context.read(mask), tuple(extents[label] for label in mask_term))
+    )
     picks: dict[Hashable, tuple[Any, Term]] = {label: (at, (new,)) for label, at in zip(mask_term, found, strict=True)}
-    return _Selection(bench.xp, term, {**extents, new: len(found[0])}, picks)
+    return _Selection(context.xp, term, {**extents, new: len(found[0])}, picks)
 
 
-def _borrowed(call: Explicit, fitting: DType | None = None) -> list[Borrowed]:
+def _borrowed(call: Explicit, fitting: DType | None = None) -> list[ArrayView]:
     """If the first operand is to be stored, it must be `fitting` for that."""
     first, *others = call.operands
     if fitting is not None and isinstance(first, int | float | complex):
         first = dtypes.fitted(first, fitting, "the value")[()]
     elif fitting is not None and isinstance(first, list | tuple) and as_operand(first, 0).dtype.kind in "iu":
         dtypes.scalar_as(first, fitting)  # As in NumPy, Python's integers must fit.
-    arrays = [borrow(operand, position) for position, operand in enumerate([first, *others])]
+    arrays = [input_view(operand, position) for position, operand in enumerate([first, *others])]
     if fitting is not None and 0 not in arrays[0].shape:
         check_storable(arrays[0].dtype, fitting)
     return arrays
 
 
-def _outs(out: Any) -> list[Borrowed]:
-    return [] if out is None else [borrow_out(out)]
+def _outs(out: Any) -> list[ArrayView]:
+    return [] if out is None else [output_view(out)]
 
 
-def _with_out(call: Explicit, arrays: Sequence[Borrowed], out: Borrowed) -> tuple[list[Term], dict[Hashable, int]]:
+def _with_out(call: Explicit, arrays: Sequence[ArrayView], out: ArrayView) -> tuple[list[Term], dict[Hashable, int]]:
     """The labels of the operands and then of `out`, which counts as the last operand."""
     terms, _, extents = call._replace(inputs=call.inputs + call.outputs, outputs=()).labelled(
         [array.shape for array in (*arrays, out)]
@@ -221,12 +228,12 @@ def _with_out(call: Explicit, arrays: Sequence[Borrowed], out: Borrowed) -> tupl
     return terms, extents
 
 
-def _check_unbroadcast(array: Borrowed, term: Term, extents: Mapping[Hashable, int]) -> None:
+def _check_unbroadcast(array: ArrayView, term: Term, extents: Mapping[Hashable, int]) -> None:
     if array.shape != (needed := tuple(extents[label] for label in term)):
         raise InvalidValueError(f"{array.name} has shape {array.shape}, but the other operands need {needed}")
 
 
-def _picked(labels: list[Hashable], indices: Sequence[Borrowed], reason: str) -> list[Hashable]:
+def _picked(labels: list[Hashable], indices: Sequence[ArrayView], reason: str) -> list[Hashable]:
     if not indices or len(labels) != len(indices):
         raise InvalidValueError(
             f"each mode that {reason} takes one index array, and there must be one at least: "

@@ -2,28 +2,31 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from numbers import Real
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from tensorops.operations.workbench import Borrowed, Workbench, borrow, borrow_out, workbench
-from tensorops.problem import dtypes
-from tensorops.problem.choices import Choice
-from tensorops.problem.dtypes import FLOAT64, DType
-from tensorops.problem.errors import DecompositionError, InvalidTypeError, InvalidValueError, concerning
-from tensorops.problem.notation import Term, split_explicit
+from tensorops.api.library_context import ArrayView, LibraryContext, input_view, library_context, output_view
+from tensorops.base import dtypes
+from tensorops.base.choices import NamedChoice
+from tensorops.base.dtypes import FLOAT16, FLOAT64, DType
+from tensorops.base.errors import DecompositionError, InvalidTypeError, InvalidValueError, concerning
+from tensorops.base.forking import delaying_forks
+from tensorops.ir.notation import Term, split_explicit
 from tensorops.runtime.device import import_gpu_module
 
 __all__ = ["eigh", "inv", "qr", "svd"]
 
 _NOT_FINITE = "holds a NaN or an infinity"
+_HALF_OVERFLOW = 65520
+"""Results are computed in float32, and from here on they round to infinity in float16."""
 _HEADROOM = 2**16
 """Elements this far below the root of the largest number have squares whose sum does not overflow."""
 
 
-class _Part(Choice):
+class _Triangle(NamedChoice):
     LOWER = "lower"
     UPPER = "upper"
 
@@ -67,7 +70,7 @@ def qr(*arguments: Any, out: Any = None, stream: Any = None) -> tuple[Any, ...]:
 def eigh(*arguments: Any, part: str = "lower", out: Any = None, stream: Any = None) -> tuple[Any, ...]:
     """`w, v = eigh("ij->x,ix", a)`: ascending eigenvalues, and their vectors. Only one triangular `part` is read."""
     with _matrices(arguments, _eigenpairs, 2, out, 2, stream) as matrices:
-        xp, lower = matrices.xp, _Part.parse(part, "part") is _Part.LOWER
+        xp, lower = matrices.xp, _Triangle.parse(part, "part") is _Triangle.LOWER
         matrices.check_square()
         (_, rows, _, new), (w_term, v_term) = matrices.modes, matrices.outputs
         if not matrices.finite.all():
@@ -93,8 +96,8 @@ def inv(*arguments: Any, out: Any = None, stream: Any = None) -> Any:
 
 
 def _checked(xp: Any) -> Any:
-    """CuPy reads cuSOLVER's verdict only on request, as that waits for the stream."""
-    return nullcontext() if xp is np else import_gpu_module("cupyx").errstate(linalg="raise")
+    """CuPy reads cuSOLVER's verdict only on request. NumPy always checks, but its LAPACK's threads can hang a fork."""
+    return delaying_forks() if xp is np else import_gpu_module("cupyx").errstate(linalg="raise")
 
 
 def _check_truncation(max_extent: Any, cutoff: Any) -> None:
@@ -161,31 +164,31 @@ def _matrices(
 ) -> Iterator["_Matrices"]:
     call = split_explicit(arguments, operand_count=1, result_count=term_count)
     with concerning(call.text):
-        data = borrow(call.operands[0], 0)
+        data = input_view(call.operands[0], 0)
         (term,), outputs, extents = call.labelled([data.shape])
         modes = sort_modes(term, outputs)
         if out is not None and not (isinstance(out, tuple | list) and len(out) == result_count):
             raise InvalidTypeError(f"out must be a tuple of {result_count} arrays")
-        outs = [borrow_out(one, f"out[{n}]" if result_count > 1 else "out") for n, one in enumerate(out or ())]
-        with workbench([data], [], outs, stream) as bench:
-            yield _Matrices(bench, data, term, outputs, extents, modes)
+        outs = [output_view(one, f"out[{n}]" if result_count > 1 else "out") for n, one in enumerate(out or ())]
+        with library_context([data], [], outs, stream) as context:
+            yield _Matrices(context, data, term, outputs, extents, modes)
 
 
 class _Matrices:
     def __init__(
         self,
-        bench: Workbench,
-        data: Borrowed,
+        context: LibraryContext,
+        data: ArrayView,
         term: Term,
         outputs: Sequence[Term],
         extents: Mapping[Hashable, int],
         modes: _Modes,
     ) -> None:
-        self._bench, self._extents, self.xp, self.outputs, self.modes = bench, extents, bench.xp, outputs, modes
+        self._context, self._extents, self.xp, self.outputs, self.modes = context, extents, context.xp, outputs, modes
         self._dtype: DType = data.dtype if dtypes.is_inexact(data.dtype) else FLOAT64
         if (working := dtypes.arithmetic(self._dtype)) not in dtypes.BLAS_TYPES:
             raise InvalidTypeError(f"there are no decompositions in {working}")
-        ordered = bench.read(data, working).transpose([term.index(label) for group in modes[:3] for label in group])
+        ordered = context.read(data, working).transpose([term.index(label) for group in modes[:3] for label in group])
         count, *sides = (math.prod(extents[label] for label in group) for group in modes[:3])
         # For a single matrix, cuSOLVER has faster methods than its batched ones.
         self.take(ordered.reshape(tuple(sides) if count == 1 else (count, *sides)))
@@ -196,7 +199,7 @@ class _Matrices:
 
     def clear_non_finite(self) -> None:
         """On a GPU, put an identity in place of a matrix that is not finite, so that it cannot fail the batch."""
-        if self._bench.on_gpu and not self.finite.all():
+        if self._context.on_gpu and not self.finite.all():
             self.stack = self.xp.where(
                 self.finite[..., None, None], self.stack, self.xp.eye(*self.stack.shape[-2:], dtype=self.stack.dtype)
             )
@@ -206,7 +209,7 @@ class _Matrices:
 
         Batches go to Jacobi methods, whose test for convergence needs a finite sum of squares. LAPACK scales by itself.
         """
-        if not (self._bench.on_gpu and self.stack.ndim > 2 and self.stack.size):
+        if not (self._context.on_gpu and self.stack.ndim > 2 and self.stack.size):
             return 1
         limit = math.sqrt(np.finfo(self.stack.dtype).max) / _HEADROOM
         scale = self.xp.maximum(part_read(abs(self.stack)).max(axis=(-2, -1)) / limit, 1)
@@ -219,7 +222,8 @@ class _Matrices:
         Beside a NaN or an overflow, the libraries return numbers that look right and are not.
         """
         for result in results:
-            valid = valid & self.xp.isfinite(result).all(axis=tuple(range(valid.ndim, result.ndim)))
+            is_finite = self.xp.isfinite(result) & (self._dtype != FLOAT16 or abs(result) < _HALF_OVERFLOW)
+            valid = valid & is_finite.all(axis=tuple(range(valid.ndim, result.ndim)))
         return results if valid.all() else [self._where(valid, result, math.nan) for result in results]
 
     def _where(self, kept: Any, stack: Any, other: float) -> Any:
@@ -261,4 +265,4 @@ class _Matrices:
             tensor = array.reshape(tuple(self._extents.get(label, new_extent) for label in labels))
             dtype = self._dtype if array.dtype.kind == "c" else dtypes.real_part(self._dtype)
             unfolded[name] = (tensor.transpose([labels.index(label) for label in wanted]), dtype)
-        return self._bench.deliver(unfolded)
+        return self._context.deliver(unfolded)

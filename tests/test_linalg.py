@@ -210,3 +210,8 @@ def test_a_failure_of_the_library_is_reported(backend, name, monkeypatch):
     monkeypatch.setattr(backend.xp.linalg, name, failing_on_sevens)
     with pytest.raises(np.linalg.LinAlgError, match=r"the matrix at batch element \(2,\)"):
         DECOMPOSITIONS[name](backend.put(np.array([1, 2, 7, 4.0])[:, None, None] * np.eye(2)))
+
+
+def test_a_result_that_overflows_only_in_half_precision_gives_nans(backend):
+    results = to.linalg.svd("ij->ix,xj", backend.put(np.full((2, 2), 6e4, "float16")))
+    assert all(np.isnan(backend.get(result)).all() for result in results)

@@ -12,7 +12,7 @@ from bench.__main__ import main as bench
 from bench.load import folders, shapes
 from tensorops.runtime import files
 from tensorops.runtime.device import get_device
-from tensorops.runtime.files import Shelf
+from tensorops.runtime.files import CacheFolder
 
 
 @pytest.mark.parametrize("check", ["mixed", "shortage", "killed", "unwritable", "exit"])
@@ -43,13 +43,13 @@ def test_a_plan_that_failed_for_lack_of_memory_is_made_once_there_is_some(backen
 
 def test_a_full_shelf_loses_its_oldest_entries(monkeypatch):
     monkeypatch.setattr(files, "ENTRIES_KEPT", 3)
-    entries = [Shelf.PLANS.folder / f"{prefix:0<32}.json" for prefix in ("f", "1", "e", "2", "d", "00")]
+    entries = [CacheFolder.PLANS.folder / f"{prefix:0<32}.json" for prefix in ("f", "1", "e", "2", "d", "00")]
     for age, entry in enumerate(entries[:-1]):
-        Shelf.PLANS.put(entry, b"{}")
+        CacheFolder.PLANS.put(entry, b"{}")
         os.utime(entry, (age, age))
-    assert len(Shelf.PLANS.files()) == 5
-    Shelf.PLANS.put(entries[-1], b"{}")
-    assert set(Shelf.PLANS.files()) == set(entries[-3:])
+    assert len(CacheFolder.PLANS.files()) == 5
+    CacheFolder.PLANS.put(entries[-1], b"{}")
+    assert set(CacheFolder.PLANS.files()) == set(entries[-3:])
 
 
 def test_one_thread_may_bind_while_another_synchronizes():

@@ -18,7 +18,7 @@ import numpy as np
 
 import tensorops as to
 from bench.load.rig import Rig, limited, require, whole_numbers
-from tensorops.runtime.files import Shelf
+from tensorops.runtime.files import CacheFolder
 
 PROCESSES = 8
 _BYTES_BEFORE_DEATH = 20
@@ -39,14 +39,14 @@ def check_killed_writers(rig: Rig) -> str:
         for writer in writers:
             writer.kill()
         require(codes == [-signal.SIGKILL] * PROCESSES, f"the writers ended with {codes}")
-        files = Shelf.PLANS.files()
+        files = CacheFolder.PLANS.files()
         torn = [path for path in files if files[path].st_size == _BYTES_BEFORE_DEATH]
         require([path.suffix for path in torn] == [".tmp"] * PROCESSES, f"the half-written files are {torn}")
         entries = [json.loads(path.read_bytes()) for path in files if path not in torn]
         for problem in range(PROCESSES):
             require("the plan store" in _tune(rig, problem), f"problem {problem} was not in the store")
-        Shelf.PLANS.trim(0)
-        require(not any(Shelf.PLANS.folder.iterdir()), "clearing left files behind")
+        CacheFolder.PLANS.trim(0)
+        require(not any(CacheFolder.PLANS.folder.iterdir()), "clearing left files behind")
     return f"{PROCESSES} processes were killed in mid-write; all {len(entries)} entries are whole, and are followed"
 
 
@@ -75,7 +75,7 @@ def check_unwritable(rig: Rig) -> str:
                 _multiply(rig, number, "int16")  # On a GPU, this compiles a kernel.
             messages = [warning.getMessage() for warning in warnings]
             require(len(messages) == 1 and str(folder) in messages[0], f"{fault}: the warnings are {messages}")
-            require(not any(shelf.files() for shelf in Shelf), f"{fault}: files were left behind")
+            require(not any(shelf.files() for shelf in CacheFolder), f"{fault}: files were left behind")
             tried.append(fault)
     return f"one warning and exact results with a cache folder that is {', '.join(tried)}"
 

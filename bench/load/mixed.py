@@ -10,7 +10,7 @@ from typing import Any
 import tensorops as to
 from bench.load.rig import Rig, require, require_flat
 from bench.load.workload import KINDS, Sample, samples_of
-from tensorops.problem.sizes import ceil_div
+from tensorops.base.sizes import ceil_div
 
 THREADS, STREAMS, TASKS = 8, 4, 8
 _AWAITED_SHARE = 0.1

@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 
 from bench import devices
-from tensorops.problem.forking import thread_pool
+from tensorops.base.forking import thread_pool
 
 _MOST_BYTES_GAINED = 16 * 2**20
 _MOST_OBJECTS_GAINED = 2000

@@ -7,7 +7,7 @@ import numpy as np
 
 import tensorops as to
 from bench.load.rig import Rig, require, require_flat, whole_numbers
-from tensorops.operations.cache import CAPACITY
+from tensorops.api.function_cache import CAPACITY
 
 _EXTENTS = range(2, 16)
 

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from tensorops.base.errors import TensorOpsError
+from tensorops.base.printing import printable
 from tensorops.cli import cache, explain, info
-from tensorops.problem.errors import TensorOpsError
-from tensorops.problem.printing import printable
 from tensorops.version import __version__
 
 _COMMANDS = {"info": info, "explain": explain, "cache": cache}

@@ -2,9 +2,9 @@
 
 from argparse import ArgumentParser, Namespace
 
-from tensorops.problem.printing import printable
-from tensorops.problem.sizes import format_size
-from tensorops.runtime.files import Shelf, cache_folder
+from tensorops.base.printing import printable
+from tensorops.base.sizes import format_size
+from tensorops.runtime.files import CacheFolder, cache_folder
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -13,9 +13,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     print(printable(str(cache_folder())))
-    for shelf in Shelf:
+    for folder in CacheFolder:
         if arguments.action == "clear":
-            print(f"  {shelf.name.lower()}: {shelf.trim(0):,} file(s) removed")
+            print(f"  {folder.name.lower()}: {folder.trim(0):,} file(s) removed")
         else:
-            sizes = [status.st_size for status in shelf.files().values()]
-            print(f"  {shelf.name.lower()}: {len(sizes):,} file(s), {format_size(sum(sizes))}")
+            sizes = [status.st_size for status in folder.files().values()]
+            print(f"  {folder.name.lower()}: {len(sizes):,} file(s), {format_size(sum(sizes))}")

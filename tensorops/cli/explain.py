@@ -4,11 +4,11 @@ import re
 from argparse import ArgumentParser, Namespace
 from collections.abc import Hashable, Iterable
 
-from tensorops.operations.contraction import Contraction
-from tensorops.problem.errors import InvalidValueError, concerning
-from tensorops.problem.notation import parse
-from tensorops.problem.options import Autotune, Engine, Precision
-from tensorops.problem.spec import TensorSpec
+from tensorops.api.contraction import Contraction
+from tensorops.base.errors import InvalidValueError, concerning
+from tensorops.base.options import Autotune, Engine, Precision
+from tensorops.base.spec import TensorSpec
+from tensorops.ir.notation import parse
 
 _OPTIONS = ("autotune", "tune_seconds", "optimize", "memory_limit", "workspace", "engine", "precision")
 

@@ -7,13 +7,13 @@ from contextlib import suppress
 from importlib import import_module, metadata
 from typing import Any
 
+from tensorops.base.errors import DeviceError
+from tensorops.base.layout import HOST
+from tensorops.base.options import Engine
+from tensorops.base.printing import printable
+from tensorops.base.sizes import format_size
 from tensorops.engines.candidate import DeclinedError
 from tensorops.engines.offers import engine_module
-from tensorops.problem.errors import DeviceError
-from tensorops.problem.layout import HOST
-from tensorops.problem.options import Engine
-from tensorops.problem.printing import printable
-from tensorops.problem.sizes import format_size
 from tensorops.runtime.device import get_device, import_gpu_module
 from tensorops.runtime.files import cache_folder
 from tensorops.version import __version__
@@ -46,7 +46,7 @@ def run(arguments: Namespace) -> None:
 def _devices() -> Iterator[tuple[str, str]]:
     yield _described(HOST)
     try:
-        for index, _ in enumerate(import_gpu_module("tensorops.runtime.gpu").identities()):
+        for index, _ in enumerate(import_gpu_module("tensorops.runtime.cuda.gpu").identities()):
             yield _described(f"cuda:{index}")
             yield from _compiler_fault(get_device(f"cuda:{index}"))
     except DeviceError as error:

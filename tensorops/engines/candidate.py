@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tensorops.problem.options import Engine, Options, Workspace
+from tensorops.base.options import Engine, Options, Workspace
 from tensorops.runtime.device import Chip, Device
 from tensorops.runtime.executable import Executable
 
@@ -21,6 +21,8 @@ class Request:
     """If only the candidate of this name is wanted, an engine may spare itself the search."""
     brief: bool = False
     """Whether the problem is one of many, so that its search must be short."""
+    in_background: bool = False
+    """Whether timing will run beside the user's own code, so that no candidate may change a process-wide setting."""
 
     @property
     def chip(self) -> Chip:

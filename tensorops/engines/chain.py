@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tensorops.problem.layout import FULL_ALIGNMENT
-from tensorops.problem.sizes import round_up
+from tensorops.base.layout import FULL_ALIGNMENT
+from tensorops.base.sizes import round_up
 from tensorops.runtime.executable import Executable, Launch, Scalars
 
 
-class Buffer(NamedTuple):
+class WorkspaceOffset(NamedTuple):
     offset: int
 
 
-Place = int | Buffer
+Place = int | WorkspaceOffset
 """A position in the call's pointers, or a buffer."""
 
 
@@ -21,14 +21,14 @@ class Link(NamedTuple):
     places: tuple[Place, ...]
     scalars: Scalars | None = (1,)
     """None for a link that gets the call's own."""
-    workspace: Buffer | None = None
+    workspace: WorkspaceOffset | None = None
     """Without a place of its own, it comes after the buffers, and is shared with the other links."""
 
 
 class Chain:
     def __init__(self, links: Sequence[Link], buffer_bytes: int) -> None:
         self._links = tuple(links)
-        self._shared = Buffer(round_up(buffer_bytes, FULL_ALIGNMENT))
+        self._shared = WorkspaceOffset(round_up(buffer_bytes, FULL_ALIGNMENT))
         sharing = (link.executable.workspace_bytes for link in links if link.workspace is None)
         self.workspace_bytes = self._shared.offset + max(sharing, default=0)
 
@@ -37,7 +37,10 @@ class Chain:
     ) -> Launch:
         link = self._links[number]
         return link.executable.launcher(
-            [workspace + place.offset if isinstance(place, Buffer) else pointers[place] for place in link.places],
+            [
+                workspace + place.offset if isinstance(place, WorkspaceOffset) else pointers[place]
+                for place in link.places
+            ],
             scalars if link.scalars is None else link.scalars,
             workspace + (link.workspace or self._shared).offset,
             stream,

@@ -1,6 +1,6 @@
 """cudaDataType_t, which cuTENSOR and cuBLASLt share."""
 
-from tensorops.problem import dtypes
+from tensorops.base import dtypes
 
 TYPE_CODES = {
     dtypes.FLOAT32: 0,

@@ -6,12 +6,12 @@ from contextlib import suppress
 from functools import cache
 from types import ModuleType
 
+from tensorops.base.errors import InvalidValueError, OutOfMemoryError, TensorOpsError
+from tensorops.base.forking import import_module
+from tensorops.base.options import Engine
+from tensorops.base.sizes import format_size
 from tensorops.engines.candidate import Candidate, DeclinedError, Request
-from tensorops.problem.errors import InvalidValueError, OutOfMemoryError, TensorOpsError
-from tensorops.problem.forking import import_module
-from tensorops.problem.options import Engine
 from tensorops.problem.problem import Problem
-from tensorops.problem.sizes import format_size
 from tensorops.runtime.device import import_gpu_module
 from tensorops.runtime.executable import Executable
 

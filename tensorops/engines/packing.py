@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from tensorops.base import dtypes
+from tensorops.base.layout import FULL_ALIGNMENT
+from tensorops.base.options import Options
+from tensorops.base.sizes import format_size, round_up
 from tensorops.engines.candidate import Candidate, DeclinedError, Request
-from tensorops.engines.chain import Buffer, Chain, Link, Place
+from tensorops.engines.chain import Chain, Link, Place, WorkspaceOffset
 from tensorops.engines.offers import Offers
-from tensorops.problem import dtypes
-from tensorops.problem.formula import Factor
-from tensorops.problem.layout import FULL_ALIGNMENT
-from tensorops.problem.operators import UnaryOperator
-from tensorops.problem.options import Options
 from tensorops.problem.problem import Access, Problem, canonical, copy_problem
-from tensorops.problem.sizes import format_size, round_up
+from tensorops.scalar.formula import Factor
+from tensorops.scalar.operators import UnaryOperator
 
 # A copy's time is estimated without planning it, as most candidates that need one are never built.
 _COPY_SLOWDOWN = 1.15
@@ -35,7 +35,7 @@ def check_affordable(nbytes: int, request: Request) -> None:
         raise DeclinedError(f"it needs {format_size(nbytes)} of copies, more than the workspace allows")
 
 
-class _Tensor(NamedTuple):
+class _PlacedTensor(NamedTuple):
     access: Access
     place: Place
 
@@ -52,32 +52,30 @@ class Packing:
         self._before: list[tuple[Problem, tuple[Place, ...]]] = []
         self._after: list[tuple[Problem, tuple[Place, ...]]] = []
         product = problem.product
-        given = [_Tensor(problem.tensors[position], position) for position in (0, 1, len(problem.inputs))]
+        given = [_PlacedTensor(problem.tensors[position], position) for position in (0, 1, len(problem.inputs))]
         tensors = [old if old.access == new else self._buffer(new) for old, new in zip(given, targets, strict=True)]
         self._before += [self._copy(old, new) for old, new in zip(given[:2], tensors, strict=False) if old != new]
         if tensors[-1] != given[-1]:
             self._after.append(self._copy(tensors[-1], given[-1]))
         if addend := product.addend:
-            c = _Tensor(problem.inputs[addend.operand], addend.operand)
+            c = _PlacedTensor(problem.inputs[addend.operand], addend.operand)
             if c.access[:2] != tensors[-1].access[:2] or addend.operator is not UnaryOperator.IDENTITY:
                 self._before.append(self._copy(c, tensors[-1], addend.operator))
                 c = tensors[-1]
             tensors.insert(-1, c)
             product = product._replace(addend=Factor(addend.operand))
         (*inputs, output), self._places = zip(*tensors, strict=True)
-        self.inner = canonical(
-            Problem(problem.extents, problem.kept, tuple(inputs), output, product.node, inputs[0].dtype)
-        )
+        self.inner = canonical(problem.extents, problem.kept, inputs, output, product.node, inputs[0].dtype)
         check_affordable(self.buffer_bytes, request)
         self.inner_request = replace(request, workspace_limit=request.workspace_limit - self.buffer_bytes)
 
-    def _buffer(self, access: Access) -> _Tensor:
-        buffer = Buffer(self.buffer_bytes)
+    def _buffer(self, access: Access) -> _PlacedTensor:
+        buffer = WorkspaceOffset(self.buffer_bytes)
         self.buffer_bytes += round_up(self._problem.span(access)[1], FULL_ALIGNMENT)
-        return _Tensor(access, buffer)
+        return _PlacedTensor(access, buffer)
 
     def _copy(
-        self, source: _Tensor, target: _Tensor, operator: UnaryOperator = UnaryOperator.IDENTITY
+        self, source: _PlacedTensor, target: _PlacedTensor, operator: UnaryOperator = UnaryOperator.IDENTITY
     ) -> tuple[Problem, tuple[Place, ...]]:
         dtype = dtypes.promote([source.access.dtype, target.access.dtype])
         copy = copy_problem(self._problem.extents, source.access, target.access, dtype, operator)

@@ -3,20 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tensorops.base.errors import InvalidValueError
+from tensorops.base.options import Engine, Options
 from tensorops.engines.candidate import Request
 from tensorops.engines.offers import Offers
-from tensorops.problem import formula as tree
-from tensorops.problem.errors import InvalidValueError
-from tensorops.problem.formula import Constant, Node, Scale
-from tensorops.problem.options import Engine, Options
 from tensorops.problem.problem import Problem, canonical
 from tensorops.runtime.executable import Executable, Launch, Scalars
+from tensorops.scalar import formula as tree
+from tensorops.scalar.formula import Constant, Formula, Scale
 
 
 def without_terms(problem: Problem, zeros: Sequence[int]) -> Problem | None:
     """What is left to compute if the scalars at these positions are zero, or None if that still has a sum."""
 
-    def dropped(node: Node) -> Node:
+    def dropped(node: Formula) -> Formula:
         is_zero = isinstance(node, Scale) and node.scalar in zeros
         return replace(node, arguments=(Constant(0),)) if is_zero else node  # type: ignore[arg-type]
 
@@ -24,7 +24,7 @@ def without_terms(problem: Problem, zeros: Sequence[int]) -> Problem | None:
     if tree.find_reduce(formula):
         return None
     extents = tuple(extent if mode < problem.kept else 1 for mode, extent in enumerate(problem.extents))
-    return canonical(replace(problem, extents=extents, formula=formula))
+    return canonical(extents, problem.kept, problem.inputs, problem.output, formula, problem.dtype)
 
 
 class ZeroScalarGuard:

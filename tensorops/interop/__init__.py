@@ -1,14 +1,24 @@
 """Adapters for other frameworks. Each is loaded when its framework's first array arrives."""
 
+import sys
+from functools import cache
 from typing import Any
 
+from tensorops.base.forking import import_module
 from tensorops.runtime.recording import Invocation, Recorder
 
 
 def _record(invocation: Invocation) -> Any:
-    import tensorops.interop.torch_calls as torch_calls  # torch.compile follows a statement, but not importlib.
+    if sys.modules["torch"].compiler.is_compiling():
+        import tensorops.interop.torch_calls as torch_calls  # torch.compile follows a statement, but not importlib.
 
-    return torch_calls.run(invocation)
+        return torch_calls.run(invocation)
+    return _eager_calls().run(invocation)
+
+
+@cache
+def _eager_calls() -> Any:
+    return import_module("tensorops.interop.torch_calls")
 
 
 Recorder.run = _record

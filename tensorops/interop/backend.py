@@ -1,15 +1,16 @@
 """What opt_einsum, cotengra and quimb look for in a back end, besides `einsum`."""
 
 import operator
+import reprlib
 import sys
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from tensorops.operations.functions import contract
-from tensorops.problem.errors import InvalidTypeError, InvalidValueError
-from tensorops.problem.notation import Subscripts
+from tensorops.api.functions import contract
+from tensorops.base.errors import InvalidTypeError, InvalidValueError
+from tensorops.ir.notation import Subscripts
 from tensorops.runtime.arrays import as_operand, library_of
 
 
@@ -67,7 +68,7 @@ def _paired_axes(axes: Any, first_rank: int, second_rank: int) -> tuple[list[int
     try:
         of_a, of_b = axes
     except (TypeError, ValueError):
-        raise InvalidTypeError(f"axes={axes!r} is neither a count nor a pair of lists of axes") from None
+        raise InvalidTypeError(f"axes={reprlib.repr(axes)} is neither a count nor a pair of lists of axes") from None
     left, right = _distinct_axes(of_a, first_rank, "a"), _distinct_axes(of_b, second_rank, "b")
     if len(left) != len(right):
         raise InvalidValueError(f"axes={axes!r} pairs {len(left)} axes of a with {len(right)} of b")
@@ -78,7 +79,7 @@ def _distinct_axes(given: Any, rank: int, name: str) -> list[int]:
     try:
         axes = [operator.index(axis) for axis in (given if isinstance(given, Iterable) else [given])]
     except TypeError:
-        raise InvalidTypeError(f"the axes of {name} must be integers, not {given!r}") from None
+        raise InvalidTypeError(f"the axes of {name} must be integers, not {reprlib.repr(given)}") from None
     if not all(-rank <= axis < rank for axis in axes) or len({axis % rank for axis in axes}) < len(axes):
         raise InvalidValueError(f"{given!r} are not distinct axes of {name}, which has {rank}")
     return [axis % rank for axis in axes]

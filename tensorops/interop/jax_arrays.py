@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from tensorops.base.dtypes import DType
+from tensorops.base.errors import InvalidTypeError, InvalidValueError
+from tensorops.base.layout import FULL_ALIGNMENT, HOST, Layout, alignment_of, packed_strides
 from tensorops.interop import versions
-from tensorops.problem.dtypes import DType
-from tensorops.problem.errors import InvalidTypeError, InvalidValueError
-from tensorops.problem.layout import FULL_ALIGNMENT, HOST, Layout, alignment_of, packed_strides
 from tensorops.runtime.arrays import LayoutFields, Library
 
 versions.require_version("jax", jax.__version__, versions.JAX, "JAX arrays")

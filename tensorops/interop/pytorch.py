@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
+from tensorops.base.dtypes import DType, parse_dtype
+from tensorops.base.errors import InvalidTypeError, InvalidValueError
+from tensorops.base.layout import FULL_ALIGNMENT, HOST, Layout, alignment_of
 from tensorops.interop import versions
-from tensorops.problem.dtypes import DType, parse_dtype
-from tensorops.problem.errors import InvalidTypeError, InvalidValueError
-from tensorops.problem.layout import FULL_ALIGNMENT, HOST, Layout, alignment_of
 from tensorops.runtime.arrays import LayoutFields, Library
 from tensorops.runtime.recording import NeedsGradientError
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from tensorops.api.function_cache import operation_for
+from tensorops.base.errors import InvalidTypeError, InvalidValueError
 from tensorops.interop.torch_gradients import Backward
-from tensorops.operations.cache import operation_for
-from tensorops.problem.errors import InvalidTypeError, InvalidValueError
 from tensorops.runtime.arrays import Call, as_operand, library_of, untracked
 from tensorops.runtime.recording import Invocation
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tensorops.interop import torch_autograd, versions
-from tensorops.problem.notation import Subscripts
+from tensorops.ir.notation import Subscripts
 from tensorops.runtime.recording import Invocation
 
 _READS_AUTOCAST = not versions.is_older(torch.__version__, versions.TORCH_AUTOCAST)

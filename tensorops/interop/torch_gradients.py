@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 
+from tensorops.api.backward import BackwardPlans
+from tensorops.api.contraction import Contraction
+from tensorops.api.copies import copy_all, stored
+from tensorops.api.functions import contract
+from tensorops.base import dtypes
+from tensorops.base.errors import InvalidTypeError, InvalidValueError, TensorOpsError
+from tensorops.base.forking import cached_property
+from tensorops.compiler.gradients import gradient_modes, route
 from tensorops.interop.pytorch import LIBRARY
-from tensorops.network.gradients import gradient_modes, route
-from tensorops.network.tree import Network, Tree
-from tensorops.operations.backward import BackwardPlans
-from tensorops.operations.contraction import Contraction
-from tensorops.operations.copies import copy_all, stored
-from tensorops.operations.functions import contract
-from tensorops.problem import dtypes
-from tensorops.problem.errors import InvalidTypeError, InvalidValueError, TensorOpsError
-from tensorops.problem.forking import cached_property
+from tensorops.paths.tree import Network, Tree
 from tensorops.runtime.arrays import allocate
 
 _UNIT = -1
@@ -27,9 +27,9 @@ class Backward:
 
     def __init__(self, operation: Contraction) -> None:
         _check_differentiable(operation)
-        self._statement, self._task = operation._statement, operation._statement.task
-        self._plans, self._device = BackwardPlans(operation), torch.device(self._statement.device)
-        self._conjugated = frozenset(self._statement.parameters.get("conj", ()))
+        self._spec, self._task = operation._spec, operation._spec.task
+        self._plans, self._device = BackwardPlans(operation), torch.device(self._spec.device)
+        self._conjugated = frozenset(self._spec.parameters.get("conj", ()))
         self._network = Network.of(self._task)
         self._modes = gradient_modes(self._network, self._task.equation.inputs)
 
@@ -37,7 +37,7 @@ class Backward:
         self, inputs: Sequence[torch.Tensor], scalars: Sequence[Any], gradient: torch.Tensor, wanted: Sequence[bool]
     ) -> list[torch.Tensor | None]:
         """For each input of a call, its gradient if that is `wanted`, given the `gradient` of the result."""
-        variables = self._statement.variables
+        variables = self._spec.variables
         operands = inputs[: len(variables)]
         if scalars[0] == 0:
             found = iter(_zeros_like(list(compress(operands, wanted)), [*operands, gradient]))
@@ -56,11 +56,11 @@ class Backward:
     def _operand_gradients(
         self, operands: Sequence[torch.Tensor], gradient: torch.Tensor, alpha: Any, wanted: Sequence[bool]
     ) -> list[torch.Tensor]:
-        positions = tuple(compress(self._statement.variables, wanted))
+        positions = tuple(compress(self._spec.variables, wanted))
         try:
             compact = self._compact_gradients(operands, gradient, alpha, positions)
         except TensorOpsError as error:
-            error.concerning(self._statement.expression)
+            error.concerning(self._spec.expression)
             raise
         return [
             _suited(self._spread(found, position), tensor, position in self._conjugated)
@@ -82,7 +82,7 @@ class Backward:
         self, operands: Sequence[torch.Tensor], gradient: torch.Tensor, alpha: Any, positions: tuple[int, ...]
     ) -> list[torch.Tensor]:
         """Under `create_graph` autograd records each step in its turn, which gives derivatives of any order."""
-        (tree, labels), options = self._labelled_tree, vars(self._statement.options)
+        (tree, labels), options = self._labelled_tree, vars(self._spec.options)
         dtype = self._task.dtype if len(tree.steps) == 1 else dtypes.arithmetic(self._task.dtype)
 
         def product(factors: dict[int, torch.Tensor], output: Sequence[int], scalar: Any = 1) -> Any:
@@ -91,7 +91,7 @@ class Backward:
             arguments = [part for pair in zip(factors.values(), terms, strict=True) for part in pair]
             return contract(*arguments, [numbers[mode] for mode in output], alpha=scalar, dtype=dtype, **options)
 
-        values = self._constants | dict(zip(self._statement.variables, operands, strict=True))
+        values = self._constants | dict(zip(self._spec.variables, operands, strict=True))
         conjugates = {n: value if n in self._conjugated else value.conj() for n, value in values.items()}
         found = {tree.root: gradient}
         for move in route(tree, positions):
@@ -119,7 +119,7 @@ class Backward:
         originals = self._plans.constants.tensors if self._plans.constants else {}
         sources = list(map(stored, originals.values()))
         copies = [allocate(LIBRARY, source.layout, "copy of a constant")[0] for source in sources]
-        copy_all(zip(sources, copies, strict=True), self._statement.device)
+        copy_all(zip(sources, copies, strict=True), self._spec.device)
         return {n: copy.expand(raw.layout.shape) for (n, raw), copy in zip(originals.items(), copies, strict=True)}
 
     def _spread(self, gradient: torch.Tensor, position: int) -> torch.Tensor:
@@ -165,7 +165,7 @@ def _suited(gradient: torch.Tensor, tensor: torch.Tensor, conjugate: bool = Fals
 
 
 def _check_differentiable(operation: Contraction) -> None:
-    task = operation._statement.task
+    task = operation._spec.task
     if operation._semiring is not None:
         raise InvalidValueError("a tensor requires a gradient, and a contraction under a semiring has none")
     for position, dtype in enumerate(task.dtypes):

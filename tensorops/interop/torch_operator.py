@@ -18,21 +18,21 @@ import torch
 from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from tensorops.api.contraction import BY_TOKEN, Contraction
+from tensorops.api.defaults import Settings, current_defaults
+from tensorops.api.einsum import TorchEinsum
+from tensorops.api.function_cache import CAPACITY
+from tensorops.api.spec_builder import read_dtype
+from tensorops.base.errors import ClosedError, TensorOpsError, concerning
+from tensorops.base.layout import HOST
 from tensorops.interop import torch_autograd, versions
 from tensorops.interop.pytorch import in_torch_terms, refuse_tangent
-from tensorops.operations.cache import CAPACITY
-from tensorops.operations.contraction import BY_TOKEN, Contraction
-from tensorops.operations.defaults import Settings, current_defaults
-from tensorops.operations.draft import read_dtype
-from tensorops.operations.einsum import SummingEinsum
-from tensorops.problem.errors import ClosedError, TensorOpsError, concerning
-from tensorops.problem.layout import HOST
-from tensorops.problem.notation import Subscripts, resolve, warn_of_negative_labels
+from tensorops.ir.notation import Subscripts, resolve, warn_of_negative_labels
 from tensorops.runtime.recording import Invocation, caller_keeps_arrays
 
 versions.require_version("torch", torch.__version__, versions.TORCH_COMPILE, "torch.compile and torch.export")
 
-_CLASSES = {"contract": Contraction, "einsum": SummingEinsum}
+_CLASSES = {"contract": Contraction, "einsum": TorchEinsum}
 """By the names that saved exports hold."""
 _FIRST_IDEOGRAPH = 0x4E00
 
@@ -50,7 +50,7 @@ def trace(invocation: Invocation) -> Any:
         and all(isinstance(tensor, torch.Tensor) for tensor in invocation.inputs)
         and all(isinstance(scalar, (int, float, complex, torch.SymInt, torch.SymFloat)) for scalar in scalars)
     ):
-        name = ("einsum" if source is SummingEinsum else "contract") if isinstance(source, type) else source._token
+        name = ("einsum" if source is TorchEinsum else "contract") if isinstance(source, type) else source._token
         # The compiler would lose the fields of a named tuple.
         plain = expression if isinstance(expression, str) else (expression.inputs, expression.output)
         if recipe := _write_recipe(name, _specialised(plain), _specialised(invocation.keywords)):
@@ -149,7 +149,7 @@ def _fake_result(inputs: Sequence[torch.Tensor], recipe: str, scalars: Sequence[
     invocation = _read_recipe(inputs, recipe, scalars)
     place = next((str(x.device) for x in inputs if x.device.type != HOST), HOST)
     if isinstance(invocation.source, Contraction):
-        result = invocation.source._statement.result
+        result = invocation.source._spec.result
         strides, dtype, device = in_torch_terms(result.strides, result.dtype, place)
         return torch.empty_strided(result.shape, strides, dtype=dtype, device=device)
     with concerning(str(invocation.expression)):

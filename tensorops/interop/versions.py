@@ -2,7 +2,7 @@
 
 import re
 
-from tensorops.problem.errors import MissingExtraError
+from tensorops.base.errors import MissingExtraError
 
 JAX = (0, 7)
 """The first whose arrays have `format.layout`, which gives the order of their axes in memory."""

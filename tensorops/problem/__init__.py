@@ -1,1 +1,1 @@
-"""What is to be computed: notation, layouts, operators and the canonical problem. No data, no CUDA."""
+"""The canonical form of one launch: map, reduce, epilogue."""

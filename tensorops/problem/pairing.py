@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from tensorops.problem.formula import Factor, Product
-from tensorops.problem.layout import packed_strides
-from tensorops.problem.operators import UnaryOperator
+from tensorops.base.layout import packed_strides
 from tensorops.problem.problem import Access, Problem
+from tensorops.scalar.formula import Factor, Product
+from tensorops.scalar.operators import UnaryOperator
 
 _PAIR = Product((Factor(0), Factor(1))).node
 
@@ -57,6 +57,6 @@ def in_pairs(problem: Problem) -> list[Problem]:
         kept = [m for m in spanned if any(later.strides[m] for later in (*tensors[number:], problem.output))]
         result = Access(problem.dtype, packed_strides(problem.extents, problem.dtype.itemsize, kept))
         extents = tuple(extent if mode in spanned else 1 for mode, extent in enumerate(problem.extents))
-        steps.append(replace(problem, extents=extents, inputs=(left, right), output=result, formula=_PAIR))
+        steps.append(replace(problem, extents=extents, inputs=(left, right), output=result).with_formula(_PAIR))
         left = result
     return steps

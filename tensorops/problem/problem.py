@@ -5,14 +5,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from tensorops.problem import formula as tree
-from tensorops.problem.dtypes import UINT64, DType, arithmetic, real_part
-from tensorops.problem.forking import cached_property
-from tensorops.problem.formula import Apply, Constant, Factor, Load, Node, Parameter, Position, Product, Reduce, Scale
-from tensorops.problem.function import constituents
-from tensorops.problem.layout import FULL_ALIGNMENT, Layout, is_nested, packed_strides, slowest_first, span
-from tensorops.problem.operators import Operator, UnaryOperator
-from tensorops.problem.sizes import ceil_div
+from tensorops.base.dtypes import UINT64, DType, arithmetic, real_part
+from tensorops.base.forking import cached_property
+from tensorops.base.layout import FULL_ALIGNMENT, Layout, is_nested, packed_strides, slowest_first, span
+from tensorops.base.sizes import ceil_div
+from tensorops.scalar import formula as tree
+from tensorops.scalar.formula import Apply, Constant, Factor, Formula, Load, Parameter, Position, Product, Reduce, Scale
+from tensorops.scalar.function import constituents
+from tensorops.scalar.operators import Operator, UnaryOperator
 
 
 class Access(NamedTuple):
@@ -42,7 +42,7 @@ class Access(NamedTuple):
 
 @dataclass(frozen=True)
 class Problem:
-    """output[kept modes] = formula, where a `Reduce` in the formula folds over the remaining modes.
+    """output[kept modes] = epilogue(body), where the body maps the operands and folds over the remaining modes.
 
     Every extent is at least 2. Kept modes come first, from the output's slowest to its fastest, and modes
     that every tensor steps through as one are fused. Operands are converted to `dtype` as they are read.
@@ -54,8 +54,28 @@ class Problem:
     kept: int
     inputs: tuple[Access, ...]
     output: Access
-    formula: Node
+    body: Formula
+    """A `Reduce`, unless there is nothing to reduce."""
+    epilogue: Formula
+    """A formula in the body's `Total`. However the reduction is split, this is applied once, to all of it."""
     dtype: DType
+
+    @cached_property
+    def formula(self) -> Formula:
+        """The body and the epilogue as one tree, for the engines that compute both together."""
+        return tree.with_epilogue(self.body, self.epilogue)
+
+    def with_formula(self, formula: Formula) -> "Problem":
+        body, epilogue = tree.split_epilogue(formula)
+        return replace(self, body=body, epilogue=epilogue)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """Planning looks a problem up many times, and hashing its formula is slow."""
+        return hash((self.extents, self.kept, self.inputs, self.output, self.body, self.epilogue, self.dtype))
 
     @property
     def tensors(self) -> tuple[Access, ...]:
@@ -99,7 +119,7 @@ class Problem:
 
     @cached_property
     def scalar_count(self) -> int:
-        def needed(node: Node) -> int:
+        def needed(node: Formula) -> int:
             if isinstance(node, Parameter):
                 return node.word + ceil_div(node.dtype.itemsize, tree.WORD_BYTES)
             return node.scalar + 1 if isinstance(node, Scale) else 1
@@ -110,7 +130,7 @@ class Problem:
     def scalar_dtype(self) -> DType:
         return scalar_dtype(self.formula, self.dtype, self.output.dtype)
 
-    def dtype_of(self, node: Node) -> DType:
+    def dtype_of(self, node: Formula) -> DType:
         return tree.node_dtype(node, self.dtype, self.scalar_dtype)
 
     @cached_property
@@ -133,18 +153,18 @@ class Problem:
         return sum(isinstance(action, Operator) for node in nodes for action in constituents(node.operator))
 
 
-def scalar_dtype(formula: Node, working: DType, result: DType) -> DType:
+def scalar_dtype(formula: Formula, working: DType, result: DType) -> DType:
     """The type of a call's scalars. Alpha, beta and gamma are complex only if the result is."""
     if tree.has_parameters(formula):
         return UINT64
     return arithmetic(working if result.kind == "c" else real_part(working))
 
 
-def pose(
+def make_problem(
     extents: Mapping[int, int],
     inputs: Sequence[tuple[Sequence[int], Layout]],
     output: tuple[Sequence[int], Layout],
-    formula: Node,
+    formula: Formula,
     dtype: DType,
 ) -> Problem:
     """Build the problem for tensors given as (modes, layout). The output must not be empty."""
@@ -157,7 +177,7 @@ def pose(
             strides[mode] += stride if extent > 1 else 0  # Repeats add up to a diagonal; extent 1 broadcasts.
         return Access(layout.dtype, tuple(strides.values()), layout.alignment)
 
-    def posed(node: Node) -> Node:
+    def for_layouts(node: Formula) -> Formula:
         match node:
             case Load(index):
                 for name in inputs[index][1].pending:
@@ -173,14 +193,12 @@ def pose(
         return node
 
     return canonical(
-        Problem(
-            extents=tuple(unspanned[mode] if mode in unspanned else extents[mode] for mode in modes),
-            kept=len(output[0]),
-            inputs=tuple(access(*tensor) for tensor in inputs),
-            output=access(*output),
-            formula=tree.rewrite(formula, posed),
-            dtype=dtype,
-        )
+        extents=tuple(unspanned[mode] if mode in unspanned else extents[mode] for mode in modes),
+        kept=len(output[0]),
+        inputs=tuple(access(*tensor) for tensor in inputs),
+        output=access(*output),
+        formula=tree.rewrite(formula, for_layouts),
+        dtype=dtype,
     )
 
 
@@ -195,48 +213,37 @@ def copy_problem(
     modes = target.modes
     source, target = (a._replace(strides=tuple(a.strides[mode] for mode in modes)) for a in (source, target))
     formula = Product((Factor(0, operator),)).node
-    return canonical(Problem(tuple(extents[mode] for mode in modes), len(modes), (source,), target, formula, dtype))
+    return canonical(tuple(extents[mode] for mode in modes), len(modes), (source,), target, formula, dtype)
 
 
-def finishing_problem(problem: Problem, partial: Access, count: int = 1) -> Problem:
-    """What is left of a product once its sum is known, as `count` partial results one after another."""
-    assert problem.product is not None
-    addend, kept = problem.product.addend, problem.kept
-    partials = partial._replace(strides=(*partial.strides[:kept], problem.nbytes(partial)))
-    rest = problem.tensors[len(problem.product.factors) :]
-    *others, output = (access._replace(strides=(*access.strides[:kept], 0)) for access in rest)
-    formula = Product((Factor(0),), addend=addend and addend._replace(operand=1)).node
-    return canonical(
-        Problem((*problem.extents[:kept], count), kept, (partials, *others), output, formula, partial.dtype)
-    )
-
-
-def canonical(problem: Problem) -> Problem:
+def canonical(
+    extents: tuple[int, ...], kept: int, inputs: Sequence[Access], output: Access, formula: Formula, dtype: DType
+) -> Problem:
     """Drop unit extents, sort and fuse the modes, and remove a reduction over one element or none."""
-    extents, tensors = problem.extents, problem.tensors
-    nothing_to_reduce = 0 in extents
-    by_size = sorted(problem.inputs, key=problem.nbytes, reverse=True)
-    kept = sorted(problem.kept_modes, key=lambda mode: -abs(problem.output.strides[mode]))
-    reduced = sorted(problem.reduced_modes, key=lambda mode: [-abs(access.strides[mode]) for access in by_size])
-    strides = [access.strides for access in tensors] + [node.steps for node in problem.positions]
-    kept_runs = fusable_runs(kept, extents, strides)
-    reduced_runs = [] if nothing_to_reduce else fusable_runs(reduced, extents, strides)
+    given = Problem(extents, kept, tuple(inputs), output, formula, tree.NO_EPILOGUE, dtype)
+    nothing_to_reduce, by_size = 0 in extents, sorted(inputs, key=given.nbytes, reverse=True)
+    kept_modes = sorted(given.kept_modes, key=lambda mode: -abs(output.strides[mode]))
+    reduced_modes = sorted(given.reduced_modes, key=lambda mode: [-abs(access.strides[mode]) for access in by_size])
+    strides = [access.strides for access in given.tensors] + [node.steps for node in given.positions]
+    kept_runs = fusable_runs(kept_modes, extents, strides)
+    reduced_runs = [] if nothing_to_reduce else fusable_runs(reduced_modes, extents, strides)
     runs = kept_runs + reduced_runs
 
-    def over_runs(node: Node) -> Node:
+    def over_runs(node: Formula) -> Formula:
         if isinstance(node, Position):
             return replace(node, steps=tuple(node.steps[run[-1]] for run in runs))
         if not isinstance(node, Reduce) or reduced_runs:
             return node
-        return Constant(node.identity or 0, problem.dtype_of(node)) if nothing_to_reduce else node.arguments[0]
+        return Constant(node.identity or 0, given.dtype_of(node)) if nothing_to_reduce else node.arguments[0]
 
-    formula = tree.rewrite(problem.formula, over_runs)
-    used = [*tree.loaded(formula), len(problem.inputs)]
+    formula = tree.rewrite(formula, over_runs)
+    used = [*tree.loaded(formula), len(inputs)]
     *inputs, output = (
         access._replace(strides=tuple(access.strides[run[-1]] if index in used else 0 for run in runs))
-        for index, access in enumerate(tensors)
+        for index, access in enumerate(given.tensors)
     )
-    return Problem(tuple(map(problem.volume, runs)), len(kept_runs), tuple(inputs), output, formula, problem.dtype)
+    body, epilogue = tree.split_epilogue(formula)
+    return Problem(tuple(map(given.volume, runs)), len(kept_runs), tuple(inputs), output, body, epilogue, dtype)
 
 
 def fusable_runs(modes: Iterable[int], extents: Sequence[int], strides: Sequence[Sequence[int]]) -> list[list[int]]:

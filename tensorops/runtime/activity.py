@@ -9,8 +9,8 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future, wait
 from typing import Any, Protocol, TypeVar, TypeVarTuple
 
-from tensorops.problem.errors import ClosedError
-from tensorops.problem.forking import new_lock, thread_pool
+from tensorops.base.errors import ClosedError
+from tensorops.base.forking import new_lock, thread_pool
 
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorops.problem.dtypes import BYTE, DType
-from tensorops.problem.errors import InvalidTypeError, InvalidValueError, MissingExtraError, OutOfMemoryError
-from tensorops.problem.forking import import_module
-from tensorops.problem.layout import ANYWHERE, FULL_ALIGNMENT, HOST, Layout
-from tensorops.problem.sizes import format_size
-from tensorops.problem.spec import RawTensor, TensorSpec, spec_layout
+from tensorops.base.dtypes import BYTE, DType
+from tensorops.base.errors import InvalidTypeError, InvalidValueError, MissingExtraError, OutOfMemoryError
+from tensorops.base.forking import import_module
+from tensorops.base.layout import ANYWHERE, FULL_ALIGNMENT, HOST, Layout
+from tensorops.base.sizes import format_size
+from tensorops.base.spec import RawTensor, TensorSpec, spec_layout
 from tensorops.runtime.executable import Scalars
 from tensorops.runtime.recording import NeedsGradientError
 
@@ -24,7 +24,7 @@ LayoutFields = tuple[Any, ...]
 
 # Array types are matched by the package that defines them; each module here exports `LIBRARY`.
 _ADAPTERS = {
-    "cupy": "tensorops.runtime.cupy_arrays",
+    "cupy": "tensorops.runtime.cuda.cupy_arrays",
     "jax": "tensorops.interop.jax_arrays",
     "torch": "tensorops.interop.pytorch",
 }

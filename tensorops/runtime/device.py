@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
-from tensorops.problem import dtypes
-from tensorops.problem.dtypes import DType
-from tensorops.problem.errors import DeviceError
-from tensorops.problem.forking import import_module
-from tensorops.problem.layout import HOST
+from tensorops.base import dtypes
+from tensorops.base.dtypes import DType
+from tensorops.base.errors import DeviceError
+from tensorops.base.forking import import_module
+from tensorops.base.layout import HOST
 from tensorops.runtime.activity import Activity
 from tensorops.runtime.arrays import Call
 from tensorops.runtime.executable import Composite, Executable, Launch, Scalars
@@ -173,7 +173,7 @@ def get_device(name: str) -> Device:
     if name == HOST:
         device: Device = import_module("tensorops.runtime.host").Host()
     else:
-        device = import_gpu_module("tensorops.runtime.gpu").Gpu(int(name.removeprefix("cuda:")))
+        device = import_gpu_module("tensorops.runtime.cuda.gpu").Gpu(int(name.removeprefix("cuda:")))
     return device
 
 

@@ -6,8 +6,8 @@ from typing import Protocol
 
 import numpy as np
 
-from tensorops.problem.dtypes import DType
-from tensorops.problem.task import Scalar
+from tensorops.base.dtypes import DType
+from tensorops.ir.task import Scalar
 
 Launch = Callable[[], object]
 Scalars = tuple[Scalar, ...]

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import platformdirs
 
-from tensorops.problem.printing import printable_logger
+from tensorops.base.printing import printable_logger
 
 logger = printable_logger(__name__)
 
@@ -58,7 +58,7 @@ def _copy_permissions(source: os.stat_result, target: Path) -> None:
         target.chmod(mode)
 
 
-class Shelf(Enum):
+class CacheFolder(Enum):
     """A part of the cache folder, by the suffix of its entries. Any number of processes may share it."""
 
     PLANS = "json"

@@ -14,11 +14,11 @@ import numpy as np
 import psutil
 from threadpoolctl import threadpool_info
 
-from tensorops.problem import dtypes
-from tensorops.problem.dtypes import DType
-from tensorops.problem.errors import InvalidValueError, OutOfMemoryError
-from tensorops.problem.forking import import_module, loading
-from tensorops.problem.layout import HOST, Layout
+from tensorops.base import dtypes
+from tensorops.base.dtypes import DType
+from tensorops.base.errors import InvalidValueError, OutOfMemoryError
+from tensorops.base.forking import delaying_forks, import_module
+from tensorops.base.layout import HOST, Layout
 from tensorops.runtime.activity import Activity
 from tensorops.runtime.arrays import NUMPY, Call, allocate, allocate_workspace
 from tensorops.runtime.device import Binding, Block, Device, Rates
@@ -30,7 +30,7 @@ class Host(Device):
 
     def __init__(self) -> None:
         # The BLAS has already read the CPU affinity, OMP_NUM_THREADS and their like.
-        with loading:
+        with delaying_forks():  # This holds the dynamic loader's lock.
             blas_threads = [pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"]
         self.threads: int = min(blas_threads, default=os.cpu_count() or 1)
         self.model = f"{platform.machine()} CPU, {self.threads} threads"

@@ -6,8 +6,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from tensorops.problem.errors import InvalidTypeError
-from tensorops.problem.notation import Subscripts
+from tensorops.base.errors import InvalidTypeError
+from tensorops.ir.notation import Subscripts
 
 caller_keeps_arrays = ContextVar("tensorops_caller_keeps_arrays", default=False)
 """Compiled code plans its tensors' lifetimes itself, and fails if one is held for longer."""

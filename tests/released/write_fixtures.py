@@ -160,6 +160,7 @@ def on_the_recorded_cpu():
 
 @contextmanager
 def choosing_poorly():
+    """Only the release itself runs this, so the names are those of its modules."""
     from tensorops.network.paths import input_order
 
     with (

@@ -4,7 +4,7 @@ import itertools
 from unittest import mock
 
 from tensorops.engines.offers import Offers
-from tensorops.planning import planner
+from tensorops.tuning import planner
 
 
 def each_candidate():

@@ -2,13 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
 
 import numpy as np
 
+from tensorops.base import dtypes
+from tensorops.base.options import Engine
 from tensorops.engines.candidate import Candidate, Request
 from tensorops.engines.cpu import products, ufuncs
 from tensorops.engines.cpu.blas import WithBlasThreads
@@ -16,12 +18,10 @@ from tensorops.engines.cpu.products import Matmul, Packs
 from tensorops.engines.cpu.script import PRIVATE, SHARED, Script
 from tensorops.engines.cpu.tiled import Method, Tiled
 from tensorops.engines.cpu.tiling import Block, Tiler
-from tensorops.problem import dtypes
-from tensorops.problem.formula import Factor
-from tensorops.problem.options import Engine
 from tensorops.problem.problem import Problem
 from tensorops.runtime.executable import Executable, Launch, Scalars
 from tensorops.runtime.host import Host
+from tensorops.scalar.formula import Factor
 
 # Bytes of the tensors that one tile touches: for a core's own cache, for the shared one, and for BLAS.
 FOOTPRINTS = (2**28, 2**23, 2**21, 2**19)
@@ -37,6 +37,8 @@ _THREAD_START_SECONDS = 150e-6
 _THREAD_EFFICIENCY = 0.7
 _FLOPS_WORTH_THREADS = 2**25
 _CACHED_BYTES = 2**21
+_ONE_BLAS_THREAD = ", one BLAS thread"
+"""Ends the names of the candidates that limit BLAS. A stored decision without it still runs as it was timed."""
 
 
 def versions() -> dict[str, str]:
@@ -54,13 +56,25 @@ def candidates(problem: Problem, request: Request) -> list[Candidate]:
             tiled = Tiled(problem, block, method, threads)
             if tiled.workspace_bytes <= request.workspace_limit or (threads == 1 and not offered):
                 label = f"{name}, tiles {'x'.join(map(str, block)) or 1}, {tiled.threads} thread(s)"
+                one_blas_thread = host.threads > 1 and tiled.largest.repeats_short_gemms and request.wanted != label
+                label += _ONE_BLAS_THREAD * one_blas_thread
                 seconds = _estimate(problem, tiler, block, tiled, host)
-                offered[label] = Candidate(Engine.CPU, label, seconds, partial(_built, tiled, limit, request))
+                offered[label] = Candidate(
+                    Engine.CPU, label, seconds, partial(_built, tiled, limit, one_blas_thread, request)
+                )
                 if brief and tiled.workspace_bytes <= request.workspace_limit:
                     if seconds <= good_enough:
                         return [offered[label]]
                     break
-    return list(offered.values())
+    is_timed_aside = request.in_background and request.wanted is None
+    return _fit_for_the_background(offered.values()) if is_timed_aside else list(offered.values())
+
+
+def _fit_for_the_background(offered: Collection[Candidate]) -> list[Candidate]:
+    """Those that leave BLAS's threads alone. If the favourite does not, it stays and nothing is timed."""
+    best = min(offered, key=lambda candidate: candidate.seconds)
+    fit = [candidate for candidate in offered if not candidate.name.endswith(_ONE_BLAS_THREAD)]
+    return fit if best in fit else [best]
 
 
 def _floor(problem: Problem, host: Host) -> float:
@@ -68,12 +82,10 @@ def _floor(problem: Problem, host: Host) -> float:
     return problem.traffic / host.rates.bytes_per_second + problem.flops / flops
 
 
-def _built(tiled: Tiled, limit: int, request: Request) -> Executable:
+def _built(tiled: Tiled, limit: int, one_blas_thread: bool, request: Request) -> Executable:
     executable = _WithOwnScratch(tiled) if limit < tiled.workspace_bytes <= _LEAST_SCRATCH else tiled
-    script, deterministic = tiled.largest, request.options.deterministic
-    matters = script.repeats_short_gemms or (deterministic and script.gemms.may_use_threads)
-    if matters and cast(Host, request.device).threads > 1:
-        return WithBlasThreads(executable, script.repeats_short_gemms, deterministic)
+    if tiled.largest.gemms.may_use_threads and cast(Host, request.device).threads > 1:
+        return WithBlasThreads(executable, one_blas_thread, request.options.deterministic)
     return executable
 
 

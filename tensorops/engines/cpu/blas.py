@@ -1,32 +1,28 @@
-"""Keeping BLAS on one thread during a run of short calls.
+"""Running products that BLAS may spread over its own threads.
 
-Each threaded BLAS call waits for all of its threads, and on a busy machine that takes tens of milliseconds.
-Our own threads share out tiles instead, and wait for each other only once.
+Each threaded BLAS call waits for all of its threads, and on a busy machine that takes tens of milliseconds. So during a
+run of short calls BLAS is kept on one thread. Our own threads share out the tiles, and wait for each other only once.
 """
 
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
-from threading import get_ident
 from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
+from tensorops.base.forking import delaying_forks, new_lock
 from tensorops.engines.cpu.threads import despite_interrupts
-from tensorops.problem.forking import at_fork, loading, new_lock
 from tensorops.runtime.executable import Executable, Launch, Scalars
 
 _lock = new_lock()
 """The number of BLAS threads belongs to the whole process, so one caller at a time changes it."""
-_original_limits: dict[int, Any] = {}
-"""By the thread that has lowered them."""
 
 
 @cache
 def _controller() -> Any:
-    with loading:
-        return ThreadpoolController().select(user_api="blas")
+    return ThreadpoolController().select(user_api="blas")
 
 
 @dataclass(frozen=True)
@@ -48,28 +44,25 @@ class WithBlasThreads:
         return partial(self._run, self.inner.launcher(pointers, scalars, workspace, stream))
 
     def _run(self, launch: Launch) -> None:
+        original_limits: list[Any] = []
         try:
-            if _lock.acquire(blocking=self.deterministic) and self.one_thread:
-                # Recording the limits and lowering them are two steps, so that an interrupt cannot lose the record.
-                _original_limits[get_ident()] = _controller().limit()
-                _controller().limit(limits=1)
-            launch()
-            _release()
+            locked = (self.one_thread or self.deterministic) and _lock.acquire(blocking=self.deterministic)
+            with delaying_forks():  # OpenBLAS hangs if the process forks while its threads are at work.
+                if locked and self.one_thread:
+                    # Recording the limits and lowering them are two steps, so that an interrupt cannot lose the record.
+                    original_limits.append(_controller().limit())
+                    _controller().limit(limits=1)
+                launch()
+                if locked:
+                    _release(original_limits)
         except BaseException:
-            despite_interrupts(_release)
+            despite_interrupts(partial(_release, original_limits))
             raise
 
 
-def _release() -> None:
-    _restore(get_ident())
+def _release(original_limits: Sequence[Any]) -> None:
+    for limits in original_limits:
+        with limits:  # Leaving the block restores them, and lets other threads set them again.
+            pass
     with suppress(RuntimeError):  # This thread did not get the lock.
         _lock.release()
-
-
-def _restore(*threads: int) -> None:
-    for thread in _original_limits.keys() & threads:
-        _original_limits[thread].restore_original_limits()
-        del _original_limits[thread]
-
-
-at_fork(after_in_child=lambda: _restore(*_original_limits))

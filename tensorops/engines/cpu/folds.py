@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from tensorops.base.dtypes import DType
 from tensorops.engines.cpu.functions import numpy_form
-from tensorops.problem.dtypes import DType
-from tensorops.problem.function import Action, Function
-from tensorops.problem.operators import BinaryOperator
+from tensorops.scalar.function import Action, Function
+from tensorops.scalar.operators import BinaryOperator
 
 Axes = tuple[int, ...]
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tensorops.problem.dtypes import DType, arithmetic
-from tensorops.problem.function import Action, Conversion, Function, Literal
-from tensorops.problem.operators import Operator
+from tensorops.base.dtypes import DType, arithmetic
+from tensorops.scalar.function import Action, Conversion, Function, Literal
+from tensorops.scalar.operators import Operator
 
 
 def numpy_form(action: Action) -> Callable[..., object]:

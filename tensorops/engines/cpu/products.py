@@ -9,12 +9,12 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy import einsum  # Bound now, because programs replace numpy.einsum with ours.
 
+from tensorops.base import dtypes
 from tensorops.engines.cpu import ufuncs
 from tensorops.engines.cpu.script import Gemms, Script, View, loop_seconds
-from tensorops.problem import dtypes
-from tensorops.problem.formula import Factor
-from tensorops.problem.operators import BinaryOperator, UnaryOperator
 from tensorops.problem.problem import fusable_runs
+from tensorops.scalar.formula import Factor
+from tensorops.scalar.operators import BinaryOperator, UnaryOperator
 
 _BLAS_CALL_SECONDS = 70e-9
 _BLAS_WORD_SECONDS = 0.3e-9

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorops.problem.dtypes import INT64, DType, Number, number_as
-from tensorops.problem.formula import Position
-from tensorops.problem.layout import packed_strides, slowest_first
+from tensorops.base.dtypes import INT64, DType, Number, number_as
+from tensorops.base.layout import packed_strides, slowest_first
+from tensorops.base.sizes import round_up
 from tensorops.problem.problem import Problem, fusable_runs
-from tensorops.problem.sizes import round_up
+from tensorops.scalar.formula import Position
 
 # Slots, besides the positions of the call's pointers. Scalar n is at FIRST_SCALAR - n.
 # An offset in the ABSOLUTE slot is an address.

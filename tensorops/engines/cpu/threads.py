@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorops.problem.forking import at_fork
+from tensorops.base.forking import at_fork
 
 Work = Callable[[Any, int], Iterator[None]]
 """Given an item and the number of a thread, it computes the item's tiles and yields after each."""

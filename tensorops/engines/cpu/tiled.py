@@ -9,19 +9,19 @@ from functools import partial
 
 import numpy as np
 
+from tensorops.base.dtypes import INT64
+from tensorops.base.forking import cached_property
 from tensorops.engines.cpu import ufuncs
 from tensorops.engines.cpu.functions import numpy_form
 from tensorops.engines.cpu.script import PRIVATE, SHARED, Instruction, Script, View
 from tensorops.engines.cpu.threads import share_out
 from tensorops.engines.cpu.tiling import Block, tile_count
-from tensorops.problem import formula as tree
-from tensorops.problem.dtypes import INT64
-from tensorops.problem.forking import cached_property
-from tensorops.problem.formula import Constant, Node, Reduce, Scale
 from tensorops.problem.problem import Problem
-from tensorops.problem.reductions import converted
 from tensorops.runtime.arrays import host_view
 from tensorops.runtime.executable import Launch, Scalars, scalar_addresses
+from tensorops.scalar import formula as tree
+from tensorops.scalar.formula import Constant, Formula, Reduce, Scale
+from tensorops.scalar.reductions import converted
 
 _MOST_WIDE_TOTALS = 1024
 
@@ -83,10 +83,10 @@ class Tiled:
             self._scripts[key] = script
         return self._scripts[key]
 
-    def _write(self, block: Block, formula: Node, stage: _Stage) -> Script:
+    def _write(self, block: Block, formula: Formula, stage: _Stage) -> Script:
         problem, script = self._problem, Script(self._problem, block, self._tiled)
         output = script.tensor(len(problem.inputs))
-        known: dict[Node, View] = {}
+        known: dict[Formula, View] = {}
         if reduce := tree.find_reduce(formula):
             dtype = problem.dtype_of(reduce)
             method = self._method or partial(_fold_with_ufuncs, reduce)
@@ -180,10 +180,10 @@ def _fold_with_ufuncs(reduce: Reduce, script: Script, into: View | None) -> View
     return ufuncs.evaluate(script, reduce, into)
 
 
-def _simplified(problem: Problem, special: Special) -> Node:
+def _simplified(problem: Problem, special: Special) -> Formula:
     """The formula without the scalars that are 0 or 1."""
 
-    def rule(node: Node) -> Node:
+    def rule(node: Formula) -> Formula:
         if not isinstance(node, Scale) or special[node.scalar] is None:
             return node
         argument, dtype = node.arguments[0], problem.dtype_of(node)

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from tensorops.base.sizes import ceil_div
 from tensorops.problem.problem import Problem
-from tensorops.problem.sizes import ceil_div
 
 Block = tuple[int, ...]
 
@@ -58,5 +58,7 @@ class Tiler:
             cut = [(*block[:m], ceil_div(block[m], parts), *block[m + 1 :]) for m in modes if block[m] > 1]
             if not cut:
                 return
-            prices = [(more / traffic - 1) / max(1 - less / footprint, 1e-3) for more, less in map(self._measure, cut)]
-            block = cut[prices.index(min(prices))]
+            cost_model = [
+                (more / traffic - 1) / max(1 - less / footprint, 1e-3) for more, less in map(self._measure, cut)
+            ]
+            block = cut[cost_model.index(min(cost_model))]

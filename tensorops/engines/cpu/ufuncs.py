@@ -5,20 +5,22 @@ from functools import partial
 
 import numpy as np
 
+from tensorops.base import dtypes
+from tensorops.base.dtypes import DType
 from tensorops.engines.cpu import folds
 from tensorops.engines.cpu.functions import numpy_form
 from tensorops.engines.cpu.script import PRIVATE, Script, View, loop_seconds
-from tensorops.problem import dtypes
-from tensorops.problem.dtypes import DType
-from tensorops.problem.formula import Apply, Constant, Load, Node, Parameter, Position, Reduce, Scale
-from tensorops.problem.function import Action
-from tensorops.problem.operators import BinaryOperator, Structural, UnnamedBinary
+from tensorops.scalar.formula import Apply, Constant, Formula, Load, Parameter, Position, Reduce, Scale
+from tensorops.scalar.function import Action
+from tensorops.scalar.operators import BinaryOperator, Structural, UnnamedBinary
 
 LONGEST_PLAIN_SUM = 256
 """How many terms may be added in turn before the error exceeds that of a BLAS."""
 
 
-def evaluate(script: Script, node: Node, into: View | None = None, known: Mapping[Node, View] | None = None) -> View:
+def evaluate(
+    script: Script, node: Formula, into: View | None = None, known: Mapping[Formula, View] | None = None
+) -> View:
     """Compute `node`, and say where. That is `into` if its type allows. `known` holds nodes already computed."""
     if known and node in known:
         return known[node]

@@ -4,13 +4,13 @@ import math
 from dataclasses import replace
 from functools import partial
 
+from tensorops.base import dtypes
+from tensorops.base.options import Algorithm, Autotune, Engine, Options
 from tensorops.engines.candidate import Candidate, DeclinedError, Request
 from tensorops.engines.cutensor import library
 from tensorops.engines.cutensor.lowering import Kind, Lowered, addressable, lower
 from tensorops.engines.cutensor.plans import Variant, build
 from tensorops.engines.packing import Packing
-from tensorops.problem import dtypes
-from tensorops.problem.options import Algorithm, Autotune, Engine, Options
 from tensorops.problem.pairing import in_pairs
 from tensorops.problem.problem import Problem
 from tensorops.runtime.executable import Executable

@@ -4,15 +4,15 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import NamedTuple
 
+from tensorops.base import dtypes
+from tensorops.base.dtypes import COMPLEX64, COMPLEX128, FLOAT16, FLOAT32, FLOAT64, DType
+from tensorops.base.options import Engine, Options, Precision
 from tensorops.engines.candidate import DeclinedError
 from tensorops.engines.cuda_types import TYPE_CODES
-from tensorops.problem import dtypes
-from tensorops.problem.dtypes import COMPLEX64, COMPLEX128, FLOAT16, FLOAT32, FLOAT64, DType
-from tensorops.problem.formula import Apply, Factor, Node, Product, Reduce, Scale, as_factor, walk
-from tensorops.problem.function import Action, Function
-from tensorops.problem.operators import BinaryOperator, UnaryOperator
-from tensorops.problem.options import Engine, Options, Precision
 from tensorops.problem.problem import Access, Problem, canonical
+from tensorops.scalar.formula import Apply, Factor, Formula, Product, Reduce, Scale, as_factor, walk
+from tensorops.scalar.function import Action, Function
+from tensorops.scalar.operators import BinaryOperator, UnaryOperator
 
 _PERMUTATION_CASTS = ({FLOAT16, FLOAT32}, {FLOAT32, FLOAT64}, {COMPLEX64, COMPLEX128})
 _OPERATORS = {
@@ -38,7 +38,7 @@ class Kind(Enum):
     TRINARY = "elementwise_trinary"
 
 
-class Operand(NamedTuple):
+class CutensorOperand(NamedTuple):
     access: Access
     operator: UnaryOperator
     pointer: int
@@ -53,7 +53,7 @@ class Lowered:
 
     kind: Kind
     extents: tuple[int, ...]
-    operands: tuple[Operand, ...]
+    operands: tuple[CutensorOperand, ...]
     output: Access
     operators: tuple[Action, ...]
     compute: str
@@ -112,13 +112,13 @@ def _compute(dtype: DType) -> str:
     return "64F" if dtype in (FLOAT64, COMPLEX128) else "32F"
 
 
-def _operand(problem: Problem, factor: Factor, scalar: int | None) -> Operand:
-    return Operand(problem.inputs[factor.operand], factor.operator, factor.operand, scalar)
+def _operand(problem: Problem, factor: Factor, scalar: int | None) -> CutensorOperand:
+    return CutensorOperand(problem.inputs[factor.operand], factor.operator, factor.operand, scalar)
 
 
 def _lower_sum(problem: Problem, product: Product, options: Options) -> Lowered:
     factors = [_operand(problem, factor, None if n else 0) for n, factor in enumerate(product.factors)]
-    unread = Operand(problem.output, UnaryOperator.IDENTITY, len(problem.inputs), None)
+    unread = CutensorOperand(problem.output, UnaryOperator.IDENTITY, len(problem.inputs), None)
     addend = _operand(problem, product.addend, 1) if product.addend else unread
     if any(all(not factor.access.strides[mode] for factor in factors) for mode in range(len(problem.extents))):
         raise DeclinedError("every operand is broadcast along one of the modes")
@@ -152,7 +152,7 @@ def _has_elementwise_pair(problem: Problem) -> bool:
 
 
 def _lower_elementwise(problem: Problem) -> Lowered:
-    def term(node: Node) -> Operand:
+    def term(node: Formula) -> CutensorOperand:
         if isinstance(node, Scale) and (factor := as_factor(node.arguments[0])):
             return _operand(problem, factor, node.scalar)
         raise DeclinedError("it has no operation of this form")
@@ -192,5 +192,5 @@ def _as_real_copy(problem: Problem, lowered: Lowered, options: Options) -> Lower
         Access(part, (*access.strides, part.itemsize), access.alignment)
         for access, part in zip(problem.tensors, parts, strict=True)
     )
-    real = Problem((*problem.extents, 2), problem.kept + 1, (source,), target, problem.formula, dtypes.promote(parts))
-    return lower(canonical(real), options)
+    real = canonical((*problem.extents, 2), problem.kept + 1, (source,), target, problem.formula, dtypes.promote(parts))
+    return lower(real, options)

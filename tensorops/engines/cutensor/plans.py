@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 from nvmath.bindings import cutensor
 
+from tensorops.base.errors import DeviceError
+from tensorops.base.options import Algorithm, Workspace
+from tensorops.base.sizes import format_size
 from tensorops.engines.candidate import DeclinedError, Request
 from tensorops.engines.cuda_types import TYPE_CODES
 from tensorops.engines.cutensor.library import handle_for
 from tensorops.engines.cutensor.lowering import Kind, Lowered
-from tensorops.problem.errors import DeviceError
-from tensorops.problem.function import Action
-from tensorops.problem.options import Algorithm, Workspace
 from tensorops.problem.problem import Access
-from tensorops.problem.sizes import format_size
+from tensorops.runtime.cuda.handles import release_with
 from tensorops.runtime.executable import Executable, Launch, Scalars, scalar_addresses
-from tensorops.runtime.handles import release_with
+from tensorops.scalar.function import Action
 
 _DTYPES = {code: dtype for dtype, code in TYPE_CODES.items()}
 _EXECUTE = {

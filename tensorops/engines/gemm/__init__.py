@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
+from tensorops.base import dtypes
+from tensorops.base.options import Engine, Precision
 from tensorops.engines.candidate import Candidate, DeclinedError, Request
 from tensorops.engines.gemm import cublaslt, split
 from tensorops.engines.gemm.matrices import Gemm, as_gemm, gemm_layouts
 from tensorops.engines.gemm.padded import PaddedProduct
 from tensorops.engines.packing import Packing
 from tensorops.engines.zero_scalars import ZeroScalarGuard
-from tensorops.problem import dtypes
-from tensorops.problem.options import Engine, Precision
 from tensorops.problem.pairing import Pairing, pairing_of
 from tensorops.problem.problem import Problem
 
@@ -75,6 +75,6 @@ def _direct(packing: Packing, gemm: Gemm, rank: int) -> Candidate:
     seconds = cublaslt.seconds(gemm, request.chip, tf32) * (1 + rank / 50)
 
     def build() -> ZeroScalarGuard:
-        return ZeroScalarGuard(cublaslt.Matmul(gemm, request, rank, tf32), packing.inner, request)
+        return ZeroScalarGuard(cublaslt.CublasMatmul(gemm, request, rank, tf32), packing.inner, request)
 
     return Candidate(Engine.GEMM, f"rank {rank}", seconds, build)

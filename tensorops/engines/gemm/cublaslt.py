@@ -7,15 +7,15 @@ from functools import cache
 import numpy as np
 from nvmath.bindings import cublas, cublasLt
 
+from tensorops.base import dtypes
+from tensorops.base.errors import DeviceError
+from tensorops.base.sizes import ceil_div, round_up
 from tensorops.engines.candidate import DeclinedError, Request
 from tensorops.engines.cuda_types import TYPE_CODES
 from tensorops.engines.gemm.matrices import Gemm, Matrix
-from tensorops.problem import dtypes
-from tensorops.problem.errors import DeviceError
-from tensorops.problem.sizes import ceil_div, round_up
+from tensorops.runtime.cuda.handles import release_with
 from tensorops.runtime.device import Chip, Device, missing_library
 from tensorops.runtime.executable import Launch, Scalars, scalar_addresses
-from tensorops.runtime.handles import release_with
 
 DTYPES = tuple(TYPE_CODES)
 HALF_GRAIN = 8
@@ -52,7 +52,7 @@ def seconds(gemm: Gemm, chip: Chip, tf32: bool) -> float:
     return rates.launch_seconds + (arithmetic**2 + (1.15 * moved / rates.bytes_per_second) ** 2) ** 0.5
 
 
-class Matmul:
+class CublasMatmul:
     """Owns the descriptors of one product, and the algorithm that cuBLASLt ranks `rank`th for it."""
 
     def __init__(self, gemm: Gemm, request: Request, rank: int = 0, tf32: bool = False) -> None:

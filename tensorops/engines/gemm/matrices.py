@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tensorops.base.dtypes import DType, arithmetic
+from tensorops.base.sizes import round_up
 from tensorops.engines.candidate import DeclinedError
-from tensorops.problem.dtypes import DType, arithmetic
-from tensorops.problem.operators import UnaryOperator
 from tensorops.problem.pairing import pairing_of
 from tensorops.problem.problem import Access, Problem, fusable_runs
-from tensorops.problem.sizes import round_up
+from tensorops.scalar.operators import UnaryOperator
 
 _LARGEST_EXTENT = 2**31 - 1
 _LINE_ALIGNMENT = 16

@@ -8,21 +8,22 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
+from tensorops.base import dtypes
+from tensorops.base.dtypes import FLOAT32, DType
+from tensorops.base.layout import FULL_ALIGNMENT
+from tensorops.base.options import Engine
+from tensorops.base.sizes import round_up
 from tensorops.engines.candidate import Candidate, Request
-from tensorops.engines.chain import Buffer, Chain, Link, Place
+from tensorops.engines.chain import Chain, Link, Place, WorkspaceOffset
 from tensorops.engines.gemm import cublaslt
 from tensorops.engines.gemm.matrices import Gemm, Matrix
 from tensorops.engines.packing import build_helper, check_affordable, copy_seconds
-from tensorops.problem import dtypes
-from tensorops.problem.dtypes import FLOAT32, DType
-from tensorops.problem.formula import Apply, Constant, Scale
-from tensorops.problem.layout import FULL_ALIGNMENT
-from tensorops.problem.operators import Operator
-from tensorops.problem.options import Engine
 from tensorops.problem.pairing import Pairing
-from tensorops.problem.problem import Access, Problem, canonical, copy_problem, finishing_problem
-from tensorops.problem.sizes import round_up
+from tensorops.problem.partial_sums import finishing_problem
+from tensorops.problem.problem import Access, Problem, canonical, copy_problem
 from tensorops.runtime.executable import Scalars
+from tensorops.scalar.formula import Apply, Constant, Scale
+from tensorops.scalar.operators import Operator
 
 GRAIN = 64
 """Rows and their lengths are multiples of this."""
@@ -53,7 +54,7 @@ class PaddedProduct:
         self._columns, self._batch = problem.volume(pairing.columns), problem.volume(pairing.batch)
         self._lines = self._batch * self._rows, self._batch * self._columns
         operand_bytes = len(self.parts) * sum(self._lines) * self.pitch * self._real.itemsize
-        self._total = Buffer(round_up(operand_bytes, FULL_ALIGNMENT))
+        self._total = WorkspaceOffset(round_up(operand_bytes, FULL_ALIGNMENT))
         self._buffer_bytes = self._total.offset + self._lines[0] * self._columns * FLOAT32.itemsize
         groups = [(pairing.rows, reals), (pairing.columns, self._rows), (pairing.batch, self._rows * self._columns)]
         self._finish = finishing_problem(problem, self._access(dtypes.arithmetic(problem.dtype), groups))
@@ -74,9 +75,9 @@ class PaddedProduct:
                 strides[mode] = stride * self._problem.volume(modes[place + 1 :]) * size
         return Access(dtype, tuple(strides), GRAIN * size)
 
-    def _buffer(self, side: int, part: Part, start: int = 0) -> Buffer:
+    def _buffer(self, side: int, part: Part, start: int = 0) -> WorkspaceOffset:
         lines_before = side * len(self.parts) * self._lines[0] + self.parts.index(part) * self._lines[side]
-        return Buffer((lines_before * self.pitch + start) * self._real.itemsize)
+        return WorkspaceOffset((lines_before * self.pitch + start) * self._real.itemsize)
 
     def _packs(self) -> Iterator[tuple[Problem, tuple[Place, ...]]]:
         problem, pairing, pitch, size = self._problem, self._pairing, self.pitch, self._real.itemsize
@@ -91,12 +92,12 @@ class PaddedProduct:
             for part in self.parts:
                 for number, row in enumerate(rows):
                     formula = Scale(0, (Apply(part, (row,)) if part else row,))
-                    yield replace(copy, formula=formula), (index, self._buffer(side, part, number * pitch))
+                    yield copy.with_formula(formula), (index, self._buffer(side, part, number * pitch))
         if pitch > self.terms:
             extents = (len(self.parts) * sum(self._lines), pitch - self.terms)
             padding = Access(self._real, (pitch * size, size), size)
-            fill = Problem(extents, 2, (), padding, Scale(0, (Constant(0),)), self._real)
-            yield canonical(fill), (Buffer(self.terms * size),)
+            fill = canonical(extents, 2, (), padding, Scale(0, (Constant(0),)), self._real)
+            yield fill, (WorkspaceOffset(self.terms * size),)
 
     def _gemm(self, terms: int) -> Gemm:
         rows, columns, pitch, real = self._rows, self._columns, self.pitch, self._real
@@ -116,7 +117,7 @@ class PaddedProduct:
         links = [build_helper(copy, request, places) for copy, places in self._packs()]
         inner = replace(request, workspace_limit=request.workspace_limit - self._buffer_bytes)
         matmuls = {
-            length: cublaslt.Matmul(self._gemm(length), inner, tf32=self._real == FLOAT32)
+            length: cublaslt.CublasMatmul(self._gemm(length), inner, tf32=self._real == FLOAT32)
             for length in {len(terms) for _, _, terms, _ in self.products()}
         }
         for left, right, terms, scalars in self.products():

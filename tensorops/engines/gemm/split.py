@@ -8,13 +8,13 @@ product is taken over short ranges of the sum, which cuBLASLt then adds with rou
 import math
 from collections.abc import Iterator
 
+from tensorops.base.sizes import round_up
 from tensorops.engines.gemm.padded import GRAIN, PaddedProduct, Part
-from tensorops.problem.operators import Operator
 from tensorops.problem.pairing import Pairing
 from tensorops.problem.problem import Problem
-from tensorops.problem.sizes import round_up
 from tensorops.runtime.device import Chip
 from tensorops.runtime.executable import Scalars
+from tensorops.scalar.operators import Operator
 
 _LOW_SCALE = 2.0**10
 """Keeps the low parts of tiny numbers clear of TF32's coarse subnormals. The kernels' prelude uses it too."""
@@ -24,7 +24,7 @@ _SHORTEST_SIDE = 128
 _RESULTS_PER_MULTIPROCESSOR = 4 * 128 * 128
 
 
-class _Part(Operator):
+class _Tf32Part(Operator):
     """Operators that users cannot name, and that only generated kernels run."""
 
     HIGH = "high_part", None, "tf32_high(x, true)", "fc"
@@ -43,13 +43,13 @@ def can_split(problem: Problem, pairing: Pairing, chip: Chip) -> bool:
 
 class SplitProduct(PaddedProduct):
     name = "split into TF32"
-    parts = tuple(_Part)
+    parts = tuple(_Tf32Part)
 
     def products(self) -> Iterator[tuple[Part, Part, range, Scalars]]:
         whole = range(self.pitch)
-        yield _Part.LOW, _Part.FINITE_HIGH, whole, (1 / _LOW_SCALE, 0)
-        yield _Part.FINITE_HIGH, _Part.LOW, whole, (1 / _LOW_SCALE, 1)
+        yield _Tf32Part.LOW, _Tf32Part.FINITE_HIGH, whole, (1 / _LOW_SCALE, 0)
+        yield _Tf32Part.FINITE_HIGH, _Tf32Part.LOW, whole, (1 / _LOW_SCALE, 1)
         # The bias of a range grows with its length, and SGEMM's error with the root of the whole sum's.
         length = round_up(int(4 * math.sqrt(self.terms)), GRAIN)
         for start in whole[::length]:
-            yield _Part.HIGH, _Part.HIGH, whole[start : start + length], (1, 1)
+            yield _Tf32Part.HIGH, _Tf32Part.HIGH, whole[start : start + length], (1, 1)

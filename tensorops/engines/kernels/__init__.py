@@ -6,15 +6,16 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
+from tensorops.base import dtypes
+from tensorops.base.options import Engine, Precision
 from tensorops.engines.candidate import Candidate, Request
-from tensorops.engines.chain import Buffer, Chain, Link
+from tensorops.engines.chain import Chain, Link, WorkspaceOffset
 from tensorops.engines.kernels import blocked, compiler, crossed, direct, direct_search, tiled, tiled_search
-from tensorops.engines.kernels.source import Program, c_type
+from tensorops.engines.kernels.source import KernelSource, c_type
 from tensorops.engines.kernels.totals import with_kernel_totals
-from tensorops.problem import dtypes
-from tensorops.problem.options import Engine, Precision
 from tensorops.problem.pairing import pairing_of
-from tensorops.problem.problem import Problem, finishing_problem
+from tensorops.problem.partial_sums import finishing_problem
+from tensorops.problem.problem import Problem
 from tensorops.runtime.executable import Executable
 
 Found = TypeVar("Found")
@@ -114,10 +115,10 @@ def varied(found: Iterable[Found], kind: Callable[[Found], Hashable]) -> list[Fo
     return chosen
 
 
-def _load(problem: Problem, request: Request, generate: Callable[[], Program]) -> Executable:
-    from tensorops.engines.kernels.loaded import LoadedProgram  # Only loading needs CuPy.
+def _load(problem: Problem, request: Request, generate: Callable[[], KernelSource]) -> Executable:
+    from tensorops.engines.kernels.loaded import LoadedKernel  # Only loading needs CuPy.
 
-    return LoadedProgram(problem, generate(), request.device)
+    return LoadedKernel(problem, generate(), request.device)
 
 
 def _build_tiled(problem: Problem, request: Request, estimate: tiled_search.Estimate) -> Executable:
@@ -129,5 +130,8 @@ def _build_tiled(problem: Problem, request: Request, estimate: tiled_search.Esti
         return main
     total = finishing_problem(problem, layout.problem.output, layout.tiling.splits)
     finish = next(_direct(total, replace(request, workspace_limit=0, wanted=None))).build()
-    links = [Link(main, (0, 1, Buffer(0))), Link(finish, (Buffer(0), *range(2, len(problem.tensors))), scalars=None)]
+    links = [
+        Link(main, (0, 1, WorkspaceOffset(0))),
+        Link(finish, (WorkspaceOffset(0), *range(2, len(problem.tensors))), scalars=None),
+    ]
     return Chain(links, total.nbytes(total.inputs[0]))

@@ -8,18 +8,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorops.base.sizes import ceil_div, round_up
 from tensorops.engines.candidate import Request
 from tensorops.engines.kernels import compiler, costs, source
 from tensorops.engines.kernels.direct import WARP
-from tensorops.engines.kernels.source import Entry, Program, c_type
+from tensorops.engines.kernels.source import EntryPoint, KernelSource, c_type
 from tensorops.engines.kernels.totals import with_kernel_totals
-from tensorops.problem import formula as tree
-from tensorops.problem.formula import Apply, Scale
-from tensorops.problem.operators import BinaryOperator
 from tensorops.problem.problem import Problem
-from tensorops.problem.sizes import ceil_div, round_up
 from tensorops.runtime.device import Block
 from tensorops.runtime.executable import Executable, Launch, Scalars
+from tensorops.scalar import formula as tree
+from tensorops.scalar.formula import Apply, Scale
+from tensorops.scalar.operators import BinaryOperator
 
 MOST_POINTERS = 252
 """They travel as kernel parameters, so that a call on other arrays needs no copy to the device."""
@@ -143,7 +143,9 @@ class _Table:
         return [outputs, len(terms), lanes, len(fast), *tables]
 
 
-def generate(members: Sequence[Member], workspace_bytes: int, architecture: int) -> tuple[Problem, Program, np.ndarray]:
+def generate(
+    members: Sequence[Member], workspace_bytes: int, architecture: int
+) -> tuple[Problem, KernelSource, np.ndarray]:
     """A problem that has the batch's pointers and operators, the kernel, and its table."""
     members = sorted(members, key=lambda member: member.wave)
     problems = {problem: with_kernel_totals(problem) for problem in dict.fromkeys(m.problem for m in members)}
@@ -151,7 +153,7 @@ def generate(members: Sequence[Member], workspace_bytes: int, architecture: int)
     kinds = sorted(set(bodies.values()))
     first, turns = members[0].problem, sum(_split(member.problem).turns for member in members)
     formula = Apply(BinaryOperator.ADD, tuple(sorted({problem.formula for problem in problems.values()}, key=repr)))
-    whole = replace(first, inputs=(first.output,) * MOST_POINTERS, formula=formula)
+    whole = replace(first, inputs=(first.output,) * MOST_POINTERS, body=formula, epilogue=tree.NO_EPILOGUE)
     wide = architecture >= _FIRST_CLUSTER_ARCHITECTURE and turns > _TURNS_A_WAVE_FOR_ONE_BLOCK * (members[-1].wave + 1)
     blocks = _CLUSTER_BLOCKS if wide else 1
     structs = "".join(f"struct Kind{number} {{{body}}};\n" for number, body in enumerate(kinds))
@@ -165,17 +167,17 @@ extern "C" __global__ void TEAM __launch_bounds__(THREADS, 1) batch(const __grid
 }}
 """
     table = _Table(members, [kinds.index(bodies[member.problem]) for member in members], blocks * _THREADS // WARP)
-    return whole, Program(text, (Entry("batch", blocks, _THREADS),), workspace_bytes), table.content
+    return whole, KernelSource(text, (EntryPoint("batch", blocks, _THREADS),), workspace_bytes), table.content
 
 
 def build_batch(members: Sequence[Member], workspace_bytes: int, request: Request) -> Executable:
     compiler.check_architecture(request.chip.architecture)
-    from tensorops.engines.kernels.loaded import LoadedProgram  # Only loading needs CuPy.
+    from tensorops.engines.kernels.loaded import LoadedKernel  # Only loading needs CuPy.
 
     whole, program, table = generate(members, workspace_bytes, request.chip.architecture)
     block = request.device.hold(table.nbytes, "table of tiny steps")
     request.device.write(block.pointer, table)
-    return _Batch(LoadedProgram(whole, program, request.device), block, workspace_bytes)
+    return _Batch(LoadedKernel(whole, program, request.device), block, workspace_bytes)
 
 
 @dataclass(frozen=True)

@@ -9,15 +9,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tensorops.base import dtypes
+from tensorops.base.sizes import ceil_div
 from tensorops.engines.kernels import costs, source
-from tensorops.engines.kernels.source import Digit, Entry, Indexing, Program, c_type, lines
-from tensorops.problem import dtypes
-from tensorops.problem import formula as tree
-from tensorops.problem.formula import Reduce
+from tensorops.engines.kernels.source import Digit, EntryPoint, Indexing, KernelSource, c_type, lines
 from tensorops.problem.pairing import Pairing, pair_modes
 from tensorops.problem.problem import Problem
-from tensorops.problem.sizes import ceil_div
 from tensorops.runtime.device import Chip
+from tensorops.scalar import formula as tree
+from tensorops.scalar.formula import Reduce
 
 SMALLEST_POINTS = 2**18
 _SIDE = 16
@@ -89,8 +89,8 @@ def blockings(problem: Problem) -> Iterator[Blocking]:
             yield Blocking(problem, reduce, pairing, runs)
 
 
-def generate(blocking: Blocking) -> Program:
-    return _Writer(blocking).program()
+def generate(blocking: Blocking) -> KernelSource:
+    return _BlockedWriter(blocking).program()
 
 
 class _Side(NamedTuple):
@@ -103,7 +103,7 @@ class _Side(NamedTuple):
     """The thread's row or column among the block's threads."""
 
 
-class _Writer:
+class _BlockedWriter:
     def __init__(self, blocking: Blocking) -> None:
         self.blocking, self.problem, pairing = blocking, blocking.problem, blocking.pairing
         self.indexing = Indexing(self.problem, max(blocking.blocks, *map(self.problem.volume, pairing[2:])))
@@ -113,7 +113,7 @@ class _Writer:
             _Side("right", pairing.right, pairing.columns, "leftmost", f"threadIdx.x % {_SIDE}"),
         )
 
-    def program(self) -> Program:
+    def program(self) -> KernelSource:
         blocking, problem, pairing = self.blocking, self.problem, self.blocking.pairing
         reduce, across, down = blocking.reduce, blocking.tiles(pairing.columns), blocking.tiles(pairing.rows)
         names = {pairing.left: "left[m / RUN].item[m % RUN]", pairing.right: "right[n / RUN].item[n % RUN]"}
@@ -174,10 +174,10 @@ extern "C" __global__ void __launch_bounds__({_THREADS}, 2) blocked(const Argume
         }}
 }}
 """
-        return Program(text, (Entry("blocked", blocking.blocks, _THREADS),))
+        return KernelSource(text, (EntryPoint("blocked", blocking.blocks, _THREADS),))
 
-    def _each(self, statement: str, indent: int) -> str:
-        return lines((statement.format(**side._asdict()) for side in self.sides), indent)
+    def _each(self, spec: str, indent: int) -> str:
+        return lines((spec.format(**side._asdict()) for side in self.sides), indent)
 
     def _address(self, index: int, **counters: Sequence[int]) -> str:
         """Each counter runs over some modes."""

@@ -9,10 +9,10 @@ from typing import Any
 from cuda.bindings import nvrtc
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
+from tensorops.base.errors import DeviceError
 from tensorops.engines.candidate import DeclinedError
-from tensorops.problem.errors import DeviceError
 from tensorops.runtime.device import missing_library
-from tensorops.runtime.files import Shelf
+from tensorops.runtime.files import CacheFolder
 
 logger = logging.getLogger(__name__)
 
@@ -57,13 +57,13 @@ def check_architecture(architecture: int) -> None:
 
 def binary_for(source: str, architecture: int) -> bytes:
     """From the cache folder if it is there and whole. A checksum stands before each binary."""
-    entry = Shelf.KERNELS.entry(f"{version()} {architecture} {source}")
+    entry = CacheFolder.KERNELS.entry(f"{version()} {architecture} {source}")
     with suppress(OSError):
         content = entry.read_bytes()
         if content[:_CHECKSUM_BYTES] == hashlib.sha256(content[_CHECKSUM_BYTES:]).digest():
             return content[_CHECKSUM_BYTES:]
     binary = compile_source(source, architecture)
-    Shelf.KERNELS.put(entry, hashlib.sha256(binary).digest() + binary)
+    CacheFolder.KERNELS.put(entry, hashlib.sha256(binary).digest() + binary)
     return binary
 
 

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from tensorops.base.forking import cached_property
+from tensorops.base.sizes import ceil_div
 from tensorops.engines.kernels import costs
 from tensorops.engines.kernels.direct import WARP, WIDEST_ACCESS
-from tensorops.problem.forking import cached_property
 from tensorops.problem.problem import Access
-from tensorops.problem.sizes import ceil_div
 
 
 class _Axis(NamedTuple):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import lru_cache
 
-from tensorops.problem import dtypes
+from tensorops.base import dtypes
 from tensorops.problem.problem import Problem
 from tensorops.runtime.device import Chip
 

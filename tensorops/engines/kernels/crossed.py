@@ -9,16 +9,16 @@ import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from tensorops.base.dtypes import BYTE
+from tensorops.base.layout import packed_strides
+from tensorops.base.sizes import ceil_div
 from tensorops.engines.kernels import costs, source
 from tensorops.engines.kernels.direct import THREADS, WARP
-from tensorops.engines.kernels.source import Digit, Entry, Indexing, Program, c_type, counter_size, lines
-from tensorops.problem import formula as tree
-from tensorops.problem.dtypes import BYTE
-from tensorops.problem.formula import Position, Reduce
-from tensorops.problem.layout import packed_strides
+from tensorops.engines.kernels.source import Digit, EntryPoint, Indexing, KernelSource, c_type, counter_size, lines
 from tensorops.problem.problem import Access, Problem
-from tensorops.problem.sizes import ceil_div
 from tensorops.runtime.device import Chip
+from tensorops.scalar import formula as tree
+from tensorops.scalar.formula import Position, Reduce
 
 _RUN_BYTES = ((256, 256), (256, 128), (128, 128))
 """Of the leader, and of the crossed inputs."""
@@ -88,11 +88,11 @@ def search(problem: Problem, chip: Chip, workspace_limit: int) -> Iterator[Cross
         )
 
 
-def generate(crossing: Crossing) -> Program:
-    return _Writer(crossing).program()
+def generate(crossing: Crossing) -> KernelSource:
+    return _CrossedWriter(crossing).program()
 
 
-class _Writer:
+class _CrossedWriter:
     def __init__(self, crossing: Crossing) -> None:
         self.crossing, self.problem, self.block = crossing, crossing.problem, crossing.block
         self.kept, self.reduced = self._tiles(self.problem.kept_modes), self._tiles(self.problem.reduced_modes)
@@ -226,7 +226,7 @@ extern "C" __global__ void __launch_bounds__({THREADS}) combine(const Arguments 
 }}
 """
 
-    def program(self) -> Program:
+    def program(self) -> KernelSource:
         problem, reduce, tiles, splits = self.problem, self.reduce, counter_size(self.kept), self.crossing.splits
         sizes = {n: max(map(operator.mul, self._staged_strides(n), self.block)) for n in self.crossing.crossed}
         staged = " ".join(f"{c_type(problem.inputs[n].dtype)} x{n}[{size}];" for n, size in sizes.items())
@@ -238,8 +238,8 @@ extern "C" __global__ void __launch_bounds__({THREADS}) crossed(const Arguments 
     {self._reduction(reduce) if reduce else lines(self._tile())}
 }}
 """
-        first, outputs = Entry("crossed", tiles * splits, THREADS), problem.volume(problem.kept_modes)
+        first, outputs = EntryPoint("crossed", tiles * splits, THREADS), problem.volume(problem.kept_modes)
         if reduce is None:
-            return Program(text, (first,))
-        second = Entry("combine", ceil_div(outputs, THREADS // WARP), THREADS)
-        return Program(text + self._combination(reduce), (first, second), outputs * splits * total.itemsize)
+            return KernelSource(text, (first,))
+        second = EntryPoint("combine", ceil_div(outputs, THREADS // WARP), THREADS)
+        return KernelSource(text + self._combination(reduce), (first, second), outputs * splits * total.itemsize)

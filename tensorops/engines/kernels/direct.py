@@ -10,12 +10,12 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from tensorops.base.sizes import ceil_div
 from tensorops.engines.kernels import source
-from tensorops.engines.kernels.source import Digit, Entry, Indexing, Program, c_type, counter_size, lines
-from tensorops.problem import formula as tree
-from tensorops.problem.formula import Position, Reduce
+from tensorops.engines.kernels.source import Digit, EntryPoint, Indexing, KernelSource, c_type, counter_size, lines
 from tensorops.problem.problem import Access, Problem
-from tensorops.problem.sizes import ceil_div
+from tensorops.scalar import formula as tree
+from tensorops.scalar.formula import Position, Reduce
 
 THREADS = 256
 WARP = 32
@@ -80,11 +80,11 @@ class Arrangement:
         return max(1, _LOADS_IN_FLIGHT // max(1, loads))
 
 
-def generate(problem: Problem, arrangement: Arrangement) -> Program:
-    return _Writer(problem, arrangement).program()
+def generate(problem: Problem, arrangement: Arrangement) -> KernelSource:
+    return _DirectWriter(problem, arrangement).program()
 
 
-class _Writer:
+class _DirectWriter:
     def __init__(self, problem: Problem, arrangement: Arrangement) -> None:
         self.problem, self.arrangement = problem, arrangement
         self.boxes, self.positions = counter_size(arrangement.kept), counter_size(arrangement.reduced)
@@ -92,7 +92,7 @@ class _Writer:
         self.outputs = arrangement.points(problem.kept_modes)
         self.reduce = tree.find_reduce(problem.formula)
 
-    def program(self) -> Program:
+    def program(self) -> KernelSource:
         problem, teams = self.problem, self.arrangement.teams
         text = source.preamble(problem) + self.indexing.declarations
         wanted = self._in_range("element", self.arrangement.kept)
@@ -104,7 +104,7 @@ extern "C" __global__ void __launch_bounds__({THREADS}) elementwise(const Argume
     if (wanted(element)) finish(arguments, element);
 }}
 """
-            return Program(text, (Entry("elementwise", ceil_div(self.boxes, THREADS), THREADS),))
+            return KernelSource(text, (EntryPoint("elementwise", ceil_div(self.boxes, THREADS), THREADS),))
 
         dtype = problem.dtype_of(self.reduce)
         text += f"using Total = {c_type(dtype)};\nconstexpr int OUTPUTS = {len(self.outputs)};\n"
@@ -114,7 +114,7 @@ extern "C" __global__ void __launch_bounds__({THREADS}) elementwise(const Argume
         unroll = self.arrangement.unroll(loads)
         if teams.splits == 1:
             code, entry = self._reduction("reduce", self.reduce, teams, self.positions, unroll, step, finish)
-            return Program(text + code, (entry,))
+            return KernelSource(text + code, (entry,))
         partial = f"((Total*)arguments.workspace)[(element * OUTPUTS + n) * {teams.splits} + {{}}]"
         each = "for (int n = 0; n < OUTPUTS; n++)"
         keep = f"{each} {partial.format('split')} = total[n];"
@@ -123,7 +123,7 @@ extern "C" __global__ void __launch_bounds__({THREADS}) elementwise(const Argume
         first_code, first = self._reduction("reduce", self.reduce, teams, self.positions, unroll, step, keep)
         last_code, last = self._reduction("combine", self.reduce, second, teams.splits, 4, merge, finish)
         partials = self.boxes * len(self.outputs) * teams.splits
-        return Program(text + first_code + last_code, (first, last), partials * dtype.itemsize)
+        return KernelSource(text + first_code + last_code, (first, last), partials * dtype.itemsize)
 
     def _in_range(self, counter: str, digits: Sequence[Digit]) -> str:
         extents, box = self.problem.extents, self.arrangement.box
@@ -214,7 +214,7 @@ INLINE void accumulate(const Arguments& arguments, Index element, Index position
 
     def _reduction(
         self, name: str, reduce: Reduce, teams: Teams, positions: int, unroll: int, step: str, emit: str
-    ) -> tuple[str, Entry]:
+    ) -> tuple[str, EntryPoint]:
         per_block, threads = teams.per_block, teams.per_block * teams.size
         groups, stride = ceil_div(self.boxes, per_block), teams.size * teams.splits
         member, team, spacing = (
@@ -255,4 +255,4 @@ extern "C" __global__ void __launch_bounds__({threads}) {name}(const Arguments a
     if (member == 0 && wanted(element)) {{ {emit} }}
 }}
 """
-        return text, Entry(name, groups * teams.splits, threads)
+        return text, EntryPoint(name, groups * teams.splits, threads)

@@ -7,14 +7,14 @@ from functools import lru_cache
 
 import numpy as np
 
+from tensorops.base.layout import slowest_first
+from tensorops.base.sizes import ceil_div
 from tensorops.engines.kernels import costs
 from tensorops.engines.kernels.direct import THREADS, WARP, WIDEST_ACCESS, Arrangement, Point, Teams
 from tensorops.engines.kernels.source import Digit, counter_size
-from tensorops.problem import formula as tree
-from tensorops.problem.layout import slowest_first
 from tensorops.problem.problem import Access, Problem
-from tensorops.problem.sizes import ceil_div
 from tensorops.runtime.device import Chip
+from tensorops.scalar import formula as tree
 
 SMALL_PROBLEM_POINTS = 2**17
 _LONGEST_UNROLLED_SUM = 32
@@ -31,7 +31,7 @@ def search(
     problem: Problem, chip: Chip, workspace_limit: int, wanted: str | None = None
 ) -> list[tuple[float, Arrangement]]:
     """Arrangements with their estimated seconds, best first; or just the one named `wanted`."""
-    finder = _Search(problem, chip, workspace_limit)
+    finder = _DirectSearch(problem, chip, workspace_limit)
     found = (one for one in dict.fromkeys(finder.arrangements()) if wanted is None or one.name == wanted)
     return sorted(((finder.seconds(one), one) for one in found), key=lambda pair: pair[0])
 
@@ -40,7 +40,7 @@ def _largest_divisor(number: int, at_most: int) -> int:
     return next(divisor for divisor in range(max(1, min(number, at_most)), 0, -1) if number % divisor == 0)
 
 
-class _Search:
+class _DirectSearch:
     def __init__(self, problem: Problem, chip: Chip, workspace_limit: int) -> None:
         self.problem, self.chip, self.workspace_limit = problem, chip, workspace_limit
         self.reduce = tree.find_reduce(problem.formula)

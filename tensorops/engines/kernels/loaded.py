@@ -8,15 +8,15 @@ from typing import Any
 
 from cupy.cuda import driver
 
+from tensorops.base.dtypes import DType
+from tensorops.base.errors import DeviceError
+from tensorops.base.sizes import round_up
 from tensorops.engines.kernels.compiler import binary_for
-from tensorops.engines.kernels.source import Program
-from tensorops.problem.dtypes import DType
-from tensorops.problem.errors import DeviceError
+from tensorops.engines.kernels.source import KernelSource
 from tensorops.problem.problem import Problem
-from tensorops.problem.sizes import round_up
+from tensorops.runtime.cuda.gpu import Gpu
+from tensorops.runtime.cuda.handles import release_with
 from tensorops.runtime.executable import Launch, Scalars, scalar_array
-from tensorops.runtime.gpu import Gpu
-from tensorops.runtime.handles import release_with
 
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 
@@ -37,8 +37,8 @@ def _scalar_bytes(scalars: Scalars, dtype: DType) -> bytes:
     return scalar_array(scalars, dtype).tobytes()
 
 
-class LoadedProgram:
-    def __init__(self, problem: Problem, program: Program, gpu: Any) -> None:
+class LoadedKernel:
+    def __init__(self, problem: Problem, program: KernelSource, gpu: Any) -> None:
         self.workspace_bytes = program.workspace_bytes
         self._module = _module(program.source, gpu)
         self._launches = []

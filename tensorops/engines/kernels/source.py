@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorops.base.dtypes import DType, Number, arithmetic, number_as
+from tensorops.base.layout import span
 from tensorops.engines.candidate import DeclinedError
-from tensorops.problem import formula as tree
-from tensorops.problem.dtypes import DType, Number, arithmetic, number_as
-from tensorops.problem.formula import WORD_BYTES, Apply, Constant, Load, Node, Parameter, Position, Reduce, Scale
-from tensorops.problem.function import Action, Conversion, Function, Literal, Step, constituents
-from tensorops.problem.layout import span
-from tensorops.problem.operators import Binary, Structural
 from tensorops.problem.problem import Problem
+from tensorops.scalar import formula as tree
+from tensorops.scalar.formula import WORD_BYTES, Apply, Constant, Formula, Load, Parameter, Position, Reduce, Scale
+from tensorops.scalar.function import Action, Conversion, Function, FunctionStep, Literal, constituents
+from tensorops.scalar.operators import Binary, Structural
 
 _C_TYPES = {
     "bool": "bool",
@@ -37,7 +37,7 @@ _C_TYPES = {
 }
 
 
-class Entry(NamedTuple):
+class EntryPoint(NamedTuple):
     """A kernel function, and how it is launched."""
 
     name: str
@@ -47,11 +47,11 @@ class Entry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Program:
+class KernelSource:
     """Kernels that run in turn. Each takes one `Arguments`."""
 
     source: str
-    entries: tuple[Entry, ...]
+    entries: tuple[EntryPoint, ...]
     workspace_bytes: int = 0
 
 
@@ -101,7 +101,7 @@ def _function(function: Function) -> str:
     def held(dtype: DType) -> str:
         return c_type(arithmetic(dtype))
 
-    def value(step: Step) -> str:
+    def value(step: FunctionStep) -> str:
         arguments = ", ".join(f"v{place}" for place in step.arguments)
         if isinstance(step.action, Literal):
             return _by_bits(step.action.array)
@@ -137,7 +137,7 @@ def _no_positions(_: Position) -> str:
 
 def expression(
     problem: Problem,
-    node: Node,
+    node: Formula,
     load: Callable[[int], str],
     total: str = "total",
     position: Callable[[Position], str] = _no_positions,
@@ -147,7 +147,7 @@ def expression(
     `load` gives an operand's stored element, `total` stands for the `Reduce`, and `position` gives an integer.
     """
 
-    def typed(argument: Node, dtype: DType) -> str:
+    def typed(argument: Formula, dtype: DType) -> str:
         text = expression(problem, argument, load, total, position)
         return text if problem.dtype_of(argument) == dtype else f"convert<{c_type(dtype)}>({text})"
 
@@ -170,6 +170,7 @@ def expression(
             factor = f"convert<{c_type(dtype)}>(arguments.scalar[{scalar}])"
             scaled = f"scale({factor}, {typed(argument, dtype)})"
             return f"(equals({factor}, 0) ? {constant(zero, dtype)} : {scaled})" if zero else scaled
+    assert isinstance(node, Apply)
     wanted = node.operator.signature([problem.dtype_of(argument) for argument in node.arguments]).arguments
     arguments = [typed(argument, arithmetic(own)) for argument, own in zip(node.arguments, wanted, strict=True)]
     if isinstance(node.operator, Binary):

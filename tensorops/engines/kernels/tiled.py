@@ -9,14 +9,14 @@ from collections.abc import Sequence
 
 from tensorops.engines.kernels import source
 from tensorops.engines.kernels.direct import WIDEST_ACCESS
-from tensorops.engines.kernels.source import Digit, Entry, Indexing, Program, c_type, counter_size, lines
+from tensorops.engines.kernels.source import Digit, EntryPoint, Indexing, KernelSource, c_type, counter_size, lines
 from tensorops.engines.kernels.tiling import BLOCK_COLUMNS, BLOCK_ROWS, TileLayout
-from tensorops.problem.operators import UnaryOperator
+from tensorops.scalar.operators import UnaryOperator
 
 _LONGEST_FULL_SPLIT = 80
 
 
-def generate(layout: TileLayout, multiprocessors: int, resident: int) -> Program:
+def generate(layout: TileLayout, multiprocessors: int, resident: int) -> KernelSource:
     problem, tiling = layout.problem, layout.tiling
     indexing = Indexing(
         problem, max(layout.work, layout.steps * tiling.splits, problem.nbytes(problem.output) * tiling.splits)
@@ -71,7 +71,7 @@ extern "C" __global__ void __launch_bounds__({tiling.threads}, {resident}) contr
     }}
 }}
 """
-    return Program(text, (Entry("contract", blocks, tiling.threads, layout.shared_bytes),))
+    return KernelSource(text, (EntryPoint("contract", blocks, tiling.threads, layout.shared_bytes),))
 
 
 def _left_over(layout: TileLayout, indexing: Indexing, counter: str, digits: Sequence[Digit]) -> dict[str, str]:

@@ -7,16 +7,16 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
+from tensorops.base import dtypes
+from tensorops.base.layout import FULL_ALIGNMENT
+from tensorops.base.sizes import ceil_div, round_up
 from tensorops.engines.kernels import costs
 from tensorops.engines.kernels.direct import WARP, WIDEST_ACCESS
 from tensorops.engines.kernels.tiling import BLOCK_COLUMNS, BLOCK_ROWS, TileLayout, Tiling, depth_of
-from tensorops.problem import dtypes
-from tensorops.problem.formula import Product
-from tensorops.problem.layout import FULL_ALIGNMENT
 from tensorops.problem.pairing import Pairing
 from tensorops.problem.problem import Access, Problem
-from tensorops.problem.sizes import ceil_div, round_up
 from tensorops.runtime.device import Chip
+from tensorops.scalar.formula import SCALING
 
 _SIDES = (16, 32, 48, 64, 96, 128, 192, 256, 512)
 _WARP_GRIDS = [(r, c) for r in range(1, 9) for c in range(1, 9) if r * c in (1, 2, 3, 4, 5, 6, 8)]
@@ -45,7 +45,7 @@ def search(
     problem: Problem, pairing: Pairing, method: str, chip: Chip, workspace_limit: int, wanted: str | None = None
 ) -> list[Estimate]:
     """Kernels with their estimated seconds, best first; or just the one named `wanted`."""
-    finder = _Search(problem, method, chip, workspace_limit)
+    finder = _TiledSearch(problem, method, chip, workspace_limit)
     if wanted is not None:
         tiling = Tiling.named(wanted, problem, pairing)
         return list(finder.estimates(finder.layout(tiling))) if tiling and finder.allows(tiling) else []
@@ -58,10 +58,9 @@ def search(
 
 def partial_problem(problem: Problem) -> Problem:
     """The problem that each split solves: the bare sum, packed, in the type of the arithmetic."""
-    assert problem.product is not None
     output = problem.packed(problem.output, dtypes.arithmetic(problem.dtype))
     output = output._replace(alignment=math.gcd(output.alignment, problem.nbytes(output)))
-    return replace(problem, inputs=problem.inputs[:2], output=output, formula=Product(problem.product.factors).node)
+    return replace(problem, inputs=problem.inputs[:2], output=output, epilogue=SCALING)
 
 
 @lru_cache(maxsize=64)
@@ -69,7 +68,7 @@ def _fastest_first(strides: tuple[int, ...]) -> list[int]:
     return sorted((mode for mode, stride in enumerate(strides) if stride), key=lambda mode: abs(strides[mode]))
 
 
-class _Search:
+class _TiledSearch:
     def __init__(self, problem: Problem, method: str, chip: Chip, workspace_limit: int) -> None:
         self.problem, self.method, self.chip = problem, method, chip
         self.size, self.depth = problem.dtype.itemsize, depth_of(problem.dtype)

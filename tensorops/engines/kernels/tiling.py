@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import NamedTuple, Self
 
+from tensorops.base import dtypes
+from tensorops.base.dtypes import DType
+from tensorops.base.forking import cached_property
+from tensorops.base.sizes import ceil_div, round_up
 from tensorops.engines.kernels import costs
 from tensorops.engines.kernels.copier import Copier
 from tensorops.engines.kernels.direct import WARP, WIDEST_ACCESS
 from tensorops.engines.kernels.source import Digit, counter_size
-from tensorops.problem import dtypes
-from tensorops.problem.dtypes import DType
-from tensorops.problem.forking import cached_property
 from tensorops.problem.pairing import Pairing
 from tensorops.problem.problem import Access, Problem
-from tensorops.problem.sizes import ceil_div, round_up
 
 BLOCK_ROWS, BLOCK_COLUMNS = 16, 8
 MOST_WARPS = 8

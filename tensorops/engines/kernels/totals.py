@@ -1,20 +1,19 @@
 """Reductions that a kernel runs on another running total than the formula states."""
 
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorops.problem import dtypes
-from tensorops.problem import formula as tree
-from tensorops.problem.dtypes import DType
-from tensorops.problem.formula import Apply, Node, Reduce
-from tensorops.problem.function import Function
-from tensorops.problem.operators import BinaryOperator
+from tensorops.base import dtypes
+from tensorops.base.dtypes import DType
 from tensorops.problem.problem import Problem
-from tensorops.problem.specialising import specialise
-from tensorops.problem.tracing import applied, pair, parts
+from tensorops.scalar import formula as tree
+from tensorops.scalar.formula import Apply, Formula, Reduce
+from tensorops.scalar.function import Function
+from tensorops.scalar.operators import BinaryOperator
+from tensorops.scalar.specialising import specialise
+from tensorops.scalar.tracing import applied, pair, parts
 
 
 class _Total(NamedTuple):
@@ -33,12 +32,12 @@ def with_kernel_totals(problem: Problem) -> Problem:
     else:
         return problem
 
-    def rule(node: Node) -> Node:
+    def rule(node: Formula) -> Formula:
         if not isinstance(node, Reduce):
             return node
         return Apply(total.finish, (Reduce(total.merge, (Apply(total.start, node.arguments),)),))
 
-    return replace(problem, formula=tree.rewrite(problem.formula, rule))
+    return problem.with_formula(tree.rewrite(problem.formula, rule))
 
 
 @lru_cache

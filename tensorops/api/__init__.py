@@ -1,0 +1,1 @@
+"""The public operations: one lifecycle, the classes, and the functions."""

@@ -1,0 +1,319 @@
+"""The one lifecycle of every operation: build, plan, execute, close."""
+
+import math
+import sys
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial, wraps
+from typing import Any, ClassVar, NoReturn, Self, TypeVar, cast
+
+from tensorops.api.bound import BoundCall
+from tensorops.api.fast_path import FastPath
+from tensorops.base.errors import InvalidTypeError, OutOfMemoryError, TensorOpsError, concerning
+from tensorops.base.layout import HOST, Layout
+from tensorops.base.printing import printable_logger
+from tensorops.base.sizes import format_size
+from tensorops.plans import plan_file
+from tensorops.plans.cache import CachedPlan, PlanCache
+from tensorops.plans.explanation import Explanation, explain
+from tensorops.plans.operation_spec import OperationSpec
+from tensorops.runtime.activity import Activity, wait_in_thread
+from tensorops.runtime.arrays import Call, untracked
+from tensorops.runtime.device import Binding, get_device, import_gpu_module
+from tensorops.tuning import store
+
+logger = printable_logger(__name__)
+
+_SMALLEST_SCALAR, _LARGEST_SCALAR = 2.0**-149, sys.float_info.max
+"""A scalar between these is a Python float, and rounds to zero in no type of scalars."""
+
+Arguments = tuple[Sequence[Any], tuple[Any, ...]]
+"""A call's inputs and scalars."""
+
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def while_open(method: Method) -> Method:
+    """Make an operation's method refuse after `close`, make `close` wait for it, and name the expression in errors."""
+
+    @wraps(method)
+    def guarded(self: "Operation", /, *args: Any, **kwargs: Any) -> Any:
+        with concerning(self._expression):
+            return self._activity.call(partial(method, self, *args, **kwargs))
+
+    return cast(Method, guarded)
+
+
+class Operation:
+    """Holds a description and its plans, and never the data. Any thread may use it."""
+
+    _scalar_names: ClassVar[tuple[str, ...]]
+    _arguments: Callable[..., Arguments]
+    """Reads the arguments of `execute`, all but `stream`."""
+
+    def __init__(self, spec: OperationSpec) -> None:
+        self._spec, self._expression = spec, spec.expression
+        self._device = get_device(spec.device)
+        self._activity = Activity()
+        self._plans = PlanCache(spec, self._device, self._activity)
+        self._bound: weakref.WeakValueDictionary[int, BoundCall] = weakref.WeakValueDictionary()
+        self._notes: dict[str, str] = {}
+        self._fast_path: FastPath | None = None
+        self._ready_scalars = {"b": (), "i": (int,), "u": (int,)}.get(spec.task.scalar_dtype.kind, (int, float))
+
+    def __repr__(self) -> str:
+        task, state = self._spec.task, ", closed" if self._activity.closed else ""
+        name, shape = type(self).__name__, task.result_shape
+        return f"<{name} {self._expression!r} -> {task.result_dtype}{list(shape)} on {self._device.name}{state}>"
+
+    @while_open
+    def __copy__(self) -> Self:
+        """The same description, to be planned and closed on its own."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        Operation.__init__(other, self._spec)
+        other._plans.drafter.constants = self._plans.drafter.constants
+        return other
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.__copy__()
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidTypeError(f"{self!r} cannot be pickled; build it again, with save_plan and load_plan for its plan")
+
+    # Planning
+
+    @while_open
+    def plan(self) -> None:
+        """Choose how to run, tuning if asked to. Optional: the first `execute` plans."""
+        self._planned()
+
+    async def plan_async(self) -> None:
+        """`plan`, on another thread."""
+        with concerning(self._expression):
+            await self._activity.in_thread(self.plan)
+
+    def _planned(self) -> CachedPlan:
+        if self._spec.out is None:
+            self._check_fits(self._spec.result)
+        return self._plans.plan_for(self._spec.signature, self._device.is_capturing(None, None))
+
+    @while_open
+    def explain(self) -> Explanation:
+        """Describe the plan used last, planning first if there is none."""
+        cached = self._plans.last_used or self._planned()
+        return explain(repr(self)[1:-1], self._spec.task, self._device, cached.plan, list(self._notes.values()))
+
+    @while_open
+    def save_plan(self, path: plan_file.File) -> None:
+        """Write the decisions of the first plan as JSON, planning first if there is none."""
+        plan = (self._plans.first or self._planned()).plan
+        saved = plan_file.SavedPlan(store.environment(self._plans.request), plan.schedule.path, plan.decisions)
+        plan_file.write(path, self._expression, self._identity(), saved)
+
+    @while_open
+    def load_plan(self, path: plan_file.File) -> None:
+        """Plan as the file says. From another device or version, only its contraction path is kept."""
+        saved, here = plan_file.read(path, self._identity()), store.environment(self._plans.request)
+        changes = [
+            f"{name} {saved.environment[name]}, not {value}"
+            for name, value in here.items()
+            if saved.environment.get(name, value) != value
+        ]
+        cached = self._plans.restart(
+            saved.path, () if changes else saved.decisions, self._device.is_capturing(None, None)
+        )
+        self._notes.pop("file", None)
+        if changes or cached.plan.decisions != saved.decisions:
+            cause = "; ".join(changes) or "other strides or options, or candidates that are no longer offered"
+            self._notes["file"] = f"{path} was made for {cause}, so its path is kept and the rest is planned again"
+            logger.warning("%s", self._notes["file"])
+
+    def _identity(self) -> dict[str, Any]:
+        return plan_file.identify(type(self).__name__, self._spec.parameters, self._spec.task)
+
+    # Executing
+
+    def _execute(self, arguments: Arguments, out: Any, stream: Any) -> Any:
+        try:
+            fast_path = self._fast_path
+            if fast_path and out is None and stream is None and fast_path.cached is self._plans.last_used:
+                result = self._activity.call(fast_path.try_run, arguments[0], arguments[1])
+                if result is not None:
+                    return result
+            call = self._accept(Call(arguments[0], out), arguments[1])
+            result = self._run(call, stream)
+            if out is None and stream is None and not call.library.is_immutable:
+                self._enable_fast_path(call)
+            return result
+        except TensorOpsError as error:  # Not `concerning`, which would cost a tenth of a small call.
+            error.concerning(self._expression)
+            raise
+
+    def _enable_fast_path(self, call: Call) -> None:
+        """After a call on the default stream, which has left the marker that `synchronize` and `close` wait on."""
+        cached, device = self._plans.shortcuts.get((call.layouts[:-1], None)), self._device
+        plain = device.name != HOST and not self._spec.options.blocking and 0 in self._activity.markers
+        if plain and cached and cached.calls_until_tuning == math.inf and not cached.plan.executable.workspace_bytes:
+            self._fast_path = FastPath(device, cached, call)
+
+    async def execute_async(self, *args: Any, out: Any = None, stream: Any = None, **kwargs: Any) -> Any:
+        """`execute`, returning once the result is complete. The event loop runs meanwhile.
+
+        Without `stream` it runs on a pooled one, after the work already queued on the current stream.
+        If the await is cancelled, `out` is unspecified until `synchronize`.
+        """
+        with concerning(self._expression):
+            return await self._run_async(self._read(args, kwargs, out), stream)
+
+    @while_open
+    def bind(self, *args: Any, out: Any = None, stream: Any = None, **kwargs: Any) -> BoundCall:
+        """Check and plan a call of `execute` once. Calling the result only launches it, and returns its result."""
+        call = self._read(args, kwargs, out)
+        if call.library.is_immutable:
+            raise InvalidTypeError(f"a bound call writes one array again and again, which {call.library.name} forbids")
+        if self._needs_transfers(call):
+            self._allocate_result(call)
+            binding = Binding(partial(self._run, call, stream))
+        else:
+            executable = self._plan_for(call, stream).plan.executable
+            binding = self._device.bind(executable, call, stream, self._spec.options.blocking, self._activity)
+        bound = BoundCall(binding, call.arrays[-1], call.library.mark_written)
+        self._bound[id(bound)] = bound
+        return bound
+
+    def _read(self, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) -> Call:
+        try:
+            inputs, scalars = self._arguments(*args, out=out, **kwargs)
+        except TypeError as error:
+            raise InvalidTypeError(str(error).replace("._arguments()", "")) from None
+        return self._accept(Call(inputs, self._out_for(inputs, out)), scalars)
+
+    def _out_for(self, inputs: Sequence[Any], out: Any) -> Any:
+        """Without inputs, nothing in a call says what kind of array the result is."""
+        return out
+
+    def _accept(self, call: Call, scalars: tuple[Any, ...]) -> Call:
+        for scalar in scalars:
+            if type(scalar) not in self._ready_scalars or (
+                scalar and not _SMALLEST_SCALAR <= abs(scalar) <= _LARGEST_SCALAR
+            ):
+                task = self._spec.task
+                converted = map(task.convert_scalar, map(untracked, scalars), self._scalar_names)
+                scalars = tuple(map(task.flushed, converted))
+                break
+        call.scalars, call.result_layout = scalars, self._spec.result
+        return call
+
+    def _run(self, call: Call, stream: Any, blocking: bool = False) -> Any:
+        return self._activity.call(self._launch, call, stream, blocking)
+
+    def _launch(self, call: Call, stream: Any, blocking: bool) -> Any:
+        shortcut = (call.layouts, self._spec.overlaps(call) if call.has_result else None)
+        cached = self._plans.shortcuts.get(shortcut)
+        if cached is None or cached.calls_until_tuning < 0:
+            if self._needs_transfers(call):
+                transfer = import_gpu_module("tensorops.runtime.cuda.transfer")
+                return transfer.run_with_transfers(self._device, call, stream, partial(self._run, blocking=blocking))
+            cached = self._plan_for(call, stream, shortcut)
+        cached.calls_until_tuning -= 1
+        self._plans.last_used = cached
+        blocking = blocking or self._spec.options.blocking
+        try:
+            self._device.run(cached.plan.executable, call, stream, blocking, self._activity)
+        except OutOfMemoryError:
+            if not (call.has_result and self._plans.replan_with_less_memory(cached)):
+                raise
+            self._device.run(cached.plan.executable, call, stream, blocking, self._activity)
+        return call.arrays[-1]
+
+    async def _run_async(self, call: Call, stream: Any) -> Any:
+        handed_over = self._activity.call(self._hand_over, call, stream)
+
+        def run_to_completion(_keep_alive: object = (stream, call.storages())) -> Any:
+            with handed_over as worker_stream:
+                return self._run(call, worker_stream, blocking=True)
+
+        return await self._activity.in_thread(run_to_completion)
+
+    def _hand_over(self, call: Call, stream: Any) -> AbstractContextManager[Any]:
+        self._needs_transfers(call)
+        self._allocate_result(call)  # Here, so that it belongs to the stream on which it will be used.
+        return self._device.hand_over(call, stream)
+
+    def _layouts(self, call: Call) -> tuple[list[Layout], Layout | None]:
+        layouts = [Layout(*fields) for fields in call.layouts]
+        return (layouts[:-1], layouts[-1]) if call.has_result else (layouts, None)
+
+    def _needs_transfers(self, call: Call) -> bool:
+        """Check the call, and say whether any of its arrays must travel to or from the GPU."""
+        inputs, out = self._layouts(call)
+        self._spec.signature_of(inputs, out)
+        there = [layout.device == self._device.name for layout in (*inputs, out) if layout]
+        if out is None:
+            self._check_fits(call.result_layout)
+            if not any(there):
+                call.result_layout = call.result_layout._replace(device=HOST)
+                self._check_fits(call.result_layout)
+        return self._device.name != HOST and not all(there)
+
+    def _plan_for(self, call: Call, stream: Any, shortcut: Any = None) -> CachedPlan:
+        signature = self._spec.signature_of(*self._layouts(call), call.has_result and self._spec.overlaps(call))
+        return self._plans.plan_for(signature, self._device.is_capturing(call, stream), shortcut)
+
+    def _allocate_result(self, call: Call) -> None:
+        with self._device.active():
+            call.allocate_result()
+
+    def _check_fits(self, result: Layout) -> None:
+        if result.nbytes > (memory := get_device(result.device).total_memory):
+            raise OutOfMemoryError(
+                f"the result, {result.dtype} of shape {result.shape}, needs {format_size(result.nbytes)}, "
+                f"and {result.device} has {format_size(memory)}"
+            )
+
+    # Waiting and closing
+
+    def _bound_calls(self) -> list[BoundCall]:
+        """`valuerefs` copies in one step, so other threads may bind meanwhile."""
+        return [bound for reference in self._bound.valuerefs() if (bound := reference()) is not None]
+
+    def synchronize(self) -> None:
+        """Wait for the work of every call that has returned or been awaited, on any stream."""
+        with concerning(self._expression):
+            for bound in self._activity.call(self._bound_calls):
+                bound._binding.wait()
+            self._activity.wait()
+            self._device.release_finished()
+
+    async def synchronize_async(self) -> None:
+        await wait_in_thread(self.synchronize)
+
+    def close(self) -> None:
+        """Wait for the work in flight and free everything. Later use raises; closing again does nothing."""
+        try:
+            self._activity.close()
+            for bound in self._bound_calls():
+                bound._close()
+            self._device.release_finished()
+        finally:
+            self._fast_path = None
+            self._plans.clear()
+
+    async def aclose(self) -> None:
+        await wait_in_thread(self.close)
+
+    @while_open
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()

@@ -1,0 +1,136 @@
+"""Reading a constructor's arguments into a `OperationSpec`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from tensorops.api import operator_arguments
+from tensorops.api.defaults import current_defaults
+from tensorops.api.numbers import numbers_promoted
+from tensorops.base import dtypes, limits
+from tensorops.base.choices import NamedChoice
+from tensorops.base.dtypes import DType
+from tensorops.base.errors import InvalidTypeError, InvalidValueError, concerning
+from tensorops.base.layout import Layout
+from tensorops.base.options import Options, parse_memory_limit, parse_options
+from tensorops.ir.notation import Subscripts, resolve, spell, split_arguments
+from tensorops.ir.task import Task
+from tensorops.paths.optimize import parse_optimize
+from tensorops.plans.operation_spec import OperationSpec
+from tensorops.runtime.arrays import layout_of, library_of
+from tensorops.scalar.comparisons import with_exact_comparisons
+from tensorops.scalar.formula import Formula, Scale, as_product, find_reduce, operand_under
+from tensorops.scalar.inference import infer_types
+from tensorops.scalar.operators import BinaryOperator, UnaryOperator
+from tensorops.scalar.semirings import UNDISTRIBUTIVE, Algebra, Semiring, under_semiring
+
+Chosen = TypeVar("Chosen", bound=NamedChoice)
+
+
+@contextmanager
+def building_spec(
+    expr: Any, operands: Sequence[Any], count: int | None = None, elementwise: Mapping[str, Any] | None = None
+) -> Iterator["SpecBuilder"]:
+    """Errors raised inside the block name the expression. An `elementwise` operation passes its keywords."""
+    expression, operands = split_arguments((expr, *operands))
+    with concerning(spell(expression)):
+        if count not in (None, len(operands)):
+            raise InvalidValueError(f"this operation takes {count} operand(s), not {len(operands)}")
+        limits.OPERANDS.check(len(operands), "the operation")
+        yield SpecBuilder(expression, operands if elementwise is None else numbers_promoted(operands, elementwise))
+
+
+class SpecBuilder:
+    def __init__(self, expression: str | Subscripts, operands: Sequence[Any]) -> None:
+        self.expression, self.arguments = expression, operands
+        self.operands = tuple(layout_of(operand, position) for position, operand in enumerate(operands))
+        self.shapes = tuple(layout.shape for layout in self.operands)
+        self.dtypes = tuple(read_dtype(x.dtype, f"the dtype of operand {n}") for n, x in enumerate(self.operands))
+        self.parameters: dict[str, Any] = {}
+        self.addend_operator: Any = UnaryOperator.IDENTITY
+        self.converts = False
+        """Whether the result may be stored in any type."""
+        self._true_division = False
+        self._semiring: Semiring | Algebra | None = None
+        self._network: dict[str, Any] = {}
+
+    def choose(self, choices: type[Chosen], name: str, value: object) -> Chosen:
+        self.parameters[name] = chosen = choices.parse(value, name)
+        return chosen
+
+    def operator(self, name: str, value: object, arity: int = 1) -> Any:
+        """A row of the table, or a trace that takes its types in `state`."""
+        return self._noted(name, operator_arguments.read_operator(value, name, arity))
+
+    def binary_operators(self, on_zero: object, **values: object) -> list[Any]:
+        """`on_zero` is the result of each `safe_div` among them for a zero divisor."""
+        operators = {name: self.operator(name, value, 2) for name, value in values.items()}
+        if on_zero is None:
+            return list(operators.values())
+        if BinaryOperator.SAFE_DIV not in operators.values():
+            raise InvalidValueError(f"on_zero is for 'safe_div', which is not given as {' or '.join(values)}")
+        self._true_division = True
+        return [
+            self._noted(name, operator_arguments.with_value_on_zero(one, on_zero)) for name, one in operators.items()
+        ]
+
+    def reduction(self, name: str, value: object) -> Any:
+        return self._noted(name, operator_arguments.read_reduction(value, name))
+
+    def semiring(self, value: object) -> None:
+        if value is not None:
+            self._semiring = self._noted("semiring", operator_arguments.read_semiring(value))
+
+    def _noted(self, name: str, choice: Any) -> Any:
+        self.parameters[name] = operator_arguments.spelled(choice)
+        return choice
+
+    def term(self, position: int, name: str, operator: object) -> Formula:
+        """An operand under its unary operator, times its scalar."""
+        return Scale(position, (operand_under(self.operator(name, operator), position),))
+
+    def network(self, optimize: Any, memory_limit: Any, constants: Sequence[int] = ()) -> None:
+        self._network = {
+            "optimize": parse_optimize(optimize, self.shapes),
+            "memory_limit": parse_memory_limit(memory_limit),
+            "constants": tuple(constants),
+        }
+
+    def state(self, formula: Formula, /, *, out: Any = None, dtype: Any = None, **options: Any) -> OperationSpec:
+        out = read_out(out)
+        equation = resolve(self.expression, self.shapes, sums=find_reduce(formula) is not None)
+        requested = (
+            read_dtype(dtype) if dtype is not None else read_dtype(out.dtype, "the dtype of out") if out else None
+        )
+        if self._semiring and (product := as_product(formula)):
+            typed = under_semiring(self._semiring, product, equation, self.dtypes, requested)
+            if self._semiring in UNDISTRIBUTIVE:
+                self._network["optimize"] = None
+        else:
+            # Behind a trace, `safe_div` cannot lift integers itself.
+            operands = BinaryOperator.SAFE_DIV.signature(self.dtypes).arguments if self._true_division else self.dtypes
+            typed = infer_types(formula, self.addend_operator, equation, operands, requested, self.converts)
+            typed = with_exact_comparisons(formula, typed, equation, self.dtypes)
+        return self.state_task(Task(equation, self.shapes, self.dtypes, *typed), out, options)
+
+    def state_task(
+        self, task: Task, out: Layout | None, options: Mapping[str, Any], column_major: bool = False
+    ) -> OperationSpec:
+        expression, settled = spell(self.expression), settled_options(options)
+        return OperationSpec(
+            expression, self.parameters, task, settled, self.operands, out, column_major, **self._network
+        )
+
+
+def settled_options(options: Mapping[str, Any]) -> Options:
+    return Options(**dict(current_defaults()) | parse_options(options))
+
+
+def read_dtype(value: Any, subject: str = "dtype") -> DType:
+    return dtypes.native(dtypes.parse_dtype(value, subject))
+
+
+def read_out(out: Any) -> Layout | None:
+    if out is not None and not isinstance(out, Layout) and library_of(out) is None:
+        raise InvalidTypeError(f"out must be an array or a TensorSpec, not {type(out).__name__}")
+    return None if out is None else layout_of(out, -1)

@@ -1,0 +1,1 @@
+"""Errors, limits, options, dtypes and layouts, which every other layer uses."""

@@ -1,0 +1,86 @@
+"""Every error derives from `TensorOpsError` and from the built-in that NumPy would raise."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from numpy.linalg import LinAlgError
+
+from tensorops.base.printing import printable
+
+
+class TensorOpsError(Exception):
+    """Base of every error that tensorops raises."""
+
+    expression: str | None = None
+
+    def __str__(self) -> str:
+        message = super().__str__()
+        return printable(message if self.expression is None else f"{self.expression!r}: {message}")
+
+    def concerning(self, expression: str) -> None:
+        """Name the expression in the message. Done once, at the public boundary."""
+        self.expression = expression if len(expression) <= 120 else f"{expression[:117]}..."
+
+
+@contextmanager
+def concerning(expression: str) -> Iterator[None]:
+    try:
+        yield
+    except TensorOpsError as error:
+        error.concerning(expression)
+        raise
+    except RecursionError as error:
+        # Any message that quotes a wrong argument can end so. Other recursion is not the argument's fault.
+        if "while getting the repr" not in str(error):
+            raise
+        refusal = InvalidValueError("an argument has too many levels of nesting")
+        refusal.concerning(expression)
+        raise refusal from None
+
+
+class InvalidValueError(TensorOpsError, ValueError):
+    """An expression, shape or option is wrong."""
+
+
+class InvalidTypeError(TensorOpsError, TypeError):
+    """An argument is of the wrong kind, or a dtype does not suit the operation."""
+
+
+class ScalarOverflowError(InvalidValueError, OverflowError):
+    """A Python integer does not fit the type that it must take."""
+
+
+class InvalidIndexError(TensorOpsError, IndexError):
+    """An index is out of range."""
+
+
+class DecompositionError(TensorOpsError, LinAlgError):
+    """A matrix is singular, or its decomposition failed."""
+
+
+class InvalidPathError(InvalidValueError, RuntimeError):
+    """A contraction path does not fit its expression. NumPy raises RuntimeError for these."""
+
+
+class OutOfMemoryError(TensorOpsError, MemoryError):
+    """A result or workspace does not fit."""
+
+
+class ClosedError(TensorOpsError, RuntimeError, ValueError):
+    """An operation was used after `close`. Also a ValueError, as for a closed file."""
+
+
+class DeviceError(TensorOpsError, RuntimeError):
+    """A GPU or one of its libraries is missing, or failed."""
+
+
+class MissingExtraError(TensorOpsError, ImportError):
+    """An optional library is not installed."""
+
+
+class PlanFileError(TensorOpsError, OSError):
+    """A plan file, or the picture of a plan, cannot be read or written."""
+
+
+class MissingPlanFileError(PlanFileError, FileNotFoundError):
+    """There is no plan file at the path."""

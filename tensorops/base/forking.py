@@ -1,0 +1,85 @@
+"""Locks, imports and thread pools that still work in a forked child, where the parent's other threads are gone."""
+
+import functools
+import importlib
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
+from types import ModuleType
+from typing import Any, TypeVar
+
+Value = TypeVar("Value")
+
+_locks: weakref.WeakSet[Any] = weakref.WeakSet()
+_fork_delays: dict[int, threading.RLock] = {}
+"""By thread."""
+_forking = threading.RLock()
+
+
+def at_fork(**handlers: Callable[[], object]) -> None:
+    """`os.register_at_fork`, on the systems that fork."""
+    if sys.platform != "win32":
+        os.register_at_fork(**handlers)
+
+
+def new_lock() -> threading.RLock:
+    """A reentrant lock. A forked child finds it free, unless the thread that forked was holding it."""
+    _locks.add(lock := threading.RLock())
+    return lock
+
+
+def delaying_forks() -> threading.RLock:
+    """A context for work that a fork must not cut through, such as an import. Any number of threads may be inside."""
+    thread = threading.get_ident()
+    if thread not in _fork_delays:
+        with _forking:
+            _fork_delays[thread] = threading.RLock()
+    return _fork_delays[thread]
+
+
+def import_module(name: str) -> ModuleType:
+    with delaying_forks():
+        return importlib.import_module(name)
+
+
+class cached_property(functools.cached_property[Value]):  # noqa: N801 - it stands in for the standard one.
+    """Before Python 3.12, the standard one holds a lock that all instances share while it computes."""
+
+    def __init__(self, function: Callable[[Any], Value]) -> None:
+        super().__init__(function)
+        self.lock = nullcontext()
+
+
+@functools.cache
+def thread_pool(purpose: str, threads: int) -> ThreadPoolExecutor:
+    """The process's pool for one purpose."""
+    return ThreadPoolExecutor(threads, thread_name_prefix=f"tensorops-{purpose}")
+
+
+def _before_fork() -> None:
+    _forking.acquire()
+    for lock in _fork_delays.values():
+        lock.acquire()
+
+
+def _after_fork() -> None:
+    for lock in (*_fork_delays.values(), _forking):
+        with suppress(RuntimeError):  # An interrupt may have ended `_before_fork` early.
+            lock.release()
+
+
+def _reset_in_child() -> None:
+    _after_fork()
+    thread_pool.cache_clear()
+    for lock in _locks:
+        if lock.acquire(blocking=False):
+            lock.release()
+        else:
+            lock._at_fork_reinit()
+
+
+at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_reset_in_child)

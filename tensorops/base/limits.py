@@ -1,0 +1,34 @@
+"""The largest input that is accepted. Beyond these, a mistake would cost minutes or all the memory."""
+
+from typing import Any, NamedTuple
+
+from tensorops.base.errors import InvalidValueError
+
+
+class Limit(NamedTuple):
+    most: int
+    unit: str
+
+    def check(self, count: int, subject: str) -> None:
+        if count > self.most:
+            raise InvalidValueError(f"{subject} has more than {self.most:,} {self.unit}, which is the limit")
+
+
+OPERANDS = Limit(100_000, "operands")
+MODES = Limit(256, "modes")
+"""Of one operand or result."""
+ELEMENTS = Limit(2**56, "elements")
+EXPRESSION = Limit(2_000_000, "characters")
+PLAN_FILE = Limit(2**26, "bytes")
+NESTING = Limit(32, "levels of nesting")
+
+_CONTAINERS = (list, tuple, dict, set, frozenset)
+
+
+def check_nesting(value: Any, name: str) -> None:
+    """Refuse an argument that would exhaust the stack when it is hashed, compared or shown in a message."""
+    level, depth = [value], 0
+    # Each container counts once in a level, or a list that holds itself twice would double at each.
+    while containers := {id(item): item for item in level if isinstance(item, _CONTAINERS)}:
+        NESTING.check(depth := depth + 1, name)
+        level = [item for one in containers.values() for item in (one.values() if isinstance(one, dict) else one)]

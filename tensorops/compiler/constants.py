@@ -1,0 +1,53 @@
+"""An operation's own copies of its constant operands, and what is computed from them alone."""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from weakref import WeakValueDictionary
+
+from tensorops.base.layout import Layout
+from tensorops.base.spec import RawTensor
+from tensorops.compiler.schedule import Schedule
+from tensorops.compiler.sliced import offsets_of
+from tensorops.runtime.device import Block, Device
+from tensorops.runtime.executable import Executable, Launch, Scalars
+
+
+class Constants:
+    """Room on a device for tensors of these layouts, which have no gaps, by position. The caller fills it."""
+
+    def __init__(self, layouts: Mapping[int, Layout], device: Device) -> None:
+        self.layouts, self._device = layouts, device
+        *offsets, nbytes = offsets_of([math.prod(x.stored_shape) * x.dtype.itemsize for x in layouts.values()])
+        self._block = device.hold(nbytes, "copy of the constants")
+        self.tensors = {
+            position: RawTensor(layout, self._block.pointer + offset)
+            for (position, layout), offset in zip(layouts.items(), offsets, strict=True)
+        }
+        self._folded: WeakValueDictionary[Hashable, Block] = WeakValueDictionary()
+
+    def bound_to(self, executable: Executable, schedule: Schedule, folding: Executable) -> Executable:
+        """Give `executable` the pointers that follow the call's. Plans for other strides share the results."""
+        key = (schedule.path, *(step.problem for step in schedule.folding))
+        *offsets, nbytes = offsets_of(schedule.held)
+        known = self._folded.get(key)
+        block = known or self._device.hold(nbytes, "result of the steps on constants")
+        pointers = [*(tensor.pointer for tensor in self.tensors.values()), *(block.pointer + n for n in offsets)]
+        if schedule.folding and not known:
+            workspace = self._device.hold(folding.workspace_bytes, "workspace")
+            with self._device.own_stream() as stream:
+                folding.launcher([0] * schedule.call_pointers + pointers, (), workspace.pointer, stream)()
+            self._folded[key] = block
+        return _WithConstants(executable, pointers, (self._block, block), executable.workspace_bytes)
+
+
+@dataclass(frozen=True)
+class _WithConstants:
+    inner: Executable
+    pointers: Sequence[int]
+    blocks: tuple[Block, ...]
+    workspace_bytes: int
+
+    def launcher(self, pointers: Sequence[int], scalars: Scalars, workspace: int, stream: int) -> Launch:
+        launch = self.inner.launcher([*pointers, *self.pointers], scalars, workspace, stream)
+        return lambda _keep_alive=self.blocks: launch()  # type: ignore[misc]

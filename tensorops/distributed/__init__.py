@@ -1,0 +1,1 @@
+"""Running a network's slices on an executor's workers, and adding up their results."""

@@ -1,0 +1,166 @@
+"""What an executor's worker is sent, and what it does with it."""
+
+import os
+import socket
+import threading
+import uuid
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from filelock import FileLock
+
+from tensorops.base.errors import DeviceError
+from tensorops.base.forking import new_lock
+from tensorops.base.layout import HOST, Layout, packed_layout
+from tensorops.base.options import Autotune, Options
+from tensorops.compiler.constants import Constants
+from tensorops.compiler.outline import fixed_outline
+from tensorops.compiler.plan import Draft, Plan, make_plan
+from tensorops.compiler.schedule import CallSignature, Form, Source
+from tensorops.compiler.sliced import Sliced
+from tensorops.distributed.parts import Part, PartRunner
+from tensorops.engines.candidate import Request
+from tensorops.ir.task import Task
+from tensorops.paths.cost_model import PathCostModel
+from tensorops.paths.slicing import Slicing
+from tensorops.paths.tree import Network, Path, Tree
+from tensorops.runtime.device import Device, get_device, import_gpu_module
+from tensorops.runtime.files import cache_folder
+from tensorops.scalar.numpy_forms import Array
+from tensorops.tuning.planner import workspace_limit
+
+_IDLE_SECONDS = 60
+"""After this long without a task, a worker lets go of a job's operands."""
+
+
+@dataclass(frozen=True)
+class RemoteSpec:
+    """How a network is cut into parts. It holds no data, and suits any device."""
+
+    task: Task
+    options: Options
+    form: Form
+    path: Path
+    lengths: Mapping[int, int]
+    memory_limit: float
+
+    def source(self, layouts: Sequence[Layout], device: Device) -> Source:
+        result = packed_layout(self.task.result_shape, self.task.result_dtype, device.name)
+        signature = CallSignature(tuple(layouts), result, form=self.form)
+        return Source(self.task, signature, self.options, PathCostModel.of(device, self.task.dtype))
+
+    @property
+    def slicing(self) -> Slicing:
+        return Slicing(Network.of(self.task), self.lengths)
+
+    def plan(self, layouts: Sequence[Layout], device: Device) -> Plan:
+        slicing, measures = self.slicing, self.options.autotune is Autotune.MEASURE
+        tree = Tree(slicing.network, self.path, copies_operands=self.form is Form.SCALED_PARTS)
+        draft = Draft(fixed_outline(self.source(layouts, device), tree, slicing), self.memory_limit)
+        with device.active():
+            return make_plan(draft, Request(device, self.options, workspace_limit(self.options, device)), measures)
+
+    def runner(self, plan: Plan, device: Device, operands: Sequence[int]) -> PartRunner:
+        assert isinstance(plan.executable, Sliced)
+        return PartRunner(self.task, plan.executable, device, operands)
+
+
+@dataclass(eq=False)
+class RemoteJob:
+    """A remote with its operands, as contiguous host arrays."""
+
+    remote: RemoteSpec
+    operands: Sequence[Array]
+    needs_gpu: bool | None
+    """None if a worker may use a GPU, but need not."""
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def __post_init__(self) -> None:
+        self._lock, self._thread = new_lock(), threading.local()
+        self._plans: dict[Device, tuple[Plan, Sequence[int], object]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RemoteJob, (self.remote, self.operands, self.needs_gpu, self.token)
+
+    def sum(self, numbers: range) -> Part:
+        """A worker's threads share the operands and the plan for a device, and each has its own workspace."""
+        if not hasattr(self._thread, "runner"):
+            device = _own_device(self.needs_gpu)
+            with self._lock:
+                if device not in self._plans:
+                    self._plans[device] = self._plan(device)
+            plan, pointers, _ = self._plans[device]
+            self._thread.runner = self.remote.runner(plan, device, pointers)
+        part: Part = self._thread.runner.sum(numbers)
+        return part
+
+    def _plan(self, device: Device) -> tuple[Plan, Sequence[int], object]:
+        layouts = [packed_layout(array.shape, array.dtype, device.name) for array in self.operands]
+        remote = replace(self.remote, options=replace(self.remote.options, device=None))
+        if device.name == HOST:
+            return remote.plan(layouts, device), [array.ctypes.data for array in self.operands], None
+        copies = Constants(dict(enumerate(layouts)), device)
+        pointers = [tensor.pointer for tensor in copies.tensors.values()]
+        for pointer, array in zip(pointers, self.operands, strict=True):
+            device.write(pointer, array)
+        return remote.plan(layouts, device), pointers, copies
+
+
+class Answer(NamedTuple):
+    process: str
+    thread: int
+    part: Part | None
+    """None if the worker lacks the job."""
+
+
+_jobs: dict[str, tuple[RemoteJob, threading.Timer]] = {}
+_jobs_lock = new_lock()
+
+
+def answer(token: str, numbers: range, job: RemoteJob | None = None) -> Answer:
+    """A task for any executor. The worker keeps the job, so that later tasks need only name it."""
+    job = _keep(token, job)
+    part = job.sum(numbers) if job else None
+    _keep(token, job)
+    return Answer(f"{socket.gethostname()} {os.getpid()}", threading.get_ident(), part)
+
+
+def _keep(token: str, job: RemoteJob | None) -> RemoteJob | None:
+    with _jobs_lock:
+        if job := forget(token) or job:
+            timer = threading.Timer(_IDLE_SECONDS, forget, [token])
+            timer.daemon, _jobs[token] = True, (job, timer)
+            timer.start()
+        return job
+
+
+def forget(token: str) -> RemoteJob | None:
+    job, timer = _jobs.pop(token, (None, None))
+    if timer:
+        timer.cancel()
+    return job
+
+
+_claims = threading.local()
+
+
+def _own_device(needs_gpu: bool | None) -> Device:
+    """A worker locks a file for the first GPU that no other has taken. Beyond their number, workers share them."""
+    if needs_gpu is False:
+        return get_device(HOST)
+    try:
+        gpus = import_gpu_module("tensorops.runtime.cuda.gpu").identities()
+    except DeviceError:
+        if needs_gpu:
+            raise
+        return get_device(HOST)
+    folder = cache_folder() / "gpus"
+    for index, identity in enumerate(() if hasattr(_claims, "index") else gpus):
+        with suppress(OSError):
+            claim = FileLock(folder / f"{socket.gethostname()}-{identity}", thread_local=False)
+            claim.acquire(blocking=False)
+            _claims.lock, _claims.index = claim, index
+            break
+    return get_device(f"cuda:{getattr(_claims, 'index', threading.get_native_id() % len(gpus))}")

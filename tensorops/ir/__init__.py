@@ -1,0 +1,1 @@
+"""The intermediate representation: einsum notation, `Computation`, and a NumPy interpreter for it."""

@@ -1,1 +1,0 @@
-"""The public operations: one lifecycle, five thin classes and `Map`, and their functions."""

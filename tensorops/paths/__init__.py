@@ -1,0 +1,1 @@
+"""Contraction trees: the search for one, its cost model, and slicing."""

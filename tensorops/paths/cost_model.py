@@ -1,0 +1,48 @@
+"""A rough model of what a network's steps cost, for comparing paths, slicings and layouts."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+from tensorops.base import dtypes
+from tensorops.base.dtypes import DType
+from tensorops.base.layout import HOST
+from tensorops.paths.tree import Tree, volume
+from tensorops.runtime.device import Device
+
+_HALF_SPEED_SIDE = 4
+
+
+class PathCostModel(NamedTuple):
+    """In seconds."""
+
+    itemsize: int
+    element: float
+    """To read or write one."""
+    multiply_add: float
+    step: float
+    wait: float
+    """More for each step that cannot overlap the one before."""
+    on_host: bool
+
+    @classmethod
+    def of(cls, device: Device, dtype: DType) -> Self:
+        rates, stored, on_host = device.rates, dtypes.arithmetic(dtype), device.name == HOST
+        flops = rates.matrix_flops.get(stored if on_host else dtype, rates.plain_flops)
+        element, multiply_add = stored.itemsize / rates.bytes_per_second, (8 if dtype.kind == "c" else 2) / flops
+        return cls(stored.itemsize, element, multiply_add, *((20e-6, 0.0) if on_host else (0.3e-6, 1e-6)), on_host)
+
+    @property
+    def objective(self) -> str:
+        """These cost_model in the path finders' terms. An intermediate is written once and read once."""
+        return f"combo-{max(1, round(2 * self.element / self.multiply_add))}"
+
+    def work(self, tree: Tree, node: int, extents: Sequence[int]) -> float:
+        """The time of a step, less the overheads."""
+        sizes = [volume(tree.modes[tensor], extents) for tensor in (*tree.children[node], node)]
+        points = volume(tree.spanned(node), extents)
+        if points == math.inf:
+            return points
+        # A matrix product reaches its rate only if each element is used several times.
+        arithmetic = (points + _HALF_SPEED_SIDE * max(sizes)) * self.multiply_add
+        return math.hypot(sum(sizes) * self.element, arithmetic)

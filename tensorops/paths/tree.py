@@ -1,0 +1,119 @@
+"""A network as sets of modes, and the tree of steps that a path makes of it. Pure."""
+
+import copy
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from tensorops.ir.task import Task
+
+Path = tuple[tuple[int, ...], ...]
+"""Each step takes the operands at some positions out of the list, and appends their contraction."""
+
+Modes = frozenset[int]
+
+
+@dataclass(frozen=True)
+class Network:
+    """An operand that broadcasts along a mode does not have it here."""
+
+    terms: tuple[Modes, ...]
+    output: Modes
+    extents: tuple[int, ...]
+    constants: frozenset[int] = frozenset()
+
+    @classmethod
+    def of(cls, task: Task, constants: Iterable[int] = ()) -> Self:
+        def present(modes: Sequence[int], shape: Sequence[int]) -> Modes:
+            return frozenset(mode for mode, extent in zip(modes, shape, strict=True) if extent != 1)
+
+        equation = task.equation
+        terms = tuple(map(present, equation.inputs, task.shapes))
+        return cls(terms, present(equation.output, task.result_shape), equation.extents, frozenset(constants))
+
+    def uses(self) -> Counter[int]:
+        return Counter(mode for term in (*self.terms, self.output) for mode in term)
+
+
+def volume(modes: Iterable[int], extents: Sequence[int]) -> float:
+    """A float, because a poor path's sizes run to thousands of digits."""
+    return math.prod(map(extents.__getitem__, modes), start=1.0)
+
+
+class Tree:
+    """The operands are the first nodes. Every other node is a step on one or two others.
+
+    Among three operands or more, a mode that only one has is summed in a step of its own.
+    """
+
+    def __init__(self, network: Network, path: Path, copies_operands: bool = False) -> None:
+        self.network, self.path = network, path
+        self.modes: list[Modes] = list(network.terms)
+        self.children: dict[int, tuple[int, ...]] = {}
+        self._uses, count = network.uses(), len(network.terms)
+        self._seen: dict[int, dict[int, int]] = {n: dict.fromkeys(term, 1) for n, term in enumerate(network.terms)}
+        pool = [self._step(node, sums=False) if copies_operands else node for node in range(count)]
+        if len(path) > 1:
+            pool = [self._step(n) if any(self._uses[mode] == 1 for mode in self.modes[n]) else n for n in pool]
+        for positions in path:
+            taken = [pool.pop(position) for position in sorted(positions, reverse=True)][::-1]
+            pool.append(self._step(*taken) if len(taken) != 1 else taken[0])
+        # The last step runs in every call, so it must not be one that constants settle.
+        self.root = self._step(*pool) if pool[0] < count or len(network.constants) == count > 1 else pool[0]
+        self.modes[self.root] = network.output
+        self.steps = self._leanest_order()
+        """Those that are left to do, children first."""
+
+    def _step(self, *children: int, sums: bool = True) -> int:
+        seen = self._seen.pop(children[0]) if children else {}
+        for child in children[1:]:
+            for mode, times in self._seen.pop(child).items():
+                seen[mode] = seen.get(mode, 0) + times
+        node = len(self.modes)
+        self._seen[node] = {mode: times for mode, times in seen.items() if times < self._uses[mode] or not sums}
+        self.modes.append(frozenset(self._seen[node]))
+        self.children[node] = children
+        return node
+
+    def _leanest_order(self) -> list[int]:
+        """Depth first, starting with the child that needs most memory beyond its own."""
+        size, peak, ordered = dict[int, float](), dict[int, float](), {}
+        for node, children in self.children.items():
+            size[node] = volume(self.modes[node], self.network.extents)
+            ordered[node] = sorted((child for child in children if child in size), key=lambda c: size[c] - peak[c])
+            held = highest = 0.0
+            for child in ordered[node]:
+                highest, held = max(highest, held + peak[child]), held + size[child]
+            peak[node] = max(highest, held + size[node])
+        backwards, pending = [], [self.root]
+        while pending:
+            backwards.append(pending.pop())
+            pending += ordered[backwards[-1]]
+        return backwards[::-1]
+
+    def with_steps(self, steps: Iterable[int]) -> Self:
+        other = copy.copy(self)
+        other.steps = list(steps)
+        return other
+
+    def spanned(self, node: int) -> Modes:
+        """All the modes of a step."""
+        return self.modes[node].union(*(self.modes[child] for child in self.children[node]))
+
+    def above(self, nodes: Iterable[int]) -> set[int]:
+        """`nodes`, the steps that depend on them, and the root."""
+        reached = {self.root, *nodes}
+        for node in self.steps:
+            if not reached.isdisjoint(self.children[node]):
+                reached.add(node)
+        return reached
+
+    def feeding(self, steps: Collection[int]) -> list[int]:
+        """The steps not among `steps` whose results those take."""
+        return [c for node in steps for c in self.children[node] if c in self.children and c not in steps]
+
+    def last_steps(self) -> Mapping[int, int]:
+        """For each mode, the place in `steps` of the last one that has it."""
+        return {mode: place for place, node in enumerate(self.steps) for mode in self.spanned(node)}

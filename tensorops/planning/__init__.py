@@ -1,1 +1,0 @@
-"""Choosing among candidates: by estimate, by timing, or from a stored decision."""

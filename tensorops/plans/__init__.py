@@ -1,0 +1,1 @@
+"""An operation's plans: their cache, plan files, and explanations."""

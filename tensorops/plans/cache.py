@@ -1,0 +1,199 @@
+"""The plans of one operation: the first, which is tuned, and a few for other layouts."""
+
+import math
+import threading
+from collections.abc import Hashable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from tensorops.base.errors import ClosedError, DeviceError, OutOfMemoryError, TensorOpsError
+from tensorops.base.forking import new_lock, thread_pool
+from tensorops.base.options import Autotune, Workspace
+from tensorops.base.printing import printable_logger
+from tensorops.compiler.plan import Plan, make_plan
+from tensorops.compiler.schedule import CallSignature
+from tensorops.engines.candidate import Request
+from tensorops.paths.optimize import Finder
+from tensorops.paths.tree import Path
+from tensorops.plans.drafter import Drafter
+from tensorops.plans.observing import observed
+from tensorops.plans.operation_spec import OperationSpec
+from tensorops.runtime.activity import Activity
+from tensorops.runtime.device import Device
+from tensorops.tuning.planner import workspace_limit
+from tensorops.tuning.store import SavedDecision
+
+logger = printable_logger(__name__)
+
+_LAYOUTS_KEPT = 8
+_SHORTCUTS_KEPT = 64
+
+
+@dataclass(slots=True)
+class CachedPlan:
+    signature: CallSignature
+    plan: Plan
+    calls_until_tuning: float = math.inf
+
+
+class PlanCache:
+    def __init__(self, spec: OperationSpec, device: Device, activity: Activity, path: Path | None = None) -> None:
+        self.request = Request(device, spec.options, workspace_limit(spec.options, device))
+        self.drafter = Drafter(spec, self.request)
+        self.shortcuts: dict[Hashable, CachedPlan] = {}
+        """Pages by the raw layouts of calls that have been checked. Read without the lock."""
+        self.first: CachedPlan | None = None
+        self.last_used: CachedPlan | None = None
+        self.promotion: Future[None] | None = None
+        self._spec, self._expression = spec, spec.expression
+        self._activity, self._path = activity, path
+        self.path_is_hurried = spec.optimize is Finder.AUTO
+        """Whether tuning in the background may look for a better path."""
+        self._by_signature: dict[CallSignature, CachedPlan] = {}
+        self._lock = new_lock()
+
+    @property
+    def path(self) -> Path:
+        with self._lock:
+            if self._path is None:
+                with self.request.device.active():
+                    self._path = self.drafter.find_path()
+            return self._path
+
+    def plan_for(self, signature: CallSignature, capturing: bool, shortcut: Hashable = None) -> CachedPlan:
+        with self._lock:
+            cached = self._by_signature.get(signature)
+            if cached is None:
+                _refuse_capture(capturing)
+                cached = self._add(signature)
+            elif cached.calls_until_tuning < 0 and not capturing:
+                logger.info("%s has run long enough to be worth tuning", self._expression)
+                cached.calls_until_tuning = math.inf
+                with suppress(RuntimeError):  # Pools take no work once the main thread has ended.
+                    # One thread, so that tunings do not spoil each other's timings.
+                    self.promotion = thread_pool("tuner", 1).submit(self._promote, cached)
+            if shortcut is not None:
+                if len(self.shortcuts) >= _SHORTCUTS_KEPT:
+                    self.shortcuts.clear()
+                self.shortcuts[shortcut] = cached
+            self.last_used = cached
+            return cached
+
+    def _promote(self, cached: CachedPlan) -> None:
+        """Runs on the tuner's thread, while calls carry on with the first plan. `close` waits for it."""
+        try:
+            self._activity.call(self._tune, cached)
+        except ClosedError:
+            pass
+        except TensorOpsError as error:
+            logger.warning("%s could not be tuned: %s", self._expression, error)
+
+    def _tune(self, cached: CachedPlan) -> None:
+        def is_wanted() -> bool:
+            in_use = self._by_signature.get(cached.signature) is cached and not self._activity.closed
+            return in_use and threading.main_thread().is_alive()
+
+        if not is_wanted():
+            return
+        self.request.device.prepare_thread()
+        with self.request.device.active():
+            path = self.drafter.find_path(timed=True) if self.path_is_hurried else self._path
+        if is_wanted():
+            plan = self._plan(cached.signature, timed=True, path=path, in_background=True)
+            with self._lock:
+                if is_wanted():  # `load_plan` may have replaced every plan meanwhile, and its path must stay.
+                    cached.plan, self._path, self.path_is_hurried = plan, path, False
+
+    def replan_with_less_memory(self, cached: CachedPlan) -> bool:
+        """Called when a plan's workspace is not free. Replace it with a leaner one, if there is one."""
+        options = replace(self.request.options, workspace=Workspace.MIN, autotune=Autotune.NONE)
+        if options.deterministic:
+            return False
+        self.drafter.forget_free_memory()
+        draft = self.drafter.draft(cached.signature, cached.plan.schedule.path)
+        with self.request.device.active():
+            lean = observed(self._expression, lambda: make_plan(draft, replace(self.request, options=options), False))
+        if lean.executable.workspace_bytes >= cached.plan.executable.workspace_bytes:
+            return False
+        logger.warning("%s takes a plan with less workspace, as memory is short", self._expression)
+        cached.plan, cached.calls_until_tuning = lean, math.inf
+        return True
+
+    def restart(self, path: Path, decisions: Sequence[SavedDecision], capturing: bool) -> CachedPlan:
+        """Drop every plan for one that follows `path` and, where they apply, `decisions`."""
+        _refuse_capture(capturing)
+        with self._lock:
+            signature, optimize = self._spec.signature, self._spec.optimize
+            path = self.path if optimize is None else path
+            plan = self._plan(signature, self._spec.options.autotune is Autotune.MEASURE, decisions, path)
+            self.clear()
+            self._path, self.path_is_hurried = path, False
+            self._by_signature[signature] = self.first = self.last_used = cached = CachedPlan(signature, plan)
+            return cached
+
+    def clear(self) -> None:
+        with self._lock:
+            self.shortcuts.clear()
+            self._by_signature.clear()
+            self.first = self.last_used = None
+
+    def _add(self, signature: CallSignature) -> CachedPlan:
+        autotune, first = self._spec.options.autotune, self.first
+        if first is None:
+            plan = self._plan(signature, timed=autotune is Autotune.MEASURE)
+        elif self._strides(signature) == self._strides(first.signature):
+            plan = self._plan(signature, timed=False, given=first.plan.decisions)
+        else:
+            logger.info("%s is planned again for other strides: %s", self._expression, self._strides(signature))
+            plan = self._plan(signature, timed=autotune is Autotune.MEASURE and signature == self._spec.signature)
+        if first is not None and _alignments(signature) != _alignments(first.signature):
+            logger.info("%s is planned again for another alignment", self._expression)
+        cached = self._by_signature[signature] = CachedPlan(signature, plan)
+        if autotune is Autotune.INCREMENTAL:
+            cached.calls_until_tuning = _calls_worth_tuning(plan, self._spec.options.tune_seconds)
+        self.first = first or cached
+        if len(self._by_signature) > _LAYOUTS_KEPT:
+            del self._by_signature[list(self._by_signature)[1]]
+            self.shortcuts.clear()
+        return cached
+
+    def _strides(self, signature: CallSignature) -> list[tuple[int, ...]]:
+        return [layout.strides for layout in (*signature.inputs[: len(self._spec.variables)], signature.result)]
+
+    def _plan(
+        self,
+        signature: CallSignature,
+        timed: bool,
+        given: Sequence[SavedDecision] = (),
+        path: Path | None = None,
+        in_background: bool = False,
+    ) -> Plan:
+        def make() -> Plan:
+            draft = self.drafter.draft(signature, path or self.path)
+            with self.request.device.active():
+                return make_plan(draft, replace(self.request, in_background=in_background), timed, given)
+
+        try:
+            return observed(self._expression, make)
+        except OutOfMemoryError:
+            self.drafter.forget_free_memory()  # There may be more at the next attempt.
+            raise
+
+
+def _refuse_capture(capturing: bool) -> None:
+    if capturing:
+        raise DeviceError("planning cannot be captured in a CUDA graph: call bind() before the capture")
+
+
+def _alignments(signature: CallSignature) -> int:
+    return min(layout.alignment for layout in (*signature.inputs, signature.result))
+
+
+def _calls_worth_tuning(plan: Plan, tune_seconds: float) -> float:
+    """How many calls cost as much time as tuning would."""
+    costs = {choice.problem: choice.tuning_seconds for _, choice in plan.steps if choice.tuning_seconds < math.inf}
+    if not costs:
+        return math.inf
+    seconds = sum(choice.seconds for _, choice in plan.steps) * plan.schedule.slicing.count
+    return min(sum(costs.values()), tune_seconds) / seconds

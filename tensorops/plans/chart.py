@@ -1,0 +1,36 @@
+"""What a plot of a plan shows. Plain numbers, so that an explanation keeps no plan alive."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tensorops.paths.tree import Network, Path
+
+
+class Point(NamedTuple):
+    """One step."""
+
+    name: str
+    engine: str
+    flops: int
+    """A copy counts one for each element."""
+    nbytes: int
+    seconds: float
+    timed: bool
+
+    @property
+    def intensity(self) -> float:
+        return self.flops / self.nbytes
+
+    @property
+    def gigaflops(self) -> float:
+        return self.flops / self.seconds / 1e9
+
+
+class Chart(NamedTuple):
+    title: str
+    device: str
+    bytes_per_second: float
+    flops_per_second: float
+    points: Sequence[Point]
+    network: Network
+    path: Path

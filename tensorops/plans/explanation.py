@@ -1,0 +1,131 @@
+"""What was planned, and why."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+from tensorops.base.equation import Equation
+from tensorops.base.errors import MissingExtraError
+from tensorops.base.forking import import_module
+from tensorops.base.printing import printable
+from tensorops.base.sizes import format_size
+from tensorops.compiler.plan import Plan
+from tensorops.compiler.steps import Step
+from tensorops.ir.task import Task
+from tensorops.paths.tree import Network
+from tensorops.plans.chart import Chart, Point
+from tensorops.runtime.device import Device
+from tensorops.tuning.planner import Selection
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_SHOWN_IN_FULL, _COSTLIEST_SHOWN = 40, 10
+_TIMINGS_SHOWN = 5
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """The plan that an operation used last. Print it for the reasons."""
+
+    engine: str
+    """The engine's name; several joined by "+" if the steps differ, "none" if the result is empty."""
+    flops: int
+    """Of one call: all the slices, and nothing that constants settle."""
+    workspace_bytes: int
+    """All the memory that a call takes beyond its result, intermediates and copies included."""
+    largest_intermediate: int
+    """In elements. As in opt_einsum, the result counts too."""
+    path: list[tuple[int, ...]]
+    slices: int
+    declined: Mapping[str, str]
+    """For each engine that declined, its reason."""
+    _text: str = field(compare=False)
+    _chart: Chart = field(compare=False)
+
+    def __repr__(self) -> str:
+        return self._text
+
+    def plot(self, file: str | os.PathLike[str] | None = None) -> "Figure":
+        """Draw each step against the roofline, and a network's tree: into `file`, or else in a pyplot figure."""
+        try:
+            figure: Figure = import_module("tensorops.plans.drawing").draw(self._chart, file)
+            return figure
+        except ImportError as error:
+            raise MissingExtraError(
+                f"a plot needs {error.name}, which did not load. In a clone of tensorops, run: pip install '.[plot]'"
+            ) from error
+
+
+def explain(title: str, task: Task, device: Device, plan: Plan, notes: Sequence[str]) -> Explanation:
+    equation, schedule, choices = task.equation, plan.schedule, [choice for _, choice in plan.steps]
+    engine = "+".join(dict.fromkeys(choice.decision.engine for choice in choices)) or "none"
+    flops, workspace, slices = schedule.flops, plan.executable.workspace_bytes, schedule.slicing.count
+    largest = max((step.problem.volume(step.problem.kept_modes) for step in schedule.steps), default=0)
+    declined = {name: reason for choice in choices for name, reason in choice.declined.items()}
+    lines = [
+        title,
+        f"  {flops:,} flops, {format_size(workspace)} of workspace, largest intermediate {largest:,} elements",
+    ]
+    if slices > 1:
+        cuts = (f"{equation.labels[mode]} by {length}" for mode, length in schedule.slicing.lengths.items())
+        lines.append(f"  {slices:,} slices ({', '.join(cuts)}), with {len(schedule.common):,} steps common to all")
+    if schedule.folding:
+        lines.append(f"  {len(schedule.folding):,} steps on constants are done already")
+    folded = set(schedule.folding)
+    left = [(step, choice) for step, choice in plan.steps if step not in folded]
+    chart = _chart(title, task, device, plan, left)
+    if len(left) > _MOST_SHOWN_IN_FULL:
+        lines.append(f"  {len(plan.steps):,} steps in {plan.launches:,} launches, of which the costliest are:")
+        left = sorted(left, key=lambda pair: -pair[1].seconds)[:_COSTLIEST_SHOWN]
+    for step, choice in left:
+        lines += _describe_step(equation, step, choice)
+    lines += [f"  note: {note}" for note in notes]
+    return Explanation(
+        engine,
+        flops,
+        workspace,
+        largest,
+        list(schedule.path),
+        slices,
+        declined,
+        "\n".join(map(printable, lines)),
+        chart,
+    )
+
+
+def _chart(title: str, task: Task, device: Device, plan: Plan, steps: Sequence[tuple[Step, Selection]]) -> Chart:
+    points = [
+        Point(
+            _spell_step(task.equation, step),
+            choice.decision.engine,
+            step.problem.flops or step.problem.volume(step.problem.kept_modes),
+            step.problem.traffic,
+            choice.seconds,
+            bool(choice.timings),
+        )
+        for step, choice in steps
+    ]
+    rates, network, lengths = device.rates, Network.of(task), plan.schedule.slicing.lengths
+    one_slice = replace(network, extents=tuple(lengths.get(mode, n) for mode, n in enumerate(network.extents)))
+    peak = rates.matrix_flops.get(task.dtype, rates.plain_flops)
+    return Chart(printable(title), device.model, rates.bytes_per_second, peak, points, one_slice, plan.schedule.path)
+
+
+def _describe_step(equation: Equation, step: Step, choice: Selection) -> list[str]:
+    engine, candidate = choice.decision
+    lines = [f"  {_spell_step(equation, step)}: {engine} ({candidate}), chosen by {choice.basis}"]
+    timings = sorted(choice.timings.items(), key=lambda item: item[1])[:_TIMINGS_SHOWN]
+    lines += [f"    {seconds * 1e3:10.4f} ms  {engine} ({candidate})" for (engine, candidate), seconds in timings]
+    return lines + [f"    {name} declined: {reason}" for name, reason in choice.declined.items()]
+
+
+def _spell_step(equation: Equation, step: Step) -> str:
+    *inputs, output = (_spell(equation, tensor.modes) for tensor in (*step.inputs, step.output))
+    return f"{','.join(inputs)}->{output}"
+
+
+def _spell(equation: Equation, modes: Sequence[int]) -> str:
+    labels = [printable(str(equation.labels[mode])) for mode in modes]
+    return "".join(label if len(label) == 1 else f"({label})" for label in labels)

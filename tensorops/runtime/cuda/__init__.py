@@ -1,0 +1,1 @@
+"""All that needs a CUDA driver. It is imported only when a GPU is first used."""

@@ -1,0 +1,73 @@
+"""The automatic store: one small JSON file for each problem that has been timed, and for each path found."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from tensorops.engines.candidate import Request
+from tensorops.engines.offers import engine_module, engines_for
+from tensorops.problem.problem import Problem
+from tensorops.runtime.files import CacheFolder
+from tensorops.tuning import store_keys
+from tensorops.version import __version__
+
+Stored = TypeVar("Stored")
+
+_UNRECORDED_TUNE_SECONDS = 3.0
+"""Release 0.2.0 recorded no budget, so its entries count as found under its default."""
+
+
+class SavedDecision(NamedTuple):
+    engine: str
+    candidate: str
+
+
+@dataclass(frozen=True)
+class StoreEntry(Generic[Stored]):
+    value: Stored
+    tune_seconds: float
+    """The budget under which it was found. It does not stand in for a search with a larger one."""
+
+
+def environment(request: Request) -> dict[str, str]:
+    """Where a plan was made, as a plan file records it."""
+    return {"device": request.device.model, "tensorops": __version__, **_library_versions(request)}
+
+
+def _library_versions(request: Request) -> dict[str, str]:
+    versions: dict[str, str] = {}
+    for engine in engines_for(request):
+        versions |= engine_module(engine).versions()
+    return versions
+
+
+def _file(subject: str, request: Request) -> Path:
+    key = store_keys.store_key(subject, request.options, request.device.model, _library_versions(request))
+    return CacheFolder.PLANS.entry(key)
+
+
+def read(subject: str, request: Request, parse: Callable[[Any], Stored]) -> StoreEntry[Stored] | None:
+    """The entry for a `subject`, which is text from `store_keys`. A damaged entry is a miss."""
+    try:
+        fields = json.loads(_file(subject, request).read_bytes())
+        if isinstance(fields, list):  # Release 0.2.0 stored a path by itself.
+            fields = {"path": fields}
+        return StoreEntry(parse(fields), float(fields.get("tune_seconds", _UNRECORDED_TUNE_SECONDS)))
+    except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError):
+        return None
+
+
+def write(subject: str, request: Request, fields: Mapping[str, object]) -> None:
+    content = json.dumps({**fields, "tune_seconds": request.options.tune_seconds})
+    CacheFolder.PLANS.put(_file(subject, request), content.encode())
+
+
+def recall(problem: Problem, request: Request) -> StoreEntry[SavedDecision] | None:
+    subject = store_keys.problem_text(problem)
+    return read(subject, request, lambda fields: SavedDecision(str(fields["engine"]), str(fields["candidate"])))
+
+
+def remember(problem: Problem, request: Request, decision: SavedDecision) -> None:
+    write(store_keys.problem_text(problem), request, {"engine": decision.engine, "candidate": decision.candidate})

@@ -1,0 +1,264 @@
+"""The custom operator under torch.compile. Inductor is left to the GPU, as on a CPU it needs a C++ compiler."""
+
+import gc
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+
+import tensorops as to
+
+torch = pytest.importorskip("torch")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def device(request):
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    return request.param
+
+
+def leaves(device, *shapes, dtype=torch.float64):
+    return [torch.randn(shape, dtype=dtype, device=device, requires_grad=True) for shape in shapes]
+
+
+def assert_compiled_agrees(compiled, function, inputs):
+    ours, eager = compiled(*inputs), function(*inputs)
+    torch.testing.assert_close(ours, eager)
+    weights = torch.randn_like(eager)
+    torch.testing.assert_close(torch.autograd.grad(ours, inputs, weights), torch.autograd.grad(eager, inputs, weights))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
+def test_every_form_is_traced_into_one_graph(device, dtype):
+    a, b = inputs = leaves(device, (3, 3), (3, 4), dtype=dtype)
+    operation = to.Contraction("ij,jk,kl->il", a.detach(), a, b, constants=0)
+
+    def function(a, b):
+        x = to.einsum("ii,ij,ik->jk", a, b, b.conj(), optimize=[(0, 1), (0, 1)]).sin()
+        x = x + to.einsum("...j,...k->jk", b, b)
+        x = to.contract(b, ["row", 7], x, [7, "col"], ["row", "col"], conj=(0,), alpha=0.5, beta=2, c=b, dtype=dtype)
+        x = to.transpose(to.tensordot(x, a, ([0], [1]), precision=to.Precision.STRICT))
+        return to.einsum(operation.execute(a, x), [5, 1], a, [5, 0])
+
+    assert_compiled_agrees(torch.compile(function, fullgraph=True, backend="aot_eager"), function, inputs)
+
+
+def test_symbolic_extents_need_one_compilation(device):
+    def function(a, b):
+        return to.contract("...ij,jk,lk->...il", a, b, b, alpha=1 / b.shape[0])
+
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert_compiled_agrees(compiled, function, leaves(device, (2, 3, 4), (4, 5)))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_compiled_agrees(compiled, function, leaves(device, (6, 7, 8), (8, 9)))
+
+
+def test_labels_and_options_that_change_between_calls(device):
+    def function(a, b, label, conj):
+        return to.contract(a, [0, 1], b, [label, 2], b, [2, 3], [0, 3], conj=conj, optimize=[(conj, 2), (0, 1)])
+
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
+    inputs = leaves(device, (3, 3), (3, 3), dtype=torch.complex128)
+    for label, conj in [(1, 0), (0, 1), (2, 1)]:
+        torch.testing.assert_close(compiled(*inputs, label, conj), function(*inputs, label, conj))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_with_an_unbounded_extent(device, strict):
+    class Gram(torch.nn.Module):
+        def forward(self, x):
+            return to.einsum("bi,ij->bj", x, to.contract("bi,bj->ij", x, x, alpha=1 / x.shape[0]))
+
+    example, x = torch.randn(4, 3, device=device), torch.randn(7, 3, device=device)
+    exported = torch.export.export(Gram(), (example,), dynamic_shapes=({0: torch.export.Dim("b")},), strict=strict)
+    torch.testing.assert_close(exported.module()(x), x @ (x.T @ x) / 7)
+
+
+def test_an_extent_that_depends_on_the_data(device):
+    def function(x, w):
+        return to.einsum("bi,ij->bj", x[x[:, 0] > 0], w)
+
+    x, w = torch.randn(9, 3, device=device), torch.randn(3, 2, device=device)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        torch.testing.assert_close(torch.compile(function, fullgraph=True, backend="aot_eager")(x, w), function(x, w))
+
+
+def test_the_backward_pass_has_the_defaults_of_the_forward_pass(device, monkeypatch):
+    from tensorops.interop import torch_autograd
+
+    seen, backward_of = [], torch_autograd.backward_of
+    monkeypatch.setattr(torch_autograd, "backward_of", lambda op: seen.append(op._spec.options) or backward_of(op))
+    compiled = torch.compile(lambda a: to.einsum("ij,ji", a, a), fullgraph=True, backend="aot_eager")
+    with to.defaults(deterministic=True, workspace="10%"):
+        result = compiled(*leaves(device, (3, 3)))
+    result.backward()
+    assert [options.deterministic for options in seen] == [True]
+
+
+def test_autocast_is_traced(device):
+    def function(a, b):
+        with torch.autocast(a.device.type, torch.bfloat16):
+            return to.einsum("ij,jk", a, b)
+
+    inputs = leaves(device, (2, 3), (3, 4), dtype=torch.float32)
+    assert_compiled_agrees(torch.compile(function, fullgraph=True, backend="aot_eager"), function, inputs)
+
+
+def test_what_the_operator_cannot_express_breaks_the_graph(device):
+    def function(a, out):
+        return to.einsum("ij,jk", a + 1, a, out=out) * 2
+
+    a, out = torch.randn(3, 3, device=device), torch.empty(3, 3, device=device)
+    with pytest.raises(Exception, match="without out="):
+        torch.compile(function, fullgraph=True, backend="eager")(a, out)
+    torch.testing.assert_close(torch.compile(function, backend="eager")(a, out), 2 * (a + 1) @ a)
+
+
+def test_the_operator_passes_torchs_own_checks(device):
+    import tensorops.interop.torch_operator  # noqa: F401
+
+    arguments = leaves(device, (2, 2, 3), (3, 4), (1, 4)), '["contract", "iij,jk->ik", {}]', [2.0, 3.0]
+    assert set(torch.library.opcheck(torch.ops.tensorops.contract.default, arguments).values()) == {"SUCCESS"}
+
+
+def test_no_framework_is_loaded_early_and_the_first_call_may_be_compiled():
+    code = """
+import sys, tensorops as to
+assert not {"torch", "jax", "cupy"} & set(sys.modules)
+import torch
+square = torch.compile(lambda a: to.einsum("i,i", a, a), fullgraph=True, backend="eager")
+print(square(torch.ones(3)).item())
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "3.0\n"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_inductor(mode):
+    def function(a, b):
+        return to.einsum("ji,jk,lk->il", a.T.exp(), b, b).tanh()
+
+    compiled = torch.compile(function, fullgraph=True, mode=mode)
+    for _ in range(4):  # A graph is captured at the second call.
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_compiled_agrees(compiled, function, leaves("cuda", (3, 4), (4, 5)))
+
+
+@pytest.mark.gpu
+def test_a_captured_call_keeps_its_plan():
+    a, graph, stream = (
+        torch.randn(4, 4, dtype=torch.float64, device="cuda"),
+        torch.cuda.CUDAGraph(),
+        torch.cuda.Stream(),
+    )
+    power = partial(to.einsum, "ab,bc,cd,de,ef,fg", *[a] * 6, autotune="none")
+    with torch.cuda.stream(stream):
+        power()
+    with torch.cuda.graph(graph, stream=stream):
+        result = power()
+    torch.cuda.synchronize()
+    to.clear_cache()
+    gc.collect()
+    to.einsum("ba,bc,dc,de,fe,fg", *[a] * 6, autotune="none")  # Its table would take the freed one's place.
+    graph.replay()
+    torch.testing.assert_close(result, torch.linalg.matrix_power(a, 6))
+
+
+FORMS = {
+    "transpose": (lambda a, b: to.transpose(a, (1, 0)) * b, lambda a, b: a.T * b),
+    "transpose of a result": (lambda a, b: to.transpose(a @ b), lambda a, b: (a @ b).T),
+    "array": (lambda a, b: to.array(a) @ b, torch.matmul),
+    "tensordot with a count": (lambda a, b: to.tensordot(a, b, 1), torch.matmul),
+    "tensordot with a pair": (lambda a, b: to.tensordot(a, b, axes=(-1, 0)), torch.matmul),
+    "interleaved": (lambda a, b: to.einsum(a, [0, 1], b, [1, 2], [0, 2]), torch.matmul),
+    "interleaved and implicit": (lambda a, b: to.contract(a, (..., 1), b, range(1, 3)), torch.matmul),
+    "ncon": (lambda a, b: to.ncon([a, b], [[-3, 1], (1, -1)], alpha=2), lambda a, b: 2 * (a @ b).T),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", FORMS)
+def test_each_function_alone_keeps_its_gradient(device, name, dynamic):
+    function, reference = FORMS[name]
+    compiled = torch.compile(function, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    assert_compiled_agrees(compiled, reference, leaves(device, (3, 4), (4, 3)))
+
+
+def test_the_warning_about_negative_labels_does_not_break_the_graph(device):
+    compiled = torch.compile(lambda a, b: to.einsum(a, [-1, 1], b, [1, -2]), fullgraph=True, backend="aot_eager")
+    with pytest.warns(UserWarning, match="ncon"):
+        assert_compiled_agrees(compiled, lambda a, b: (a @ b).T, leaves(device, (2, 3), (3, 4)))
+
+
+OPTION_DEFAULTS = {
+    "autotune": "incremental",
+    "tune_seconds": 3.0,
+    "workspace": "default",
+    "algorithm": "default",
+    "jit": False,
+    "engine": None,
+    "precision": "full",
+    "deterministic": False,
+    "blocking": False,
+    "device": None,
+    "out": None,
+    "stream": None,
+    "dtype": None,
+    "memory_limit": None,
+}
+EINSUM_DEFAULTS = OPTION_DEFAULTS | {"order": "K", "casting": "safe", "optimize": False}
+CONTRACT_DEFAULTS = OPTION_DEFAULTS | {
+    "alpha": 1,
+    "beta": 0,
+    "c": None,
+    "conj": (),
+    "semiring": None,
+    "optimize": "auto",
+    "constants": (),
+    "executor": None,
+    "progress": False,
+}
+WITH_DEFAULTS = {
+    "einsum": lambda a, b: to.einsum("ij,jk", a, b, **EINSUM_DEFAULTS),
+    "contract": lambda a, b: to.contract("ij,jk", a, b, **CONTRACT_DEFAULTS),
+    "tensordot": lambda a, b: to.tensordot(a, b, 1, **CONTRACT_DEFAULTS),
+    "ncon": lambda a, b: to.ncon([a, b], [[-1, 1], [1, -2]], **CONTRACT_DEFAULTS),
+}
+
+
+@pytest.mark.parametrize("name", WITH_DEFAULTS)
+def test_passing_the_defaults_changes_nothing(device, name):
+    function = WITH_DEFAULTS[name]
+    for run in (function, torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")):
+        assert_compiled_agrees(run, torch.matmul, leaves(device, (2, 3), (3, 4)))
+    with torch.autocast(torch.device(device).type, torch.bfloat16):
+        assert function(*leaves(device, (2, 3), (3, 4), dtype=torch.float32)).dtype is torch.bfloat16
+
+
+@pytest.mark.parametrize("path", ["planned", "create_graph", "compiled"])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
+def test_a_zero_scalar_gives_zero_gradients_whatever_the_values(device, path, dtype):
+    def function(a, b, c):
+        return to.contract("ij,jk,kl->il", a, b, b, alpha=0, beta=0, c=c)
+
+    a, b, c, weights = (
+        torch.full(shape, torch.nan, dtype=dtype, device=device, requires_grad=True)
+        for shape in [(2, 3), (3, 3), (1, 3), (2, 3)]
+    )
+    run = torch.compile(function, fullgraph=True, backend="aot_eager") if path == "compiled" else function
+    zeros = [torch.zeros_like(x) for x in (a, b, c)]
+    found = torch.autograd.grad(run(a, b, c), (a, b, c), weights, create_graph=path == "create_graph")
+    torch.testing.assert_close(found, zeros, rtol=0, atol=0)
+    if path == "create_graph":
+        second = torch.autograd.grad(found, (a, b, weights), (a, b, c))
+        torch.testing.assert_close(second, [torch.zeros_like(x) for x in (a, b, weights)], rtol=0, atol=0)
+
+
+def test_one_zero_scalar_leaves_the_other_terms_gradient(device):
+    a, c = inputs = leaves(device, (3,), (3,))
+    found = torch.autograd.grad(to.contract("i,i->i", a, a, alpha=0, beta=2, c=c).sum(), inputs)
+    torch.testing.assert_close(found, (torch.zeros_like(a), torch.full_like(c, 2)))
+    found = torch.autograd.grad(to.contract("i,i->i", a, a, beta=0, c=c).sum(), inputs)
+    torch.testing.assert_close(found, (2 * a, torch.zeros_like(c)))
