@@ -5,7 +5,9 @@ import pytest
 from hypothesis import settings
 
 import tensorops as to
+from tensorops.compiler import pipeline
 from tests.support.backends import Cpu, Gpu
+from tests.support.verifier import verify_plan
 
 settings.register_profile("repeatable", derandomize=True, database=None, deadline=None, max_examples=200)
 settings.load_profile("repeatable")
@@ -43,6 +45,17 @@ def no_logged_errors(caplog):
     yield
     ours = [record for record in caplog.get_records("call") if record.name.startswith("tensorops")]
     assert not [record.getMessage() for record in ours if record.levelname == "ERROR"]
+
+
+@pytest.fixture(autouse=True)
+def verified_plans(monkeypatch):
+    link = pipeline.link
+
+    def verified_link(schedule, jobs, *others):
+        verify_plan(schedule, jobs)
+        return link(schedule, jobs, *others)
+
+    monkeypatch.setattr(pipeline, "link", verified_link)
 
 
 @pytest.fixture(params=[pytest.param(Cpu, id="cpu"), pytest.param(Gpu, id="gpu", marks=pytest.mark.gpu)])

@@ -33,7 +33,7 @@ class Permutation(Operation):
     def __init__(self, expr: Any, /, *operands: Any, op_a: Any = "identity", **options: Any) -> None:
         with building_spec(expr, operands, count=1) as builder:
             builder.converts = True
-            super().__init__(builder.state(builder.term(0, "op_a", op_a), **options))
+            super().__init__(builder.spec(builder.term(0, "op_a", op_a), **options))
 
     def execute(self, a: Any, alpha: Any = 1, *, out: Any = None, stream: Any = None) -> Any:
         return self._execute(self._arguments(a, alpha, out=out), out, stream)
@@ -60,7 +60,7 @@ class Reduction(Operation):
         with building_spec(expr, operands, count=1) as builder:
             product = Product((Factor(0, builder.operator("op_a", op_a)),), builder.reduction("op", op))
             builder.addend_operator = builder.operator("op_c", op_c)
-            super().__init__(builder.state(product.node, **options))
+            super().__init__(builder.spec(product.node, **options))
 
     def execute(
         self, a: Any, alpha: Any = 1, beta: Any = 0, c: Any = None, *, out: Any = None, stream: Any = None
@@ -91,7 +91,7 @@ class ElementwiseBinary(Operation):
         with building_spec(expr, operands, count=2, elementwise=options | {"op_a": op_a, "op_c": op_c}) as builder:
             terms = builder.term(0, "op_a", op_a), builder.term(1, "op_c", op_c)
             (joining,) = builder.binary_operators(untracked(on_zero), op_ac=op_ac)
-            super().__init__(builder.state(Apply(joining, terms), **options))
+            super().__init__(builder.spec(Apply(joining, terms), **options))
 
     def execute(self, a: Any, c: Any, alpha: Any = 1, gamma: Any = 1, *, out: Any = None, stream: Any = None) -> Any:
         return self._execute(self._arguments(a, c, alpha, gamma, out=out), out, stream)
@@ -128,7 +128,7 @@ class ElementwiseTrinary(Operation):
             inner, outer = builder.binary_operators(untracked(on_zero), op_ab=op_ab, op_abc=op_abc)
             left = builder.choose(Nest, "nest", nest) is Nest.LEFT
             formula = Apply(outer, (Apply(inner, (a, b)), c) if left else (a, Apply(inner, (b, c))))
-            super().__init__(builder.state(formula, **options))
+            super().__init__(builder.spec(formula, **options))
 
     def execute(
         self,

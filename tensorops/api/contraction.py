@@ -13,6 +13,7 @@ from tensorops.api.classes import with_addend
 from tensorops.api.copies import PLAIN_OPTIONS, copies_on
 from tensorops.api.in_parts import InParts, progress_bar
 from tensorops.api.lifecycle import Arguments, Operation, while_open
+from tensorops.api.scalars import convert_scalar
 from tensorops.api.spec_builder import building_spec
 from tensorops.base import dtypes
 from tensorops.base.errors import InvalidTypeError, InvalidValueError, TensorOpsError, concerning
@@ -20,8 +21,8 @@ from tensorops.base.layout import HOST, Layout
 from tensorops.base.options import parse_flag
 from tensorops.base.spec import RawTensor, TensorSpec
 from tensorops.compiler import scaling
-from tensorops.compiler.schedule import Form
-from tensorops.compiler.sliced import on_slice
+from tensorops.compiler.loops import on_slice
+from tensorops.compiler.target import ResultForm
 from tensorops.distributed.executors import check_executor
 from tensorops.plans.plan_file import File
 from tensorops.runtime.arrays import NUMPY, Call, allocate, gpu_library, still_writable, untracked
@@ -71,7 +72,7 @@ class Contraction(Operation):
             builder.network(optimize, memory_limit, fixed)
             builder.semiring(semiring)
             self._semiring = semiring
-            super().__init__(builder.state(Product(tuple(factors)).node, **options))
+            super().__init__(builder.spec(Product(tuple(factors)).node, **options))
             if fixed:
                 self._copy_constants({position: builder.arguments[position] for position in fixed})
         self._take_token()
@@ -99,7 +100,7 @@ class Contraction(Operation):
             calls[position] = call = Call([array], array if isinstance(array, RawTensor) else None)
             self._device.await_inputs(call, None)
         tensors = {n: RawTensor(spec.operands[n], call.pointers[0]) for n, call in calls.items()}
-        self._plans.drafter.constants = copies_on(self._device, tensors)
+        self._plans.constants = copies_on(self._device, tensors)
         # If all are constants, no call will say what kind the result is.
         device = spec.device if call.layouts[0][3] == spec.device else HOST
         mutable = NUMPY if device == HOST else gpu_library()
@@ -123,7 +124,7 @@ class Contraction(Operation):
         """
         if executor is not None or progress is not False:
             arguments = self._arguments(*operands, alpha=alpha, beta=beta, c=c, out=out)
-            return self._execute_in_parts(arguments, out, stream, Form.PARTS, executor, progress)[0]
+            return self._execute_in_parts(arguments, out, stream, ResultForm.PARTIAL_SUMS, executor, progress)[0]
         if c is None and type(beta) is int and not beta and 0 < len(operands) == len(self._spec.variables):
             arguments = operands, (alpha,)  # The same, in less time.
         else:
@@ -156,12 +157,12 @@ class Contraction(Operation):
         with concerning(self._expression):
             if self._semiring is not None:
                 raise InvalidValueError("a scaled result is for ordinary arithmetic, and this has a semiring")
-            if not dtypes.is_inexact(dtype := self._spec.task.result_dtype):
+            if not dtypes.is_inexact(dtype := self._spec.typed.result_dtype):
                 raise InvalidTypeError(
                     f"a scaled result needs floating point, but this one is {dtype}; pass dtype=float"
                 )
         arguments = self._arguments(*operands, alpha=alpha, out=out)
-        return self._execute_in_parts(arguments, out, stream, Form.SCALED_PARTS, executor, progress)
+        return self._execute_in_parts(arguments, out, stream, ResultForm.SCALED_PARTIAL_SUMS, executor, progress)
 
     def _arguments(self, *operands: Any, alpha: Any = 1, beta: Any = 0, c: Any = None, out: Any) -> Arguments:
         spec = self._spec
@@ -182,26 +183,28 @@ class Contraction(Operation):
 
     @while_open
     def _execute_in_parts(
-        self, arguments: Arguments, out: Any, stream: Any, form: Form, executor: Any, progress: Any
+        self, arguments: Arguments, out: Any, stream: Any, form: ResultForm, executor: Any, progress: Any
     ) -> tuple[Any, int]:
-        spec, task = self._spec, self._spec.task
+        spec = self._spec
         progress = parse_flag(progress, "progress")
         if executor is not None:
             check_executor(executor)
         call = self._accept(Call(arguments[0], self._out_for(arguments[0], out)), arguments[1])
-        indivisible = 0 in task.equation.extents or spec.optimize is None
-        if indivisible or (form is Form.PARTS and executor is None):
+        indivisible = 0 in spec.equation.extents or spec.optimize is None
+        if indivisible or (form is ResultForm.PARTIAL_SUMS and executor is None):
             return self._run_watched(call, stream) if progress else self._run(call, stream), 0
         self._needs_transfers(call)
         self._allocate_result(call)
         self._device.await_inputs(call, stream)
-        self._in_parts = self._in_parts or InParts(spec, self._plans.drafter, self._device)
+        self._in_parts = self._in_parts or InParts(spec, self._plans.paths, self._device)
         total = self._in_parts.sum(self._all_operands(call), self._plans.path, form, executor, progress)
         self._notes["parts"] = f"the last call on an executor, or scaled, had {self._in_parts.slices:,} slices"
         (values, exponent), scalars = (total.values, 0), dict(zip(self._scalar_names, call.scalars, strict=False))
-        if form is Form.SCALED_PARTS:
+        if form is ResultForm.SCALED_PARTIAL_SUMS:
             del scalars["alpha"]  # Here it is taken as given, since the exponent has room for any.
-            values, exponent = scaling.in_base_ten(*total, task.convert_scalar(untracked(arguments[1][0]), "alpha"))
+            values, exponent = scaling.in_base_ten(
+                *total, convert_scalar(spec.typed, untracked(arguments[1][0]), "alpha")
+            )
         if "beta" in scalars:
             scalars["c"] = call.arrays[-2]
         return self._finish(np.asarray(values), call.arrays[-1], stream, scalars), exponent
@@ -220,7 +223,7 @@ class Contraction(Operation):
         return result
 
     def _all_operands(self, call: Call) -> list[RawTensor]:
-        constants, given = self._plans.drafter.constants, zip(call.layouts, call.pointers, strict=True)
+        constants, given = self._plans.constants, zip(call.layouts, call.pointers, strict=True)
         tensors = {
             n: RawTensor(Layout(*fields), pointer)
             for n, (fields, pointer) in zip(self._spec.variables, given, strict=False)
@@ -241,7 +244,7 @@ class Contraction(Operation):
         try:
             super().close()
         finally:
-            self._in_parts = self._backward = self._plans.drafter.constants = None
+            self._in_parts = self._backward = self._plans.constants = None
 
 
 def positions_in(name: str, given: Any, count: int) -> list[int]:

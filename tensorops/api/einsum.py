@@ -17,10 +17,10 @@ from tensorops.base.equation import Equation
 from tensorops.base.errors import InvalidTypeError, InvalidValueError, TensorOpsError, concerning
 from tensorops.base.layout import Layout, packed_strides
 from tensorops.ir.notation import Subscripts, resolve, spell, split_arguments
-from tensorops.ir.task import Task
 from tensorops.runtime.arrays import Call, check_items
 from tensorops.runtime.recording import Invocation, NeedsGradientError, Recorder, is_intercepted
 from tensorops.scalar.formula import Factor, Product
+from tensorops.scalar.inference import TypedFormula
 from tensorops.scalar.operators import UnaryOperator
 
 
@@ -137,16 +137,10 @@ class NumPyEinsum(Contraction):
                 if out.shape or casting is not None or optimize is False:
                     _check_cast("the result", working, out.dtype, rule)
             formula = Product(tuple(map(Factor, range(len(operands))))).node
-            task = Task(
-                equation,
-                builder.shapes,
-                builder.dtypes,
-                formula,
-                UnaryOperator.IDENTITY,
-                working,
-                [*results, working][0],
+            typed = TypedFormula(formula, UnaryOperator.IDENTITY, working, [*results, working][0])
+            Operation.__init__(
+                self, builder.typed_spec(equation, typed, out, options, _is_column_major(order, operands))
             )
-            Operation.__init__(self, builder.state_task(task, out, options, _is_column_major(order, operands)))
 
 
 class TorchEinsum(NumPyEinsum):

@@ -85,6 +85,6 @@ def _operation(
     operation: Operation = kind(expression, *layouts[:operand_count], **keywords)
     if len(layouts) > operand_count and not has_out and keywords.get("dtype") is None:
         # A function knows C from the start, so C takes part in promotion.
-        types = [operation._spec.task.result_dtype, dtypes.parse_dtype(layouts[-1].dtype, "the dtype of c")]
+        types = [operation._spec.typed.result_dtype, dtypes.parse_dtype(layouts[-1].dtype, "the dtype of c")]
         operation = kind(expression, *layouts[:operand_count], **keywords | {"dtype": dtypes.promote(types)})
     return operation

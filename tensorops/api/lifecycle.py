@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NoReturn, Self, TypeVar, cast
 
 from tensorops.api.bound import BoundCall
 from tensorops.api.fast_path import FastPath
+from tensorops.api.scalars import convert_scalar, flushed
 from tensorops.base.errors import InvalidTypeError, OutOfMemoryError, TensorOpsError, concerning
 from tensorops.base.layout import HOST, Layout
 from tensorops.base.printing import printable_logger
@@ -61,12 +62,12 @@ class Operation:
         self._bound: weakref.WeakValueDictionary[int, BoundCall] = weakref.WeakValueDictionary()
         self._notes: dict[str, str] = {}
         self._fast_path: FastPath | None = None
-        self._ready_scalars = {"b": (), "i": (int,), "u": (int,)}.get(spec.task.scalar_dtype.kind, (int, float))
+        self._ready_scalars = {"b": (), "i": (int,), "u": (int,)}.get(spec.typed.scalar_dtype.kind, (int, float))
 
     def __repr__(self) -> str:
-        task, state = self._spec.task, ", closed" if self._activity.closed else ""
-        name, shape = type(self).__name__, task.result_shape
-        return f"<{name} {self._expression!r} -> {task.result_dtype}{list(shape)} on {self._device.name}{state}>"
+        typed, state = self._spec.typed, ", closed" if self._activity.closed else ""
+        name, shape = type(self).__name__, self._spec.result_shape
+        return f"<{name} {self._expression!r} -> {typed.result_dtype}{list(shape)} on {self._device.name}{state}>"
 
     @while_open
     def __copy__(self) -> Self:
@@ -74,7 +75,7 @@ class Operation:
         other = object.__new__(type(self))
         vars(other).update(vars(self))
         Operation.__init__(other, self._spec)
-        other._plans.drafter.constants = self._plans.drafter.constants
+        other._plans.constants = self._plans.constants
         return other
 
     def __deepcopy__(self, memo: object) -> Self:
@@ -104,13 +105,13 @@ class Operation:
     def explain(self) -> Explanation:
         """Describe the plan used last, planning first if there is none."""
         cached = self._plans.last_used or self._planned()
-        return explain(repr(self)[1:-1], self._spec.task, self._device, cached.plan, list(self._notes.values()))
+        return explain(repr(self)[1:-1], self._spec, self._device, cached.plan, list(self._notes.values()))
 
     @while_open
     def save_plan(self, path: plan_file.File) -> None:
         """Write the decisions of the first plan as JSON, planning first if there is none."""
         plan = (self._plans.first or self._planned()).plan
-        saved = plan_file.SavedPlan(store.environment(self._plans.request), plan.schedule.path, plan.decisions)
+        saved = plan_file.SavedPlan(store.environment(self._plans.request), plan.path, plan.decisions)
         plan_file.write(path, self._expression, self._identity(), saved)
 
     @while_open
@@ -132,7 +133,7 @@ class Operation:
             logger.warning("%s", self._notes["file"])
 
     def _identity(self) -> dict[str, Any]:
-        return plan_file.identify(type(self).__name__, self._spec.parameters, self._spec.task)
+        return plan_file.identify(type(self).__name__, self._spec)
 
     # Executing
 
@@ -200,9 +201,8 @@ class Operation:
             if type(scalar) not in self._ready_scalars or (
                 scalar and not _SMALLEST_SCALAR <= abs(scalar) <= _LARGEST_SCALAR
             ):
-                task = self._spec.task
-                converted = map(task.convert_scalar, map(untracked, scalars), self._scalar_names)
-                scalars = tuple(map(task.flushed, converted))
+                typed, named = self._spec.typed, zip(scalars, self._scalar_names, strict=False)
+                scalars = tuple(flushed(typed, convert_scalar(typed, untracked(value), name)) for value, name in named)
                 break
         call.scalars, call.result_layout = scalars, self._spec.result
         return call

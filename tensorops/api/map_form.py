@@ -16,12 +16,12 @@ from tensorops.base.errors import InvalidTypeError, InvalidValueError
 from tensorops.base.layout import HOST, Layout, packed_layout
 from tensorops.base.sizes import ceil_div
 from tensorops.ir.notation import Subscripts, parse, resolve, spell
-from tensorops.ir.task import Task
 from tensorops.plans.operation_spec import OperationSpec
 from tensorops.runtime.arrays import layout_of
 from tensorops.scalar import formula as tree
 from tensorops.scalar.formula import WORD_BYTES, Apply, Formula, Load, Parameter, Reduce
 from tensorops.scalar.function import Conversion, Function
+from tensorops.scalar.inference import TypedFormula
 from tensorops.scalar.integer_steps import check_integer_steps, integer_steps
 from tensorops.scalar.operators import BinaryOperator, UnaryOperator
 from tensorops.scalar.reductions import Reducing, flat_position, reduction
@@ -95,7 +95,7 @@ class _MapTensor(NamedTuple):
 
 
 class MapForm:
-    """How a map's operands become a task. Only arrays are its inputs; scalars and coordinates are in its formula."""
+    """How a map's operands become a formula. Only arrays are its inputs; scalars and coordinates are in its formula."""
 
     def __init__(
         self,
@@ -163,19 +163,16 @@ class MapForm:
         terms = tuple(output if tensor.modes == result.modes else tensor.modes for tensor in inputs)
         types = tuple(dtypes.native(layout.dtype) for layout in layouts)
         reduces_arrays = bool(self._layouts and equation.reduced)
-        task = Task(
-            Equation(terms, output, equation.extents, equation.labels),
-            tuple(layout.shape for layout in layouts),
-            types,
-            self._formula,
-            UnaryOperator.IDENTITY,
-            dtypes.promote(types),
-            self._dtype,
-            in_place=frozenset(n for n, term in enumerate(terms) if term == output and not reduces_arrays),
-        )
-        names = tuple(tensor.name for tensor in inputs)
         return OperationSpec(
-            self._expression, self._parameters, task, settled, tuple(layouts), out and target, names=names
+            self._expression,
+            self._parameters,
+            Equation(terms, output, equation.extents, equation.labels),
+            TypedFormula(self._formula, UnaryOperator.IDENTITY, dtypes.promote(types), self._dtype),
+            settled,
+            tuple(layouts),
+            out and target,
+            names=tuple(tensor.name for tensor in inputs),
+            in_place=frozenset(n for n, term in enumerate(terms) if term == output and not reduces_arrays),
         )
 
     def on_diagonals(self, layouts: Sequence[Layout]) -> list[Layout]:

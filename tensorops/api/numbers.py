@@ -39,7 +39,7 @@ def numbers_as_stated(operands: Sequence[Any], spec: OperationSpec) -> Sequence[
     with concerning(spec.expression):
         return [
             dtypes.fitted(x, dtype, f"operand {n}")[()] if type(x) in _NUMBERS else x
-            for n, (x, dtype) in enumerate(zip(operands, spec.task.dtypes, strict=True))
+            for n, (x, dtype) in enumerate(zip(operands, spec.dtypes, strict=True))
         ]
 
 

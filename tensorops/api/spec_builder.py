@@ -10,17 +10,17 @@ from tensorops.api.numbers import numbers_promoted
 from tensorops.base import dtypes, limits
 from tensorops.base.choices import NamedChoice
 from tensorops.base.dtypes import DType
+from tensorops.base.equation import Equation
 from tensorops.base.errors import InvalidTypeError, InvalidValueError, concerning
 from tensorops.base.layout import Layout
 from tensorops.base.options import Options, parse_memory_limit, parse_options
 from tensorops.ir.notation import Subscripts, resolve, spell, split_arguments
-from tensorops.ir.task import Task
 from tensorops.paths.optimize import parse_optimize
 from tensorops.plans.operation_spec import OperationSpec
 from tensorops.runtime.arrays import layout_of, library_of
 from tensorops.scalar.comparisons import with_exact_comparisons
 from tensorops.scalar.formula import Formula, Scale, as_product, find_reduce, operand_under
-from tensorops.scalar.inference import infer_types
+from tensorops.scalar.inference import TypedFormula, infer_types
 from tensorops.scalar.operators import BinaryOperator, UnaryOperator
 from tensorops.scalar.semirings import UNDISTRIBUTIVE, Algebra, Semiring, under_semiring
 
@@ -59,7 +59,7 @@ class SpecBuilder:
         return chosen
 
     def operator(self, name: str, value: object, arity: int = 1) -> Any:
-        """A row of the table, or a trace that takes its types in `state`."""
+        """A row of the table, or a trace that takes its types in `spec`."""
         return self._noted(name, operator_arguments.read_operator(value, name, arity))
 
     def binary_operators(self, on_zero: object, **values: object) -> list[Any]:
@@ -96,7 +96,7 @@ class SpecBuilder:
             "constants": tuple(constants),
         }
 
-    def state(self, formula: Formula, /, *, out: Any = None, dtype: Any = None, **options: Any) -> OperationSpec:
+    def spec(self, formula: Formula, /, *, out: Any = None, dtype: Any = None, **options: Any) -> OperationSpec:
         out = read_out(out)
         equation = resolve(self.expression, self.shapes, sums=find_reduce(formula) is not None)
         requested = (
@@ -111,14 +111,19 @@ class SpecBuilder:
             operands = BinaryOperator.SAFE_DIV.signature(self.dtypes).arguments if self._true_division else self.dtypes
             typed = infer_types(formula, self.addend_operator, equation, operands, requested, self.converts)
             typed = with_exact_comparisons(formula, typed, equation, self.dtypes)
-        return self.state_task(Task(equation, self.shapes, self.dtypes, *typed), out, options)
+        return self.typed_spec(equation, typed, out, options)
 
-    def state_task(
-        self, task: Task, out: Layout | None, options: Mapping[str, Any], column_major: bool = False
+    def typed_spec(
+        self,
+        equation: Equation,
+        typed: TypedFormula,
+        out: Layout | None,
+        options: Mapping[str, Any],
+        column_major: bool = False,
     ) -> OperationSpec:
         expression, settled = spell(self.expression), settled_options(options)
         return OperationSpec(
-            expression, self.parameters, task, settled, self.operands, out, column_major, **self._network
+            expression, self.parameters, equation, typed, settled, self.operands, out, column_major, **self._network
         )
 
 

@@ -5,8 +5,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tensorops.compiler.arena import Need, place
-from tensorops.compiler.assembly import Job
-from tensorops.compiler.steps import Spot, Step, count_reads
+from tensorops.compiler.memory import Job
+from tensorops.compiler.schedule import Buffer, Group, Step, count_reads
 from tensorops.engines.candidate import Request
 from tensorops.engines.kernels.batch import MOST_POINTERS, MOST_TURNS, WORKSPACE, Member, build_batch, turns_of
 
@@ -17,12 +17,12 @@ _TURNS_A_FULL_WAVE = 2 * MOST_TURNS
 
 
 @dataclass(eq=False)
-class _Group:
+class _OpenGroup:
     """Steps, by number, that will share a launch."""
 
     steps: list[int] = field(default_factory=list)
-    pointers: set[Spot] = field(default_factory=set)
-    unread: set[Spot] = field(default_factory=set)
+    pointers: set[Buffer] = field(default_factory=set)
+    unread: set[Buffer] = field(default_factory=set)
     """What it writes that has readers still to come, or none at all."""
     turns: int = 0
     early: bool = True
@@ -38,7 +38,7 @@ class _Group:
         """Whether further branches are better off in launches of their own."""
         return self.is_worth_a_launch and self.turns > self.waves * _TURNS_A_FULL_WAVE
 
-    def absorb(self, other: "_Group") -> None:
+    def absorb(self, other: "_OpenGroup") -> None:
         self.steps += other.steps
         self.pointers |= other.pointers
         self.unread |= other.unread
@@ -46,34 +46,38 @@ class _Group:
         self.waves = max(self.waves, other.waves)
 
 
-def gather(steps: Sequence[Step]) -> Sequence[Step | list[Step]]:
-    """The launches in an order that works: each is a step on its own, or a list of tiny ones."""
-    turns = [None if step.scaled else turns_of(step.problem) for step in steps]
+def gather(steps: Sequence[Step]) -> Sequence[Step | Group]:
+    """The launches in an order that works: each is a step on its own, or a group of tiny ones."""
+    turns = [None if step.takes_scalars else turns_of(step.problem) for step in steps]
     if len(steps) - turns.count(None) < _FEWEST_STEPS:
         return steps
     gatherer = _Gatherer(count_reads(steps))
     for number, (step, work) in enumerate(zip(steps, turns, strict=True)):
         gatherer.add(number, step, work)
-    return [[steps[n] for n in sorted(g.steps)] if g.turns else steps[g.steps[0]] for g in gatherer.finish()]
+    return [
+        Group(tuple(steps[n] for n in sorted(g.steps))) if g.turns else steps[g.steps[0]] for g in gatherer.finish()
+    ]
 
 
 class _Gatherer:
     """A group stays open until a step outside it reads from it, so open groups never wait for each other."""
 
-    def __init__(self, reads: Counter[Spot]) -> None:
+    def __init__(self, reads: Counter[Buffer]) -> None:
         self._reads_left = reads
-        self._launches: list[_Group] = []
-        self._open: dict[Spot, _Group] = {}
-        self._waves: dict[Spot, int] = {}
-        self._early: _Group | None = None
+        self._launches: list[_OpenGroup] = []
+        self._open: dict[Buffer, _OpenGroup] = {}
+        self._waves: dict[Buffer, int] = {}
+        self._early: _OpenGroup | None = None
 
     def add(self, number: int, step: Step, work: int | None) -> None:
-        spots, output = [tensor.spot for tensor in step.inputs], step.output.spot
-        self._reads_left.subtract(spots)
-        ended = {spot for spot in spots if not self._reads_left[spot]}
-        below = [*dict.fromkeys(self._open[spot] for spot in spots if spot in self._open)]
+        buffers, output = [view.buffer for view in step.inputs], step.output.buffer
+        self._reads_left.subtract(buffers)
+        ended = {buffer for buffer in buffers if not self._reads_left[buffer]}
+        below = [*dict.fromkeys(self._open[buffer] for buffer in buffers if buffer in self._open)]
         below.sort(key=lambda group: -len(group.pointers))
-        waits = not all(spot in self._open and self._open[spot].early for spot in spots if spot in self._waves)
+        waits = not all(
+            buffer in self._open and self._open[buffer].early for buffer in buffers if buffer in self._waves
+        )
         joining = [
             group
             for group in below
@@ -81,14 +85,14 @@ class _Gatherer:
         ]
         if len(joining) > 1 and all(group.is_worth_a_launch for group in joining):
             joining = []
-        while sum(len(group.pointers) for group in joining) + len(spots) + 1 > MOST_POINTERS:
+        while sum(len(group.pointers) for group in joining) + len(buffers) + 1 > MOST_POINTERS:
             joining = [group for group in joining[1:] if not group.early]
-        self._waves[output] = 1 + max((self._waves[s] for s in spots if self._open.get(s) in joining), default=0)
+        self._waves[output] = 1 + max((self._waves[s] for s in buffers if self._open.get(s) in joining), default=0)
         early = not waits and len(joining) == len(below)
-        own = _Group([number], {*spots, output}, {output}, work or 0, early, self._waves[output])
+        own = _OpenGroup([number], {*buffers, output}, {output}, work or 0, early, self._waves[output])
         for group in below:
-            for spot in group.unread:
-                del self._open[spot]
+            for buffer in group.unread:
+                del self._open[buffer]
             if group in joining:
                 own.absorb(group)
             else:
@@ -100,7 +104,7 @@ class _Gatherer:
         else:
             self._open |= dict.fromkeys(own.unread, own)
 
-    def finish(self) -> list[_Group]:
+    def finish(self) -> list[_OpenGroup]:
         """Nothing waits for the groups that are still open, so they too may share launches."""
         last = None
         for group in dict.fromkeys(self._open.values()):
@@ -110,43 +114,43 @@ class _Gatherer:
                 last = self._launch_with(last, group)
         return self._launches
 
-    def _close(self, group: _Group) -> None:
+    def _close(self, group: _OpenGroup) -> None:
         if group.early:
             self._early = self._launch_with(self._early, group)
         else:
             self._launches.append(group)
 
-    def _launch_with(self, shared: _Group | None, group: _Group) -> _Group | None:
+    def _launch_with(self, shared: _OpenGroup | None, group: _OpenGroup) -> _OpenGroup | None:
         """Add a group to a shared launch or start another. Returns the one to offer to the next group."""
         if group.is_worth_a_launch:
             self._launches.append(group)
             return shared
         if not shared or shared.is_worth_a_launch or len(shared.pointers) + len(group.pointers) > MOST_POINTERS:
-            self._launches.append(shared := _Group())
+            self._launches.append(shared := _OpenGroup())
         shared.absorb(group)
         return shared
 
 
-def build(steps: Sequence[Step], all_reads: Mapping[Spot, int], request: Request) -> Job:
+def build(group: Group, all_reads: Mapping[Buffer, int], request: Request) -> Job:
     """Each step runs in the wave after its last input's. What only the batch reads lies in its workspace."""
-    waves: dict[Spot, int] = {}
+    steps, waves = group.steps, dict[Buffer, int]()
     inner: dict[Hashable, Need] = {}
     own_reads = count_reads(steps)
     for step in steps:
-        own = [tensor for tensor in step.inputs if tensor.spot in waves]
-        wave = waves[step.output.spot] = 1 + max((waves[tensor.spot] for tensor in own), default=-1)
-        for _, layout, spot, _ in own:
-            if own_reads[spot] == all_reads[spot]:
-                end = max(wave + 1, inner[spot].life.stop if spot in inner else 0)
-                inner[spot] = Need(layout.nbytes, range(waves[spot], end))
+        own = [view for view in step.inputs if view.buffer in waves]
+        wave = waves[step.output.buffer] = 1 + max((waves[view.buffer] for view in own), default=-1)
+        for _, layout, buffer in own:
+            if own_reads[buffer] == all_reads[buffer]:
+                end = max(wave + 1, inner[buffer].life.stop if buffer in inner else 0)
+                inner[buffer] = Need(layout.nbytes, range(waves[buffer], end))
     placed, nbytes = place(inner)
-    reads = tuple(spot for spot in own_reads if spot not in waves)
-    writes = tuple(spot for spot in waves if spot not in inner)
-    addresses: dict[Hashable, tuple[int, int]] = {spot: (slot, 0) for slot, spot in enumerate(reads + writes)}
-    addresses |= {spot: (WORKSPACE, taken.start) for spot, taken in placed.items()}
+    reads = tuple(buffer for buffer in own_reads if buffer not in waves)
+    writes = tuple(buffer for buffer in waves if buffer not in inner)
+    addresses: dict[Hashable, tuple[int, int]] = {buffer: (slot, 0) for slot, buffer in enumerate(reads + writes)}
+    addresses |= {buffer: (WORKSPACE, taken.start) for buffer, taken in placed.items()}
     members = [
         Member(
-            step.problem, [addresses[tensor.spot] for tensor in (*step.inputs, step.output)], waves[step.output.spot]
+            step.problem, [addresses[view.buffer] for view in (*step.inputs, step.output)], waves[step.output.buffer]
         )
         for step in steps
     ]

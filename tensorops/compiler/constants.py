@@ -7,8 +7,8 @@ from weakref import WeakValueDictionary
 
 from tensorops.base.layout import Layout
 from tensorops.base.spec import RawTensor
-from tensorops.compiler.schedule import Schedule
-from tensorops.compiler.sliced import offsets_of
+from tensorops.compiler.memory import offsets_of
+from tensorops.compiler.schedule import Schedule, Storage
 from tensorops.runtime.device import Block, Device
 from tensorops.runtime.executable import Executable, Launch, Scalars
 
@@ -28,15 +28,18 @@ class Constants:
 
     def bound_to(self, executable: Executable, schedule: Schedule, folding: Executable) -> Executable:
         """Give `executable` the pointers that follow the call's. Plans for other strides share the results."""
-        key = (schedule.path, *(step.problem for step in schedule.folding))
-        *offsets, nbytes = offsets_of(schedule.held)
+        folded = schedule.buffers_in(Storage.FOLDED)
+        steps = [(step.problem, *(view.buffer for view in (*step.inputs, step.output))) for step in schedule.folding]
+        key = (*folded, *steps)
+        *offsets, nbytes = offsets_of(buffer.nbytes for buffer in folded)
         known = self._folded.get(key)
         block = known or self._device.hold(nbytes, "result of the steps on constants")
         pointers = [*(tensor.pointer for tensor in self.tensors.values()), *(block.pointer + n for n in offsets)]
         if schedule.folding and not known:
             workspace = self._device.hold(folding.workspace_bytes, "workspace")
             with self._device.own_stream() as stream:
-                folding.launcher([0] * schedule.call_pointers + pointers, (), workspace.pointer, stream)()
+                no_arguments = [0] * len(schedule.buffers_in(Storage.ARGUMENT))
+                folding.launcher(no_arguments + pointers, (), workspace.pointer, stream)()
             self._folded[key] = block
         return _WithConstants(executable, pointers, (self._block, block), executable.workspace_bytes)
 

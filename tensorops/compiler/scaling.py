@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorops.compiler.steps import Step, Tensor, make_step
+from tensorops.compiler.schedule import Step, TensorView, make_step
 from tensorops.scalar.formula import Apply, Factor, Product, Reduce, Scale
 from tensorops.scalar.numpy_forms import Array
 from tensorops.scalar.operators import BinaryOperator, Operator, UnaryOperator
@@ -42,13 +42,13 @@ class _Scaling(Operator):
     """Brings x high in the range, so that much smaller elements survive. It is 0 for 0, which has no exponent."""
 
 
-def normalising_steps(tensor: Tensor, factor: Tensor) -> list[Step]:
+def normalising_steps(tensor: TensorView, factor: TensorView) -> list[Step]:
     """Find the `factor` for a tensor's largest element, and apply it in place."""
     largest = Reduce(BinaryOperator.MAX, (Factor(0, UnaryOperator.ABS).node,))
     dtype = tensor.layout.dtype
     return [
-        make_step([tensor], factor, Scale(0, (Apply(_Scaling.FACTOR, (largest,)),)), dtype),
-        make_step([factor, tensor], tensor, Product((Factor(0), Factor(1))).node, dtype),
+        make_step([tensor], factor, Scale(0, (Apply(_Scaling.FACTOR, (largest,)),)), dtype, takes_scalars=False),
+        make_step([factor, tensor], tensor, Product((Factor(0), Factor(1))).body, dtype),
     ]
 
 

@@ -1,5 +1,6 @@
 """A network's result in parts that pass through the host: for executors and for scaled results."""
 
+import math
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -7,13 +8,15 @@ import numpy as np
 
 from tensorops.base import dtypes
 from tensorops.compiler import scaling
-from tensorops.compiler.schedule import Form
-from tensorops.compiler.sliced import Sliced
-from tensorops.engines.cpu.functions import numpy_form
-from tensorops.ir.task import Task
+from tensorops.compiler.loops import LinkedLoop
+from tensorops.compiler.schedule import Storage
+from tensorops.ir.computation import Einsum
+from tensorops.ir.interpreter import evaluate
 from tensorops.paths.slicing import Slicing
+from tensorops.problem import partial_sums
 from tensorops.runtime.device import Device
-from tensorops.scalar.formula import as_product
+from tensorops.runtime.executable import Executable
+from tensorops.scalar.formula import Load, Reduce, with_epilogue
 from tensorops.scalar.numpy_forms import Array
 
 _RANGES = 256
@@ -25,13 +28,13 @@ class Part(NamedTuple):
     values: Array
     exponent: float = 0
 
-    def plus(self, other: "Part", task: Task) -> "Part":
-        product, exponent = as_product(task.formula), max(self.exponent, other.exponent)
-        assert product is not None
-        total = self.at(exponent).astype(self.values.dtype if product.multiply else _wide(self.values.dtype))
-        with np.errstate(all="ignore"):
-            numpy_form(product.reduction)(total, other.at(exponent), total)
-        return Part(total, exponent)
+    def plus(self, other: "Part", contraction: Einsum) -> "Part":
+        """Add as a loop on a device does, for a total of any number of parts."""
+        reduce, exponent = contraction.body, max(self.exponent, other.exponent)
+        assert isinstance(reduce, Reduce)
+        formula = with_epilogue(Load(0), partial_sums.accumulating(reduce, 1))
+        dtype = partial_sums.total_dtype(reduce, self.values.dtype, math.inf)
+        return Part(evaluate(formula, [other.at(exponent), self.at(exponent)], dtype, (1, 1)), exponent)
 
     def at(self, exponent: float) -> Array:
         """The values for an exponent that is no smaller."""
@@ -43,10 +46,6 @@ Parts = Generator[tuple[range, Part], None, None]
 """Ranges of slices, each with its sum."""
 
 
-def _wide(dtype: dtypes.DType) -> dtypes.DType:
-    return dtypes.promote([dtype, dtypes.FLOAT64]) if dtypes.is_inexact(dtype) else dtype
-
-
 def ranges_of(slicing: Slicing) -> Iterator[range]:
     """The slices in a few hundred ranges, each within one part of the result."""
     length = max(1, slicing.count // _RANGES)
@@ -55,61 +54,70 @@ def ranges_of(slicing: Slicing) -> Iterator[range]:
         yield from (terms[start : start + length] for start in range(0, len(terms), length))
 
 
-def _window(task: Task, slicing: Slicing, number: int) -> tuple[range, ...]:
+def _window(contraction: Einsum, slicing: Slicing, number: int) -> tuple[range, ...]:
+    """The part of the result to which a slice belongs."""
     ranges = slicing.ranges(number)
-    return tuple(ranges.get(mode, range(task.equation.extents[mode])) for mode in task.equation.output)
+    return tuple(ranges.get(mode, range(slicing.network.extents[mode])) for mode in contraction.result.dimensions)
 
 
 class PartRunner:
     """Does the work common to all slices at once, and holds it in its own workspace. For one thread at a time."""
 
-    def __init__(self, task: Task, sliced: Sliced, device: Device, operands: Sequence[int]) -> None:
-        self._task, self._sliced, self._device, self._pointers = task, sliced, device, [*operands, 0]
-        self._workspace = device.hold(sliced.workspace_bytes, "workspace")
+    def __init__(self, contraction: Einsum, loop: Executable, device: Device, operands: Sequence[int]) -> None:
+        assert isinstance(loop, LinkedLoop)
+        self._contraction, self._loop, self._device, self._pointers = contraction, loop, device, [*operands, 0]
+        self._factors = loop.schedule.buffers_in(Storage.FACTOR)
+        self._workspace = device.hold(loop.workspace_bytes, "workspace")
         with device.own_stream() as stream:
-            sliced.run_common(self._pointers, self._workspace.pointer, stream)
+            loop.run_common(self._pointers, self._workspace.pointer, stream)
 
     def sum(self, numbers: range) -> Part:
-        if self._sliced.schedule.form is Form.PARTS:
+        if not self._factors:
             return self._run(numbers)
-        total = self._run(numbers[:1])
+        total = self._run(numbers[:1])  # Each scaled slice has an exponent of its own, so they are added here.
         for number in numbers[1:]:
-            total = total.plus(self._run(range(number, number + 1)), self._task)
+            total = total.plus(self._run(range(number, number + 1)), self._contraction)
         return total
 
     def _run(self, numbers: range) -> Part:
-        schedule, workspace = self._sliced.schedule, self._workspace.pointer
-        values = np.empty([*map(len, _window(self._task, schedule.slicing, numbers.start))], schedule.part_dtype)
-        factors = np.empty(len(schedule.factors), values.real.dtype)
+        loop, workspace = self._loop.schedule.loop, self._workspace.pointer
+        assert loop is not None
+        assert loop.total is not None
+        values = np.empty([*map(len, _window(self._contraction, loop.slicing, numbers.start))], loop.total.layout.dtype)
         with self._device.own_stream() as stream:
-            self._device.read(self._sliced.run_sum(numbers, self._pointers, workspace, stream), values)
-        if not schedule.factors:
+            self._loop.run_slices(numbers, self._pointers, (), workspace, stream)
+            self._device.read(workspace + self._loop.offset_of(loop.total.buffer), values)
+        if not self._factors:
             return Part(values)
-        self._device.read(workspace + self._sliced.factors_offset, factors)
+        factors = np.empty(len(self._factors), values.real.dtype)
+        self._device.read(workspace + self._loop.offset_of(self._factors[0]), factors)
         return Part(values, scaling.exponent_of(factors))
 
 
 class Collector:
     """Takes parts in any order, and adds them in the order of their slices, so that the sum can be repeated."""
 
-    def __init__(self, task: Task, slicing: Slicing) -> None:
-        self._task, self._slicing, self._next = task, slicing, 0
+    def __init__(self, contraction: Einsum, slicing: Slicing) -> None:
+        self._contraction, self._slicing, self._next = contraction, slicing, 0
         self._early: dict[int, tuple[range, Part]] = {}
         self._exponents: list[float] = []
-        self._values = np.empty(task.result_shape, dtypes.arithmetic(task.dtype))
+        shape = [slicing.network.extents[mode] for mode in contraction.result.dimensions]
+        self._values = np.empty(shape, dtypes.arithmetic(contraction.dtype))
 
     def add(self, numbers: range, part: Part) -> None:
         self._early[numbers.start] = (numbers, part)
         while self._next in self._early:
             numbers, part = self._early.pop(self._next)
-            self._sum: Part = self._sum.plus(part, self._task) if numbers.start % self._slicing.terms else part
+            self._sum: Part = self._sum.plus(part, self._contraction) if numbers.start % self._slicing.terms else part
             self._next = numbers.stop
             if numbers.stop % self._slicing.terms == 0:
                 self._view(numbers.start)[...] = self._sum.values
                 self._exponents.append(self._sum.exponent)
 
     def _view(self, number: int) -> Array:
-        window: list[Any] = [slice(along.start, along.stop) for along in _window(self._task, self._slicing, number)]
+        window: list[Any] = [
+            slice(along.start, along.stop) for along in _window(self._contraction, self._slicing, number)
+        ]
         return self._values[(*window, ...)]
 
     def whole(self) -> Part:

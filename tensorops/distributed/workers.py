@@ -15,17 +15,16 @@ from tensorops.base.errors import DeviceError
 from tensorops.base.forking import new_lock
 from tensorops.base.layout import HOST, Layout, packed_layout
 from tensorops.base.options import Autotune, Options
+from tensorops.compiler import pipeline
 from tensorops.compiler.constants import Constants
-from tensorops.compiler.outline import fixed_outline
-from tensorops.compiler.plan import Draft, Plan, make_plan
-from tensorops.compiler.schedule import CallSignature, Form, Source
-from tensorops.compiler.sliced import Sliced
+from tensorops.compiler.pipeline import Plan
+from tensorops.compiler.target import CallSignature, ResultForm, Target
 from tensorops.distributed.parts import Part, PartRunner
 from tensorops.engines.candidate import Request
-from tensorops.ir.task import Task
+from tensorops.ir.computation import Computation, Einsum
 from tensorops.paths.cost_model import PathCostModel
 from tensorops.paths.slicing import Slicing
-from tensorops.paths.tree import Network, Path, Tree
+from tensorops.paths.tree import Network, Path
 from tensorops.runtime.device import Device, get_device, import_gpu_module
 from tensorops.runtime.files import cache_folder
 from tensorops.scalar.numpy_forms import Array
@@ -39,37 +38,45 @@ _IDLE_SECONDS = 60
 class RemoteSpec:
     """How a network is cut into parts. It holds no data, and suits any device."""
 
-    task: Task
+    computation: Computation
+    extents: tuple[int, ...]
     options: Options
-    form: Form
+    form: ResultForm
     path: Path
-    lengths: Mapping[int, int]
     memory_limit: float
+    lengths: Mapping[int, int] = field(default_factory=dict)
+    """Those of the `Slicing`, on which all the workers must agree."""
 
-    def source(self, layouts: Sequence[Layout], device: Device) -> Source:
-        result = packed_layout(self.task.result_shape, self.task.result_dtype, device.name)
-        signature = CallSignature(tuple(layouts), result, form=self.form)
-        return Source(self.task, signature, self.options, PathCostModel.of(device, self.task.dtype))
+    @property
+    def contraction(self) -> Einsum:
+        node = self.computation.nodes[0]
+        assert isinstance(node, Einsum)
+        return node
 
     @property
     def slicing(self) -> Slicing:
-        return Slicing(Network.of(self.task), self.lengths)
+        return Slicing(Network.of(self.computation, self.extents), self.lengths)
+
+    def target(self, layouts: Sequence[Layout], device: Device) -> Target:
+        (result,) = self.computation.outputs
+        layout = packed_layout([self.extents[mode] for mode in result.dimensions], result.dtype, device.name)
+        signature = CallSignature(tuple(layouts), layout, form=self.form)
+        return Target(self.extents, signature, self.options, PathCostModel.of(device, self.contraction.dtype))
 
     def plan(self, layouts: Sequence[Layout], device: Device) -> Plan:
-        slicing, measures = self.slicing, self.options.autotune is Autotune.MEASURE
-        tree = Tree(slicing.network, self.path, copies_operands=self.form is Form.SCALED_PARTS)
-        draft = Draft(fixed_outline(self.source(layouts, device), tree, slicing), self.memory_limit)
-        with device.active():
-            return make_plan(draft, Request(device, self.options, workspace_limit(self.options, device)), measures)
-
-    def runner(self, plan: Plan, device: Device, operands: Sequence[int]) -> PartRunner:
-        assert isinstance(plan.executable, Sliced)
-        return PartRunner(self.task, plan.executable, device, operands)
+        target, request = (
+            self.target(layouts, device),
+            Request(device, self.options, workspace_limit(self.options, device)),
+        )
+        tree = pipeline.tree_of(self.computation, target, self.path)
+        schedule = pipeline.schedule_for(self.computation, target, tree, self.slicing)
+        timed = self.options.autotune is Autotune.MEASURE
+        return pipeline.plan_for(schedule, self.path, self.memory_limit, request, timed=timed)
 
 
 @dataclass(eq=False)
 class RemoteJob:
-    """A remote with its operands, as contiguous host arrays."""
+    """A `RemoteSpec` with its operands, as contiguous host arrays."""
 
     remote: RemoteSpec
     operands: Sequence[Array]
@@ -92,7 +99,7 @@ class RemoteJob:
                 if device not in self._plans:
                     self._plans[device] = self._plan(device)
             plan, pointers, _ = self._plans[device]
-            self._thread.runner = self.remote.runner(plan, device, pointers)
+            self._thread.runner = PartRunner(self.remote.contraction, plan.executable, device, pointers)
         part: Part = self._thread.runner.sum(numbers)
         return part
 

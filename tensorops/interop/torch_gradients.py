@@ -13,10 +13,13 @@ from tensorops.api.functions import contract
 from tensorops.base import dtypes
 from tensorops.base.errors import InvalidTypeError, InvalidValueError, TensorOpsError
 from tensorops.base.forking import cached_property
-from tensorops.compiler.gradients import gradient_modes, route
+from tensorops.compiler.differentiate import shared_modes
 from tensorops.interop.pytorch import LIBRARY
-from tensorops.paths.tree import Network, Tree
+from tensorops.ir.computation import Computation, Einsum, Node
+from tensorops.ir.interpreter import interpret
 from tensorops.runtime.arrays import allocate
+from tensorops.scalar.formula import NO_EPILOGUE, Scale, as_product
+from tensorops.scalar.operators import UnaryOperator
 
 _UNIT = -1
 """The label of every axis of extent 1. It is in no step's result, so those axes drop out."""
@@ -27,11 +30,11 @@ class Backward:
 
     def __init__(self, operation: Contraction) -> None:
         _check_differentiable(operation)
-        self._spec, self._task = operation._spec, operation._spec.task
-        self._plans, self._device = BackwardPlans(operation), torch.device(self._spec.device)
-        self._conjugated = frozenset(self._spec.parameters.get("conj", ()))
-        self._network = Network.of(self._task)
-        self._modes = gradient_modes(self._network, self._task.equation.inputs)
+        self._spec = spec = operation._spec
+        self._plans, self._device = BackwardPlans(operation), torch.device(spec.device)
+        self._conjugated = frozenset(spec.parameters.get("conj", ()))
+        self._modes = shared_modes(spec.computation(), spec.equation.extents)
+        self._last_recorded: tuple[tuple[int, ...], Computation] | None = None
 
     def gradients(
         self, inputs: Sequence[torch.Tensor], scalars: Sequence[Any], gradient: torch.Tensor, wanted: Sequence[bool]
@@ -70,11 +73,11 @@ class Backward:
     def _compact_gradients(
         self, operands: Sequence[torch.Tensor], gradient: torch.Tensor, alpha: Any, positions: tuple[int, ...]
     ) -> Sequence[torch.Tensor]:
-        """Each has only its `gradient_modes`."""
+        """Each has only its `shared_modes`."""
         if not positions:
             return []
         tensors = [x if x.device == self._device else x.to(self._device) for x in (*operands, gradient)]
-        if torch.is_grad_enabled() or 0 in self._network.extents:
+        if torch.is_grad_enabled() or 0 in self._spec.equation.extents:
             return self._step_by_step(tensors[:-1], tensors[-1], alpha, positions)
         return self._plans.run(tensors, alpha, positions, torch._foreach_zero_)
 
@@ -82,37 +85,27 @@ class Backward:
         self, operands: Sequence[torch.Tensor], gradient: torch.Tensor, alpha: Any, positions: tuple[int, ...]
     ) -> list[torch.Tensor]:
         """Under `create_graph` autograd records each step in its turn, which gives derivatives of any order."""
-        (tree, labels), options = self._labelled_tree, vars(self._spec.options)
-        dtype = self._task.dtype if len(tree.steps) == 1 else dtypes.arithmetic(self._task.dtype)
+        known, options = self._last_recorded, vars(self._spec.options)
+        if known is None or known[0] != positions:
+            self._last_recorded = known = positions, self._plans.computation(positions)
 
-        def product(factors: dict[int, torch.Tensor], output: Sequence[int], scalar: Any = 1) -> Any:
-            numbers = dict[int, int]()  # With their labels numbered afresh, equal steps share a plan.
-            terms = [[numbers.setdefault(label, len(numbers)) for label in labels[node]] for node in factors]
-            arguments = [part for pair in zip(factors.values(), terms, strict=True) for part in pair]
-            return contract(*arguments, [numbers[mode] for mode in output], alpha=scalar, dtype=dtype, **options)
+        def run(node: Node, tensors: list[torch.Tensor]) -> Any:
+            assert isinstance(node, Einsum)
+            product = as_product(Scale(0, (node.body,)))
+            assert product is not None
+            numbers, arguments = dict[int, int](), list[Any]()  # With labels numbered afresh, equal steps share a plan.
+            for (_, modes), (_, operator), tensor in zip(node.operands, product.factors, tensors, strict=True):
+                labels = [_UNIT if extent == 1 else mode for mode, extent in zip(modes, tensor.shape, strict=True)]
+                arguments.append(tensor.conj() if operator is UnaryOperator.CONJ else tensor)
+                arguments.append([numbers.setdefault(label, len(numbers)) for label in labels])
+            output, scalar = (
+                [numbers[mode] for mode in node.result.dimensions],
+                1 if node.epilogue == NO_EPILOGUE else alpha,
+            )
+            return contract(*arguments, output, alpha=scalar, dtype=node.result.dtype, **options)
 
         values = self._constants | dict(zip(self._spec.variables, operands, strict=True))
-        conjugates = {n: value if n in self._conjugated else value.conj() for n, value in values.items()}
-        found = {tree.root: gradient}
-        for move in route(tree, positions):
-            if isinstance(move, int):
-                conjugates[move] = product({child: conjugates[child] for child in tree.children[move]}, labels[move])
-                continue
-            node, parent, siblings = move
-            factors = {parent: found[parent]} | {sibling: conjugates[sibling] for sibling in siblings}
-            output = labels[node] if node in tree.children else self._modes[node]
-            found[node] = product(factors, output, alpha if parent == tree.root else 1)
-        return [found[position] for position in positions]
-
-    @cached_property
-    def _labelled_tree(self) -> tuple[Tree, dict[int, Sequence[int]]]:
-        tree, task = Tree(self._network, self._plans.path), self._task
-        terms = [*zip(task.equation.inputs, task.shapes, strict=True), (task.equation.output, task.result_shape)]
-        given = {
-            node: [_UNIT if extent == 1 else mode for mode, extent in zip(modes, shape, strict=True)]
-            for node, (modes, shape) in zip([*range(len(task.shapes)), tree.root], terms, strict=True)
-        }
-        return tree, {node: given.get(node, sorted(modes)) for node, modes in enumerate(tree.modes)}
+        return interpret(known[1], [*(values[position] for position in range(len(values))), gradient], run)
 
     @cached_property
     def _constants(self) -> dict[int, torch.Tensor]:
@@ -124,13 +117,13 @@ class Backward:
 
     def _spread(self, gradient: torch.Tensor, position: int) -> torch.Tensor:
         """Give an operand's gradient its unit axes, the modes that it alone has, and its diagonals."""
-        shape = self._task.shapes[position]
+        shape = self._spec.operands[position].shape
         if gradient.ndim == len(shape):
             return gradient
-        term = self._task.equation.inputs[position]
+        term = self._spec.equation.inputs[position]
         labels = [_UNIT if extent == 1 else mode for mode, extent in zip(term, shape, strict=True)]
         modes = [label for label in dict.fromkeys(labels) if label != _UNIT]
-        extents = self._task.equation.shape_of(modes)
+        extents = self._spec.equation.shape_of(modes)
         shared = [extent if mode in self._modes[position] else 1 for mode, extent in zip(modes, extents, strict=True)]
         gradient = gradient.reshape(shared).expand(extents)
         if len(modes) == len(labels) - labels.count(_UNIT):
@@ -165,11 +158,11 @@ def _suited(gradient: torch.Tensor, tensor: torch.Tensor, conjugate: bool = Fals
 
 
 def _check_differentiable(operation: Contraction) -> None:
-    task = operation._spec.task
+    typed = operation._spec.typed
     if operation._semiring is not None:
         raise InvalidValueError("a tensor requires a gradient, and a contraction under a semiring has none")
-    for position, dtype in enumerate(task.dtypes):
-        if not dtypes.keeps_kind(dtype, task.dtype):
+    for position, dtype in enumerate(operation._spec.dtypes):
+        if not dtypes.keeps_kind(dtype, typed.dtype):
             raise InvalidTypeError(
-                f"a tensor requires a gradient, and casting operand {position} from {dtype} to {task.dtype} has none"
+                f"a tensor requires a gradient, and casting operand {position} from {dtype} to {typed.dtype} has none"
             )

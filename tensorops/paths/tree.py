@@ -3,11 +3,11 @@
 import copy
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from tensorops.ir.task import Task
+from tensorops.ir.computation import BROADCAST, Computation, Einsum, Value
 
 Path = tuple[tuple[int, ...], ...]
 """Each step takes the operands at some positions out of the list, and appends their contraction."""
@@ -25,13 +25,16 @@ class Network:
     constants: frozenset[int] = frozenset()
 
     @classmethod
-    def of(cls, task: Task, constants: Iterable[int] = ()) -> Self:
-        def present(modes: Sequence[int], shape: Sequence[int]) -> Modes:
-            return frozenset(mode for mode, extent in zip(modes, shape, strict=True) if extent != 1)
+    def of(cls, computation: Computation, extents: Sequence[int]) -> Self:
+        """The network of a computation's first node, which is its contraction until the order pass splits that."""
 
-        equation = task.equation
-        terms = tuple(map(present, equation.inputs, task.shapes))
-        return cls(terms, present(equation.output, task.result_shape), equation.extents, frozenset(constants))
+        def varying(value: Value) -> Modes:
+            return frozenset(mode for mode in value.dimensions if mode != BROADCAST and extents[mode] != 1)
+
+        node = computation.nodes[0]
+        terms = tuple(varying(operand.value) for operand in node.operands)
+        constants = computation.constants if isinstance(node, Einsum) and node.product else frozenset()
+        return cls(terms, varying(node.result), tuple(extents), constants)
 
     def uses(self) -> Counter[int]:
         return Counter(mode for term in (*self.terms, self.output) for mode in term)
@@ -109,10 +112,6 @@ class Tree:
             if not reached.isdisjoint(self.children[node]):
                 reached.add(node)
         return reached
-
-    def feeding(self, steps: Collection[int]) -> list[int]:
-        """The steps not among `steps` whose results those take."""
-        return [c for node in steps for c in self.children[node] if c in self.children and c not in steps]
 
     def last_steps(self) -> Mapping[int, int]:
         """For each mode, the place in `steps` of the last one that has it."""

@@ -11,14 +11,16 @@ from tensorops.base.errors import ClosedError, DeviceError, OutOfMemoryError, Te
 from tensorops.base.forking import new_lock, thread_pool
 from tensorops.base.options import Autotune, Workspace
 from tensorops.base.printing import printable_logger
-from tensorops.compiler.plan import Plan, make_plan
-from tensorops.compiler.schedule import CallSignature
+from tensorops.compiler.constants import Constants
+from tensorops.compiler.pipeline import Plan, compile_plan
+from tensorops.compiler.target import CallSignature, Target
 from tensorops.engines.candidate import Request
-from tensorops.paths.optimize import Finder
+from tensorops.ir.computation import Computation
+from tensorops.paths.optimize import Finder, checked_path
 from tensorops.paths.tree import Path
-from tensorops.plans.drafter import Drafter
 from tensorops.plans.observing import observed
 from tensorops.plans.operation_spec import OperationSpec
+from tensorops.plans.path_choice import PathChooser
 from tensorops.runtime.activity import Activity
 from tensorops.runtime.device import Device
 from tensorops.tuning.planner import workspace_limit
@@ -38,17 +40,20 @@ class CachedPlan:
 
 
 class PlanCache:
+    """Compiles a plan for each `CallSignature`, and replaces it once it has run long enough to be worth tuning."""
+
     def __init__(self, spec: OperationSpec, device: Device, activity: Activity, path: Path | None = None) -> None:
         self.request = Request(device, spec.options, workspace_limit(spec.options, device))
-        self.drafter = Drafter(spec, self.request)
+        self.paths = PathChooser(spec, self.request)
+        self.constants: Constants | None = None
         self.shortcuts: dict[Hashable, CachedPlan] = {}
-        """Pages by the raw layouts of calls that have been checked. Read without the lock."""
+        """The plans by the raw layouts of calls that have been checked. Calls read this without the lock."""
         self.first: CachedPlan | None = None
         self.last_used: CachedPlan | None = None
         self.promotion: Future[None] | None = None
         self._spec, self._expression = spec, spec.expression
         self._activity, self._path = activity, path
-        self.path_is_hurried = spec.optimize is Finder.AUTO
+        self.path_is_hurried = spec.finder is Finder.AUTO
         """Whether tuning in the background may look for a better path."""
         self._by_signature: dict[CallSignature, CachedPlan] = {}
         self._lock = new_lock()
@@ -58,7 +63,7 @@ class PlanCache:
         with self._lock:
             if self._path is None:
                 with self.request.device.active():
-                    self._path = self.drafter.find_path()
+                    self._path = self.paths.find_path()
             return self._path
 
     def plan_for(self, signature: CallSignature, capturing: bool, shortcut: Hashable = None) -> CachedPlan:
@@ -98,9 +103,11 @@ class PlanCache:
             return
         self.request.device.prepare_thread()
         with self.request.device.active():
-            path = self.drafter.find_path(timed=True) if self.path_is_hurried else self._path
+            path = self.paths.find_path(timed=True) if self.path_is_hurried else self._path
         if is_wanted():
-            plan = self._plan(cached.signature, timed=True, path=path, in_background=True)
+            plan = self._plan(
+                cached.signature, timed=True, path=path, request=replace(self.request, in_background=True)
+            )
             with self._lock:
                 if is_wanted():  # `load_plan` may have replaced every plan meanwhile, and its path must stay.
                     cached.plan, self._path, self.path_is_hurried = plan, path, False
@@ -110,10 +117,10 @@ class PlanCache:
         options = replace(self.request.options, workspace=Workspace.MIN, autotune=Autotune.NONE)
         if options.deterministic:
             return False
-        self.drafter.forget_free_memory()
-        draft = self.drafter.draft(cached.signature, cached.plan.schedule.path)
-        with self.request.device.active():
-            lean = observed(self._expression, lambda: make_plan(draft, replace(self.request, options=options), False))
+        self.paths.forget_free_memory()
+        lean = self._plan(
+            cached.signature, False, path=cached.plan.path, request=replace(self.request, options=options)
+        )
         if lean.executable.workspace_bytes >= cached.plan.executable.workspace_bytes:
             return False
         logger.warning("%s takes a plan with less workspace, as memory is short", self._expression)
@@ -124,8 +131,11 @@ class PlanCache:
         """Drop every plan for one that follows `path` and, where they apply, `decisions`."""
         _refuse_capture(capturing)
         with self._lock:
-            signature, optimize = self._spec.signature, self._spec.optimize
-            path = self.path if optimize is None else path
+            signature, count = self._spec.signature, len(self._spec.operands)
+            if self._spec.optimize is None and (self._spec.finder is None or len(path) == 1):
+                path = (tuple(range(count)),)
+            else:
+                path = checked_path(path, count)
             plan = self._plan(signature, self._spec.options.autotune is Autotune.MEASURE, decisions, path)
             self.clear()
             self._path, self.path_is_hurried = path, False
@@ -158,6 +168,14 @@ class PlanCache:
             self.shortcuts.clear()
         return cached
 
+    def computation_for(self, signature: CallSignature) -> tuple[Computation, Target]:
+        """What the compiler is given for a call."""
+        spec, constants = self._spec, self.constants.layouts if self.constants else {}
+        computation = spec.computation(
+            addend=signature.inputs[-1] if len(signature.inputs) > len(spec.variables) else None
+        )
+        return computation, Target(spec.equation.extents, signature, spec.options, self.paths.cost_model, constants)
+
     def _strides(self, signature: CallSignature) -> list[tuple[int, ...]]:
         return [layout.strides for layout in (*signature.inputs[: len(self._spec.variables)], signature.result)]
 
@@ -167,17 +185,24 @@ class PlanCache:
         timed: bool,
         given: Sequence[SavedDecision] = (),
         path: Path | None = None,
-        in_background: bool = False,
+        request: Request | None = None,
     ) -> Plan:
         def make() -> Plan:
-            draft = self.drafter.draft(signature, path or self.path)
-            with self.request.device.active():
-                return make_plan(draft, replace(self.request, in_background=in_background), timed, given)
+            return compile_plan(
+                *self.computation_for(signature),
+                path or self.path,
+                self.paths.memory_limit,
+                request or self.request,
+                sliced=self.paths.sliced,
+                constants=self.constants,
+                timed=timed,
+                given=given,
+            )
 
         try:
             return observed(self._expression, make)
         except OutOfMemoryError:
-            self.drafter.forget_free_memory()  # There may be more at the next attempt.
+            self.paths.forget_free_memory()  # There may be more at the next attempt.
             raise
 
 
@@ -192,8 +217,12 @@ def _alignments(signature: CallSignature) -> int:
 
 def _calls_worth_tuning(plan: Plan, tune_seconds: float) -> float:
     """How many calls cost as much time as tuning would."""
-    costs = {choice.problem: choice.tuning_seconds for _, choice in plan.steps if choice.tuning_seconds < math.inf}
+    costs = {
+        selection.problem: selection.tuning_seconds
+        for _, selection in plan.steps
+        if selection.tuning_seconds < math.inf
+    }
     if not costs:
         return math.inf
-    seconds = sum(choice.seconds for _, choice in plan.steps) * plan.schedule.slicing.count
+    seconds = sum(selection.seconds for _, selection in plan.steps) * plan.schedule.slices
     return min(sum(costs.values()), tune_seconds) / seconds

@@ -10,11 +10,11 @@ from tensorops.base.errors import MissingExtraError
 from tensorops.base.forking import import_module
 from tensorops.base.printing import printable
 from tensorops.base.sizes import format_size
-from tensorops.compiler.plan import Plan
-from tensorops.compiler.steps import Step
-from tensorops.ir.task import Task
+from tensorops.compiler.pipeline import Plan
+from tensorops.compiler.schedule import Step
 from tensorops.paths.tree import Network
 from tensorops.plans.chart import Chart, Point
+from tensorops.plans.operation_spec import OperationSpec
 from tensorops.runtime.device import Device
 from tensorops.tuning.planner import Selection
 
@@ -58,24 +58,24 @@ class Explanation:
             ) from error
 
 
-def explain(title: str, task: Task, device: Device, plan: Plan, notes: Sequence[str]) -> Explanation:
-    equation, schedule, choices = task.equation, plan.schedule, [choice for _, choice in plan.steps]
+def explain(title: str, spec: OperationSpec, device: Device, plan: Plan, notes: Sequence[str]) -> Explanation:
+    equation, schedule, choices = spec.equation, plan.schedule, [choice for _, choice in plan.steps]
     engine = "+".join(dict.fromkeys(choice.decision.engine for choice in choices)) or "none"
-    flops, workspace, slices = schedule.flops, plan.executable.workspace_bytes, schedule.slicing.count
+    flops, workspace, slices = schedule.flops, plan.executable.workspace_bytes, schedule.slices
     largest = max((step.problem.volume(step.problem.kept_modes) for step in schedule.steps), default=0)
     declined = {name: reason for choice in choices for name, reason in choice.declined.items()}
     lines = [
         title,
         f"  {flops:,} flops, {format_size(workspace)} of workspace, largest intermediate {largest:,} elements",
     ]
-    if slices > 1:
-        cuts = (f"{equation.labels[mode]} by {length}" for mode, length in schedule.slicing.lengths.items())
+    if schedule.loop and slices > 1:
+        cuts = (f"{equation.labels[mode]} by {length}" for mode, length in schedule.loop.slicing.lengths.items())
         lines.append(f"  {slices:,} slices ({', '.join(cuts)}), with {len(schedule.common):,} steps common to all")
     if schedule.folding:
         lines.append(f"  {len(schedule.folding):,} steps on constants are done already")
     folded = set(schedule.folding)
     left = [(step, choice) for step, choice in plan.steps if step not in folded]
-    chart = _chart(title, task, device, plan, left)
+    chart = _chart(title, spec, device, plan, left)
     if len(left) > _MOST_SHOWN_IN_FULL:
         lines.append(f"  {len(plan.steps):,} steps in {plan.launches:,} launches, of which the costliest are:")
         left = sorted(left, key=lambda pair: -pair[1].seconds)[:_COSTLIEST_SHOWN]
@@ -87,7 +87,7 @@ def explain(title: str, task: Task, device: Device, plan: Plan, notes: Sequence[
         flops,
         workspace,
         largest,
-        list(schedule.path),
+        list(plan.path),
         slices,
         declined,
         "\n".join(map(printable, lines)),
@@ -95,10 +95,12 @@ def explain(title: str, task: Task, device: Device, plan: Plan, notes: Sequence[
     )
 
 
-def _chart(title: str, task: Task, device: Device, plan: Plan, steps: Sequence[tuple[Step, Selection]]) -> Chart:
+def _chart(
+    title: str, spec: OperationSpec, device: Device, plan: Plan, steps: Sequence[tuple[Step, Selection]]
+) -> Chart:
     points = [
         Point(
-            _spell_step(task.equation, step),
+            _spell_step(spec.equation, step),
             choice.decision.engine,
             step.problem.flops or step.problem.volume(step.problem.kept_modes),
             step.problem.traffic,
@@ -107,10 +109,10 @@ def _chart(title: str, task: Task, device: Device, plan: Plan, steps: Sequence[t
         )
         for step, choice in steps
     ]
-    rates, network, lengths = device.rates, Network.of(task), plan.schedule.slicing.lengths
-    one_slice = replace(network, extents=tuple(lengths.get(mode, n) for mode, n in enumerate(network.extents)))
-    peak = rates.matrix_flops.get(task.dtype, rates.plain_flops)
-    return Chart(printable(title), device.model, rates.bytes_per_second, peak, points, one_slice, plan.schedule.path)
+    rates, network, loop = device.rates, Network.of(spec.computation(), spec.equation.extents), plan.schedule.loop
+    one_slice = replace(network, extents=tuple(loop.slicing.extents)) if loop else network
+    peak = rates.matrix_flops.get(spec.typed.dtype, rates.plain_flops)
+    return Chart(printable(title), device.model, rates.bytes_per_second, peak, points, one_slice, plan.path)
 
 
 def _describe_step(equation: Equation, step: Step, choice: Selection) -> list[str]:

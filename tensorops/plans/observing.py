@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from tensorops.base.printing import printable_logger
 from tensorops.base.sizes import format_size
-from tensorops.compiler.plan import Plan
+from tensorops.compiler.pipeline import Plan
 from tensorops.runtime.device import import_gpu_module
 from tensorops.runtime.executable import Executable, Launch, Scalars
 

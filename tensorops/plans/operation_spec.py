@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tensorops.base import dtypes
+from tensorops.base.dtypes import DType, can_cast, keeps_kind, native, parse_dtype
+from tensorops.base.equation import Equation
 from tensorops.base.errors import InvalidTypeError, InvalidValueError
 from tensorops.base.forking import cached_property
 from tensorops.base.layout import (
@@ -18,10 +19,17 @@ from tensorops.base.layout import (
 )
 from tensorops.base.options import Options
 from tensorops.base.sizes import Share
-from tensorops.compiler.schedule import CallSignature
-from tensorops.ir.task import Task
-from tensorops.paths.optimize import Optimize
+from tensorops.compiler.build import build
+from tensorops.compiler.simplify import simplify
+from tensorops.compiler.target import CallSignature
+from tensorops.ir.computation import Computation, Einsum
+from tensorops.paths.optimize import Finder, Optimize
 from tensorops.runtime.arrays import Call
+from tensorops.scalar.formula import find_reduce
+from tensorops.scalar.inference import TypedFormula
+from tensorops.scalar.operators import Operator
+
+_MOST_RESULT_MODES = 64
 
 
 @dataclass(frozen=True)
@@ -29,7 +37,8 @@ class OperationSpec:
     expression: str
     parameters: Mapping[str, Any]
     """The operation's own arguments, as a plan file records them."""
-    task: Task
+    equation: Equation
+    typed: TypedFormula
     options: Options
     operands: tuple[Layout, ...]
     out: Layout | None
@@ -40,12 +49,50 @@ class OperationSpec:
     """None for the operations that are always one step."""
     memory_limit: Share | int | None = None
     constants: tuple[int, ...] = ()
+    in_place: frozenset[int] = frozenset()
+    """The operands that may be the result itself."""
 
     def __post_init__(self) -> None:
+        self._check_modes()
         required = self.options.required_engine
         if required and not required.serves(self.device):
             raise InvalidValueError(f"the {required} engine does not run on {self.device}")
         self.signature  # noqa: B018 - checks `out` and the devices now.
+
+    def _check_modes(self) -> None:
+        equation, reduce = self.equation, find_reduce(self.typed.formula)
+        if (rank := len(equation.output)) > _MOST_RESULT_MODES:
+            raise InvalidValueError(f"the result has {rank} modes, but arrays hold {_MOST_RESULT_MODES} at most")
+        for mode in equation.reduced:
+            label = equation.labels[mode]
+            if reduce is None:
+                raise InvalidValueError(
+                    f"mode {label!r} is missing from the result, and this operation sums nothing; a map takes reduce="
+                )
+            if equation.extents[mode] == 0 and reduce.identity is None:
+                name = reduce.operator if isinstance(reduce.operator, Operator) else "reduction"
+                raise InvalidValueError(f"mode {label!r} has extent 0, and the {name} of nothing is undefined")
+
+    def computation(self, addend: Layout | None = None, with_constants: bool = True) -> Computation:
+        """What a call computes. Unless it is `with_constants`, the constant operands count as ordinary ones."""
+        inputs = (*self.operands, addend) if addend else self.operands
+        return build(self.equation, self.typed, inputs, self.constants if with_constants else ())
+
+    @cached_property
+    def finder(self) -> Optimize | None:
+        """What gives the path, or None if there is only one step. A map has a path if it is a contraction."""
+        if self.optimize is None and len(self.operands) > 2:
+            node = simplify(self.computation()).nodes[0]
+            return Finder.AUTO if isinstance(node, Einsum) and node.product else None
+        return self.optimize
+
+    @cached_property
+    def dtypes(self) -> tuple[DType, ...]:
+        return tuple(native(layout.dtype) for layout in self.operands)
+
+    @cached_property
+    def result_shape(self) -> tuple[int, ...]:
+        return self.equation.shape_of(self.equation.output)
 
     @cached_property
     def variables(self) -> list[int]:
@@ -61,9 +108,9 @@ class OperationSpec:
     @cached_property
     def result(self) -> Layout:
         """The result of a call without `out`: packed, with its axes in the order of the constructor's `out`."""
-        order = list(range(len(self.task.result_shape)))[:: -1 if self.column_major else 1]
+        order = list(range(len(self.result_shape)))[:: -1 if self.column_major else 1]
         order = slowest_first(self.out.strides) if self.out else order
-        return packed_layout(self.task.result_shape, self.task.result_dtype, self.device, order)
+        return packed_layout(self.result_shape, self.typed.result_dtype, self.device, order)
 
     @cached_property
     def signature(self) -> CallSignature:
@@ -71,13 +118,12 @@ class OperationSpec:
 
     def signature_of(self, inputs: Sequence[Layout], out: Layout | None, overlapping: bool = False) -> CallSignature:
         """Check a call's layouts, and give them as the device will see them."""
-        task = self.task
         names = self.names or [*(f"operand {position}" for position in self.variables), "c"]
         for name, position, layout in zip(names, self.variables, inputs, strict=False):
-            shape, dtype = task.shapes[position], task.dtypes[position]
+            shape, dtype = self.operands[position].shape, self.dtypes[position]
             if layout.shape != shape:
                 raise InvalidValueError(f"{name} has shape {layout.shape}, but the operation is for {shape}")
-            if dtypes.native(layout.dtype) != dtype:
+            if native(layout.dtype) != dtype:
                 raise InvalidTypeError(f"{name} is {layout.dtype}, but the operation is for {dtype}")
         if out is not None:
             self._check_out(out)
@@ -87,22 +133,22 @@ class OperationSpec:
         return CallSignature(placed, self.placed(out or self.result, "out"), overlapping)
 
     def _check_out(self, out: Layout) -> None:
-        task = self.task
-        if out.shape != task.result_shape:
-            raise InvalidValueError(f"out has shape {out.shape}, but the result has shape {task.result_shape}")
-        if dtypes.native(out.dtype) != task.result_dtype:
-            raise InvalidTypeError(f"out is {out.dtype}, but the operation's result is {task.result_dtype}")
+        typed = self.typed
+        if out.shape != self.result_shape:
+            raise InvalidValueError(f"out has shape {out.shape}, but the result has shape {self.result_shape}")
+        if native(out.dtype) != typed.result_dtype:
+            raise InvalidTypeError(f"out is {out.dtype}, but the operation's result is {typed.result_dtype}")
         check_writable(out)
 
     def _check_addend(self, addend: Layout) -> None:
-        task, dtype = self.task, dtypes.parse_dtype(addend.dtype, "the dtype of c")
-        shape = task.result_shape
+        typed, dtype = self.typed, parse_dtype(addend.dtype, "the dtype of c")
+        shape = self.result_shape
         if len(addend.shape) != len(shape) or any(
             own not in (1, n) for own, n in zip(addend.shape, shape, strict=True)
         ):
             raise InvalidValueError(f"c has shape {addend.shape}, but the result has shape {shape}")
-        if not (dtypes.can_cast(dtype, task.dtype) and dtypes.keeps_kind(dtype, task.result_dtype)):
-            narrowest = task.result_dtype if dtypes.keeps_kind(task.result_dtype, task.dtype) else task.dtype
+        if not (can_cast(dtype, typed.dtype) and keeps_kind(dtype, typed.result_dtype)):
+            narrowest = typed.result_dtype if keeps_kind(typed.result_dtype, typed.dtype) else typed.dtype
             raise InvalidTypeError(f"c is {dtype}, which does not fit the operation's {narrowest}")
 
     def placed(self, layout: Layout, name: str) -> Layout:
@@ -118,13 +164,20 @@ class OperationSpec:
         return layout._replace(strides=strides)
 
     def _ends_with_c(self, input_count: int) -> bool:
-        return input_count > len(self.variables) if self.constants else self.task.ends_with_c(input_count)
+        """Whether a call's last input is read only at the element being written."""
+        if input_count > len(self.variables) or self.constants:
+            return input_count > len(self.variables)
+        return input_count > 1 and self.equation.inputs[-1] == self.equation.output and not self._reduces
+
+    @cached_property
+    def _reduces(self) -> bool:
+        return find_reduce(self.typed.formula) is not None
 
     def overlaps(self, call: Call) -> bool:
         """Whether writing the call's result could spoil an input. C may be the result itself."""
         *inputs, (result, pointer) = zip(call.layouts, call.pointers, strict=True)
-        if self.task.in_place:
-            inputs = [one for n, one in enumerate(inputs) if n not in self.task.in_place or one != (result, pointer)]
+        if self.in_place:
+            inputs = [one for n, one in enumerate(inputs) if n not in self.in_place or one != (result, pointer)]
         elif inputs[-1:] == [(result, pointer)] and self._ends_with_c(len(inputs)):
             inputs.pop()
         low, high = span(result[0], result[1], result[2].itemsize)

@@ -9,9 +9,9 @@ from typing import Any
 
 from tensorops.base import limits
 from tensorops.base.errors import InvalidTypeError, InvalidValueError, MissingPlanFileError, PlanFileError
-from tensorops.ir.task import Task
 from tensorops.paths.optimize import checked_path
 from tensorops.paths.tree import Path
+from tensorops.plans.operation_spec import OperationSpec
 from tensorops.runtime.files import write_atomically
 from tensorops.scalar.semirings import Algebra
 from tensorops.scalar.stored_text import action_text, digest
@@ -44,16 +44,16 @@ class SavedPlan:
     decisions: list[SavedDecision]
 
 
-def identify(operation: str, parameters: Mapping[str, Any], task: Task) -> dict[str, Any]:
+def identify(operation: str, spec: OperationSpec) -> dict[str, Any]:
     """What makes two problems the same one. Labels and strides do not."""
     return {
         "operation": operation,
-        **parameters,
-        "input_modes": [list(modes) for modes in task.equation.inputs],
-        "output_modes": list(task.equation.output),
-        "shapes": [list(shape) for shape in task.shapes],
-        "dtypes": [dtype.name for dtype in task.dtypes],
-        "result_dtype": task.result_dtype.name,
+        **spec.parameters,
+        "input_modes": [list(modes) for modes in spec.equation.inputs],
+        "output_modes": list(spec.equation.output),
+        "shapes": [list(layout.shape) for layout in spec.operands],
+        "dtypes": [dtype.name for dtype in spec.dtypes],
+        "result_dtype": spec.typed.result_dtype.name,
     }
 
 
@@ -103,13 +103,18 @@ def read(file: File, problem: Mapping[str, Any]) -> SavedPlan:
             # The version of tensorops is for people: a decision holds for as long as its candidate is offered.
             return SavedPlan(
                 {name: value for name, value in fields["environment"].items() if name != "tensorops"},
-                checked_path(fields["path"], len(problem["shapes"])),
+                _read_path(fields["path"], len(problem["shapes"])),
                 [SavedDecision(step["engine"], step["candidate"]) for step in fields["steps"]],
             )
     except (ValueError, RecursionError) as error:
         cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)[:200]
         raise InvalidValueError(f"{file} is damaged, or is not a plan file: {cause}") from error
     raise InvalidValueError(f"{file} {refusal}")
+
+
+def _read_path(steps: list[list[int]], count: int) -> Path:
+    """One step of all the operands stays whole, as that is how a map may run."""
+    return (tuple(steps[0]),) if steps == [list(range(count))] else checked_path(steps, count)
 
 
 def _refusal(fields: Any, problem: Mapping[str, Any]) -> str | None:

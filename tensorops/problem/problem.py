@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from tensorops.base.dtypes import UINT64, DType, arithmetic, real_part
+from tensorops.base.dtypes import DType
 from tensorops.base.forking import cached_property
 from tensorops.base.layout import FULL_ALIGNMENT, Layout, is_nested, packed_strides, slowest_first, span
 from tensorops.base.sizes import ceil_div
@@ -128,7 +128,7 @@ class Problem:
 
     @cached_property
     def scalar_dtype(self) -> DType:
-        return scalar_dtype(self.formula, self.dtype, self.output.dtype)
+        return tree.scalar_dtype(self.formula, self.dtype, self.output.dtype)
 
     def dtype_of(self, node: Formula) -> DType:
         return tree.node_dtype(node, self.dtype, self.scalar_dtype)
@@ -151,13 +151,6 @@ class Problem:
             return 2 if reduce else 1
         nodes = [node for node in tree.walk(reduce or self.formula) if isinstance(node, Apply | Reduce)]
         return sum(isinstance(action, Operator) for node in nodes for action in constituents(node.operator))
-
-
-def scalar_dtype(formula: Formula, working: DType, result: DType) -> DType:
-    """The type of a call's scalars. Alpha, beta and gamma are complex only if the result is."""
-    if tree.has_parameters(formula):
-        return UINT64
-    return arithmetic(working if result.kind == "c" else real_part(working))
 
 
 def make_problem(

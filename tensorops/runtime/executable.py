@@ -7,8 +7,8 @@ from typing import Protocol
 import numpy as np
 
 from tensorops.base.dtypes import DType
-from tensorops.ir.task import Scalar
 
+Scalar = int | float | complex
 Launch = Callable[[], object]
 Scalars = tuple[Scalar, ...]
 

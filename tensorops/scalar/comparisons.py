@@ -15,7 +15,7 @@ from tensorops.base.equation import Equation
 from tensorops.scalar import formula as tree
 from tensorops.scalar.formula import Apply, Constant, Formula, Load, Scale
 from tensorops.scalar.function import Function
-from tensorops.scalar.inference import Typed
+from tensorops.scalar.inference import TypedFormula
 from tensorops.scalar.operators import BinaryOperator, Structural, UnaryOperator
 from tensorops.scalar.specialising import COMPARISONS, specialise
 from tensorops.scalar.tracing import Captured, Symbol, Trace, applied, record
@@ -42,7 +42,9 @@ class _ExactValue(NamedTuple):
     """Whether it is an operand's element, at most scaled. Rounding cannot move that past a small constant."""
 
 
-def with_exact_comparisons(sketch: Formula, typed: Typed, equation: Equation, operands: Sequence[DType]) -> Typed:
+def with_exact_comparisons(
+    sketch: Formula, typed: TypedFormula, equation: Equation, operands: Sequence[DType]
+) -> TypedFormula:
     """`typed` follows from the `sketch`. It is returned as it is unless it compares 64-bit integers as floats."""
     if typed.dtype != FLOAT64 or len(operands) == 1 or not any(map(_is_wide, operands)):
         return typed

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from tensorops.base.dtypes import BOOL, DType, Number, arithmetic, promote, real_part
+from tensorops.base.dtypes import BOOL, UINT64, DType, Number, arithmetic, promote, real_part
 from tensorops.scalar.function import Action, Function
 from tensorops.scalar.operators import Binary, BinaryOperator, UnaryOperator
 
@@ -82,7 +82,7 @@ class Reduce:
     multiply: Binary | Function | None = None
     """Under a semiring, its multiplication."""
     extents: tuple[tuple[int, int], ...] = ()
-    """(mode, extent) for reduced modes that no tensor may span. Only a task's formula has these."""
+    """(mode, extent) for reduced modes that no tensor may span. A `Problem` has none of these."""
 
     @property
     def identity(self) -> Number | None:
@@ -127,10 +127,15 @@ class Product(NamedTuple):
     """A semiring's sum of nothing."""
 
     @property
-    def node(self) -> Formula:
+    def body(self) -> Reduce:
+        """The sum of products, without alpha and the addend."""
         factors = tuple(factor.node for factor in self.factors)
-        body = factors[0] if len(factors) == 1 else Apply(self.multiply or BinaryOperator.MUL, factors)
-        formula = Scale(0, (Reduce(self.reduction, (body,), self.identity, self.multiply),))
+        term = factors[0] if len(factors) == 1 else Apply(self.multiply or BinaryOperator.MUL, factors)
+        return Reduce(self.reduction, (term,), self.identity, self.multiply)
+
+    @property
+    def node(self) -> Formula:
+        formula = Scale(0, (self.body,))
         return formula if self.addend is None else with_addend(formula, self.addend.node, self.join)
 
     @property
@@ -241,3 +246,10 @@ def node_dtype(node: Formula, operands: DType, scalars: DType, held: Callable[[D
 def stated_dtype(node: Formula, operands: DType) -> DType:
     """The type that NumPy would give a node: half types stay half, and scalars do not count."""
     return node_dtype(node, operands, BOOL, lambda dtype: dtype)
+
+
+def scalar_dtype(formula: Formula, working: DType, result: DType) -> DType:
+    """The type of a call's scalars. Alpha, beta and gamma are complex only if the result is."""
+    if has_parameters(formula):
+        return UINT64
+    return arithmetic(working if result.kind == "c" else real_part(working))

@@ -16,14 +16,21 @@ from tensorops.scalar.specialising import specialise
 from tensorops.scalar.tracing import Trace
 
 
-class Typed(NamedTuple):
-    """The fields of a `Task` that follow from the types."""
+class TypedFormula(NamedTuple):
+    """What an operation computes for each element of its result, with every type settled."""
 
     formula: Formula
     addend_operator: Action
+    """Applied to C, in the calls that have one."""
     dtype: DType
+    """Operands are converted to this type before any arithmetic."""
     result_dtype: DType
     join: Binary | Function | None = None
+    """A semiring's addition, by which C is added. Nothing can then be scaled."""
+
+    @property
+    def scalar_dtype(self) -> DType:
+        return BOOL if self.join else tree.scalar_dtype(self.formula, self.dtype, self.result_dtype)
 
 
 def infer_types(
@@ -33,7 +40,7 @@ def infer_types(
     operands: Sequence[DType],
     requested: DType | None,
     converts: bool,
-) -> Typed:
+) -> TypedFormula:
     """A wider request widens the arithmetic, and a narrower one rounds last. If it `converts`, any is allowed.
 
     The `sketch` is a formula in which a `Trace` or a `Reducer` may still stand for an operator.
@@ -62,7 +69,7 @@ def infer_types(
     if requested is not None and not converts:
         check_storable(natural, requested)
     addend = specialise(addend_operator, [working]) if isinstance(addend_operator, Trace) else addend_operator
-    return Typed(formula, addend, working, requested or natural)
+    return TypedFormula(formula, addend, working, requested or natural)
 
 
 def _lifted(dtype: DType, operators: Sequence[Any]) -> DType:

@@ -13,7 +13,7 @@ from tensorops.base.equation import Equation
 from tensorops.base.errors import InvalidTypeError, InvalidValueError
 from tensorops.scalar import formula as tree
 from tensorops.scalar.formula import Apply, Factor, Formula, Load, Product, Reduce
-from tensorops.scalar.inference import Typed
+from tensorops.scalar.inference import TypedFormula
 from tensorops.scalar.operators import BinaryOperator, UnaryOperator, UnnamedBinary
 from tensorops.scalar.reductions import closed, closed_type, converted
 from tensorops.scalar.specialising import specialise
@@ -58,11 +58,11 @@ def under_semiring(
     equation: Equation,
     operands: Sequence[DType],
     requested: DType | None,
-) -> Typed:
+) -> TypedFormula:
     if isinstance(semiring, Algebra):
         return _under_algebra(semiring, product.factors, operands, requested)
     if semiring is Semiring.BOOLEAN:  # Ordinary arithmetic on bools is this semiring.
-        return Typed(product.node, UnaryOperator.IDENTITY, BOOL, requested or BOOL)
+        return TypedFormula(product.node, UnaryOperator.IDENTITY, BOOL, requested or BOOL)
     if semiring not in UNDISTRIBUTIVE:
         return _under_algebra(_ALGEBRAS[semiring], product.factors, operands, requested)
     if len(operands) != 2:
@@ -78,7 +78,7 @@ def under_semiring(
 
 def _under_algebra(
     algebra: Algebra, factors: tuple[Factor, ...], operands: Sequence[DType], requested: DType | None
-) -> Typed:
+) -> TypedFormula:
     working = dtypes.widened(dtypes.promote(operands), requested)
     working = closed_type(algebra.add, closed_type(algebra.multiply, working))
     check_storable(working, requested or working)
@@ -91,7 +91,7 @@ def _under_algebra(
         if working.kind in "iu" and (add, multiply) == tropical[:2] and identity in ends:
             multiply, identity = integer_product, tropical.identity
     formula = Product(factors, add, multiply=multiply, identity=identity).node
-    return Typed(formula, UnaryOperator.IDENTITY, working, requested or working, add)
+    return TypedFormula(formula, UnaryOperator.IDENTITY, working, requested or working, add)
 
 
 def with_infinities_kept(formula: Formula, inputs: Sequence[DType], working: DType, output: DType) -> Formula:
@@ -133,17 +133,17 @@ def _loads(operands: Sequence[DType]) -> tuple[Load, ...]:
     return tuple(Load(position, dtype) for position, dtype in enumerate(operands))
 
 
-def _xor_popcount(operands: Sequence[DType], terms: int, result: DType) -> Typed:
+def _xor_popcount(operands: Sequence[DType], terms: int, result: DType) -> TypedFormula:
     size = operands[0].itemsize
     if operands[1].itemsize != size:
         raise InvalidTypeError(f"packed bits must be of one width, not {operands[0]} and {operands[1]}")
     word, total = np.dtype(f"u{size}"), INT32 if 8 * size * terms <= np.iinfo(INT32).max else INT64
     differing = specialise(lambda x, y: np.bitwise_count(x.astype(word) ^ y.astype(word)), operands, result=total)
     count = Reduce(BinaryOperator.ADD, (Apply(differing, _loads(operands)),))
-    return Typed(converted(count, total, result), UnaryOperator.IDENTITY, result, result, BinaryOperator.ADD)
+    return TypedFormula(converted(count, total, result), UnaryOperator.IDENTITY, result, result, BinaryOperator.ADD)
 
 
-def _saturating(operands: Sequence[DType], terms: int, result: DType) -> Typed:
+def _saturating(operands: Sequence[DType], terms: int, result: DType) -> TypedFormula:
     """The exact sum is clamped once, so the order of the terms does not matter.
 
     Where it might not fit 64 bits, a sum in floats runs beside the one that wraps, and tells whether that did.
@@ -169,4 +169,4 @@ def _saturating(operands: Sequence[DType], terms: int, result: DType) -> Typed:
         total = Reduce(specialise(add_both, [term.dtype] * 2, identity=(0, 0)), (Apply(term, _loads(operands)),))
         finish = specialise(lambda both: clamped(*parts(both)), [term.dtype])
     join = specialise(lambda x, y: clamped(x.astype(INT64) + y.astype(INT64), x.astype(FLOAT64) + y), [result] * 2)
-    return Typed(Apply(finish, (total,)), UnaryOperator.IDENTITY, result, result, join)
+    return TypedFormula(Apply(finish, (total,)), UnaryOperator.IDENTITY, result, result, join)

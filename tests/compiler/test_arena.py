@@ -7,15 +7,18 @@ import numpy as np
 import pytest
 
 from tensorops.compiler.arena import Need, place
-from tensorops.compiler.assembly import Job, assemble
-from tensorops.compiler.steps import Temporary
+from tensorops.compiler.link import link_stage
+from tensorops.compiler.memory import Job
+from tensorops.compiler.schedule import Buffer, Storage
 
 
 def random_jobs(rng):
     jobs, unread = [], []
     for number in range(60):
         reads = [unread.pop(rng.integers(len(unread))) for _ in range(min(len(unread), rng.integers(4)))]
-        writes = [Temporary(10 * number + n, int(2 ** rng.uniform(4, 24))) for n in range(rng.integers(1, 4))]
+        writes = [
+            Buffer(Storage.TEMPORARY, 10 * number + n, int(2 ** rng.uniform(4, 24))) for n in range(rng.integers(1, 4))
+        ]
         workspace = int(rng.choice([0, 2 ** rng.uniform(4, 24)]))
         jobs.append(Job(SimpleNamespace(workspace_bytes=workspace), tuple(reads), tuple(writes)))
         unread += writes
@@ -27,15 +30,15 @@ def random_jobs(rng):
 def test_every_conflict_is_ordered_and_nothing_alive_is_overwritten(seed, limit):
     jobs = random_jobs(np.random.default_rng(seed))
     device = SimpleNamespace(has_graphs=True, replaying=lambda *parts: parts)
-    chain, dependencies = assemble(jobs, device, limit, replayed=True)
+    chain, dependencies = link_stage(jobs, {}, device, limit, as_graph=True)
     before, touched, written = [], [], []
     for job, link, earlier in zip(jobs, chain._links, dependencies, strict=True):
         before.append(earlier.union(*(before[other] for other in earlier)))
-        spots = zip(job.reads + job.writes, link.places, strict=True)
-        ranges = {spot: range(place.offset, place.offset + spot.nbytes) for spot, place in spots}
+        buffers = zip(job.reads + job.writes, link.places, strict=True)
+        ranges = {buffer: range(place.offset, place.offset + buffer.nbytes) for buffer, place in buffers}
         scratch = range(link.workspace.offset, link.workspace.offset + job.executable.workspace_bytes)
         touched.append(ranges | {"scratch": scratch})
-        written.append([scratch, *(ranges[spot] for spot in job.writes)])
+        written.append([scratch, *(ranges[buffer] for buffer in job.writes)])
         assert max(taken.stop for taken in touched[-1].values()) <= chain.workspace_bytes
 
     def clash(these, those):
@@ -44,8 +47,10 @@ def test_every_conflict_is_ordered_and_nothing_alive_is_overwritten(seed, limit)
     for first, second in itertools.combinations(range(len(jobs)), 2):
         if clash(written[first], touched[second].values()) or clash(touched[first].values(), written[second]):
             assert first in before[second]
-        for spot in set(jobs[first].writes) & set(jobs[second].reads):
-            assert not any(clash([touched[first][spot]], written[between]) for between in range(first + 1, second + 1))
+        for buffer in set(jobs[first].writes) & set(jobs[second].reads):
+            assert not any(
+                clash([touched[first][buffer]], written[between]) for between in range(first + 1, second + 1)
+            )
 
 
 def test_long_lives_that_are_placed_together_overlap_nothing_and_waste_little():

@@ -5,17 +5,15 @@ import pytest
 
 import tensorops as to
 from tensorops.compiler.batches import gather
-from tensorops.compiler.schedule import CallSignature
-from tensorops.compiler.steps import Step, Temporary, count_reads
+from tensorops.compiler.schedule import Step, Storage, count_reads
 from tensorops.engines.kernels.batch import MOST_POINTERS
 from tests.support import networks
+from tests.support.schedules import schedule_of
 
 
 def steps_of(network, backward):
     operation = to.Contraction(*networks.interleaved(*network), optimize="greedy")
-    inputs, result, *_ = operation._spec.signature
-    signature = CallSignature(inputs, result, wanted=tuple(range(len(inputs) * backward)))
-    return operation._plans.drafter.draft(signature, operation._plans.path).outline.schedule.steps
+    return schedule_of(operation, wanted=tuple(range(len(operation._spec.operands) * backward))).steps
 
 
 NETWORKS = {
@@ -30,14 +28,14 @@ NETWORKS = {
 @pytest.mark.parametrize("name", NETWORKS)
 def test_each_step_runs_once_after_its_inputs_in_few_launches(name, backward):
     steps = steps_of(NETWORKS[name](np.random.default_rng(0)), backward)
-    launches = [[launch] if isinstance(launch, Step) else launch for launch in gather(steps)]
+    launches = [[launch] if isinstance(launch, Step) else launch.steps for launch in gather(steps)]
     assert sorted(id(step) for launch in launches for step in launch) == sorted(map(id, steps))
     written, all_reads = set(), count_reads(steps)
     for launch in launches:
-        reads, writes = count_reads(launch), {step.output.spot for step in launch}
-        inner = {spot for spot in writes if 0 < reads[spot] == all_reads[spot]}
+        reads, writes = count_reads(launch), {step.output.buffer for step in launch}
+        inner = {buffer for buffer in writes if 0 < reads[buffer] == all_reads[buffer]}
         assert len((reads.keys() | writes) - inner) <= MOST_POINTERS
         for step in launch:
-            assert written >= {tensor.spot for tensor in step.inputs if isinstance(tensor.spot, Temporary)}
-            written.add(step.output.spot)
+            assert written >= {view.buffer for view in step.inputs if view.buffer.storage is Storage.TEMPORARY}
+            written.add(step.output.buffer)
     assert len(launches) <= len(steps) / (1 if name == "large bonds" else 4)

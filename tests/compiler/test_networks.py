@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tensorops as to
-from tensorops.compiler import fusion
+from tensorops.compiler import joining
 from tensorops.runtime.device import get_device
 from tests.support import cases
 from tests.support.candidates import each_candidate
@@ -307,9 +307,9 @@ def test_fused_steps(expr, extents, monkeypatch):
     rng = np.random.default_rng(0)
     arrays = [rng.normal(size=[extents[m] for m in term]) for term in expr.split("->")[0].split(",")]
     placed, expected = [cupy.asarray(array) for array in arrays], np.einsum(expr, *arrays, optimize=True)
-    apart, engines = fusion._apart, set()
-    monkeypatch.setattr(fusion, "_apart", lambda *steps: dataclasses.replace(apart(*steps), seconds=np.inf))
-    monkeypatch.setattr(fusion, "_LEAST_SHARE_SAVED", 0)  # Slow candidates for the steps apart would fall under it.
+    apart, engines = joining._apart, set()
+    monkeypatch.setattr(joining, "_apart", lambda *steps: dataclasses.replace(apart(*steps), seconds=np.inf))
+    monkeypatch.setattr(joining, "_LEAST_SHARE_SAVED", 0)  # Slow candidates for the steps apart would fall under it.
     monkeypatch.setattr(kernels, "SHORT_LIST", 2)
     optimize, explanations = "dp" if len(arrays) > 3 else "input-order", []
     for _ in itertools.islice(each_candidate(), 5):

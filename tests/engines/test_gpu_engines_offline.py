@@ -19,6 +19,7 @@ from tensorops.scalar.operators import Binary
 from tensorops.scalar.tracing import UFUNCS, applied
 from tests.support import cases
 from tests.support.oracle import ALL_TYPES, BINARY, INEXACT
+from tests.support.schedules import schedule_of
 
 pytest.importorskip("cuda.bindings.nvrtc")
 pytest.importorskip("nvmath.bindings.cutensor")
@@ -47,7 +48,7 @@ SQUARE, HALF = np.ones((8, 8)), np.ones((8, 8), "float16")
 
 
 def problem_of(operation):
-    (step,) = operation._plans.drafter.draft(operation._spec.signature, operation._plans.path).outline.schedule.steps
+    (step,) = schedule_of(operation).steps
     return step.problem
 
 

@@ -1,6 +1,5 @@
 """Gradients through PyTorch's autograd, against finite differences and against torch.einsum."""
 
-import importlib
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -12,7 +11,7 @@ import opt_einsum
 import pytest
 
 import tensorops as to
-from tensorops.compiler import fusion, gradients
+from tensorops.compiler import differentiate, joining
 from tests.support import networks
 
 torch = pytest.importorskip("torch")
@@ -110,8 +109,8 @@ def test_an_operation_with_constants_is_differentiated_after_it_closes(leaves):
 
 
 def backward_plan(operation):
-    (book,) = operation._backward._plans._caches.values()
-    return book.first.plan
+    (plans,) = operation._backward._plans._caches.values()
+    return plans.first.plan
 
 
 def test_the_backward_pass_is_one_plan_of_at_most_three_times_the_arithmetic(leaves):
@@ -134,7 +133,7 @@ def test_the_backward_pass_is_sliced_to_fit_a_memory_limit(leaves, open_legs, dt
     operation = to.Contraction(*arguments, memory_limit=limit)
     assert_same_gradients(operation.execute(*operands, alpha=3), 3 * opt_einsum.contract(*arguments), operands)
     plan = backward_plan(operation)
-    assert plan.schedule.slicing.count > 1
+    assert plan.schedule.slices > 1
     assert plan.executable.workspace_bytes <= limit
 
 
@@ -157,26 +156,26 @@ def test_a_chain_takes_checkpoints_where_slices_would_multiply(leaves, limit, mo
     assert_same_gradients(operation.execute(*operands), theirs, operands, rtol=1e-10, atol=0)
     plan, forward = backward_plan(operation), operation.explain().flops
     assert 3 * forward < plan.schedule.flops <= most_passes * forward
-    assert plan.schedule.slicing.count == 1
+    assert plan.schedule.slices == 1
     assert plan.executable.workspace_bytes <= limit
 
 
 @pytest.mark.parametrize("levels", [1, 2, 5])
 @pytest.mark.parametrize("seed", range(4))
 def test_checkpoints_in_any_network(leaves, monkeypatch, seed, levels):
-    importlib.import_module("tensorops.interop.torch_gradients")  # Imported later, it would keep the patched name.
-    monkeypatch.setattr(gradients, "route", lambda tree, wanted, _, route=gradients.route: route(tree, wanted, levels))
+    moves = differentiate._moves
+    monkeypatch.setattr(differentiate, "_moves", lambda *arguments: moves(*arguments[:-1], levels))
     test_any_network_with_some_gradients_wanted(leaves, seed + 12)
 
 
 def test_a_limit_that_ruins_the_backward_pass_is_reported(caplog):
-    def differentiate(sites):
+    def take_gradients(sites):
         to.contract(*overlap_of_two_states(sites)[1], optimize="input-order", memory_limit="12KiB").backward()
 
-    differentiate(7)
+    take_gradients(7)
     assert "a backward pass takes" in caplog.text
     with pytest.raises(MemoryError, match=r"in the backward pass, the intermediates need \d\d\.\d KiB"):
-        differentiate(60)
+        take_gradients(60)
 
 
 def test_the_backward_pass_slices_the_modes_that_a_tree_does(leaves):
@@ -184,7 +183,7 @@ def test_the_backward_pass_slices_the_modes_that_a_tree_does(leaves):
     tree = cotengra.array_contract_tree(terms, (), {"a": 3, "b": 4, "c": 5, "x": 2}, canonicalize=False)
     operation = to.Contraction(",".join(terms) + "->", *operands, optimize=tree.remove_ind("b").remove_ind("x"))
     assert_same_gradients(operation.execute(*operands), torch.einsum("abx,bc,ca->", *operands), operands)
-    assert (operation.explain().slices, backward_plan(operation).schedule.slicing.count) == (8, 4)
+    assert (operation.explain().slices, backward_plan(operation).schedule.slices) == (8, 4)
 
 
 def test_the_backward_pass_follows_a_loaded_path(leaves, tmp_path):
@@ -194,7 +193,7 @@ def test_the_backward_pass_follows_a_loaded_path(leaves, tmp_path):
     operation.execute(*operands).sum().backward()
     operation.load_plan(tmp_path / "plan.json")
     operation.execute(*operands).sum().backward()
-    assert sorted(backward_plan(operation).schedule.path[0]) == [1, 2]
+    assert sorted(backward_plan(operation).path[0]) == [1, 2]
 
 
 def test_a_step_back_that_is_no_plain_product_is_not_fused():
@@ -204,7 +203,7 @@ def test_a_step_back_that_is_no_plain_product_is_not_fused():
     operation.execute(a, z.conj().imag, z).abs().sum().backward()
     first, second = backward_plan(operation).schedule.steps
     gpu = SimpleNamespace(name="cuda:0", rates=SimpleNamespace(bytes_per_second=1))
-    assert not fusion._is_promising(first, second, 0, SimpleNamespace(device=gpu, workspace_limit=2**30))
+    assert not joining._is_promising(first, second, 0, SimpleNamespace(device=gpu, workspace_limit=2**30))
 
 
 def test_sliced_halves_add_up_in_single_precision(leaves):

@@ -16,6 +16,7 @@ from tensorops.engines.offers import Offers
 from tensorops.runtime.device import Chip, get_device
 from tensorops.tuning import timing
 from tests.support.backends import Gpu
+from tests.support.schedules import schedule_of
 
 HOPPER = {
     "ClockRate": 1_980_000,
@@ -37,7 +38,7 @@ def request_on(model, architecture=90):
 def candidates_on(model, architecture=90):
     square = to.TensorSpec((4096, 4096), "float32")
     operation = to.Contraction("ij,jk", square, square)
-    (step,) = operation._plans.drafter.draft(operation._spec.signature, operation._plans.path).outline.schedule.steps
+    (step,) = schedule_of(operation).steps
     return Offers(step.problem, request_on(model, architecture)).candidates
 
 

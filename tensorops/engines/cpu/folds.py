@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensorops.base.dtypes import DType
-from tensorops.engines.cpu.functions import numpy_form
+from tensorops.scalar.evaluation import numpy_form
 from tensorops.scalar.function import Action, Function
 from tensorops.scalar.operators import BinaryOperator
 

@@ -12,7 +12,6 @@ import numpy as np
 from tensorops.base.dtypes import INT64
 from tensorops.base.forking import cached_property
 from tensorops.engines.cpu import ufuncs
-from tensorops.engines.cpu.functions import numpy_form
 from tensorops.engines.cpu.script import PRIVATE, SHARED, Instruction, Script, View
 from tensorops.engines.cpu.threads import share_out
 from tensorops.engines.cpu.tiling import Block, tile_count
@@ -20,6 +19,7 @@ from tensorops.problem.problem import Problem
 from tensorops.runtime.arrays import host_view
 from tensorops.runtime.executable import Launch, Scalars, scalar_addresses
 from tensorops.scalar import formula as tree
+from tensorops.scalar.evaluation import numpy_form
 from tensorops.scalar.formula import Constant, Formula, Reduce, Scale
 from tensorops.scalar.reductions import converted
 

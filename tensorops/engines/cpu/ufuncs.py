@@ -8,8 +8,8 @@ import numpy as np
 from tensorops.base import dtypes
 from tensorops.base.dtypes import DType
 from tensorops.engines.cpu import folds
-from tensorops.engines.cpu.functions import numpy_form
 from tensorops.engines.cpu.script import PRIVATE, Script, View, loop_seconds
+from tensorops.scalar.evaluation import numpy_form
 from tensorops.scalar.formula import Apply, Constant, Formula, Load, Parameter, Position, Reduce, Scale
 from tensorops.scalar.function import Action
 from tensorops.scalar.operators import BinaryOperator, Structural, UnnamedBinary

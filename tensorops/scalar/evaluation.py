@@ -17,7 +17,7 @@ def numpy_form(action: Action) -> Callable[..., object]:
 class _Interpreter:
     def __init__(self, function: Function) -> None:
         self._function, first = function, len(function.parameters)
-        self._calls = [_call_for(step.action, arithmetic(step.dtype)) for step in function.steps]
+        self._calls = [allocating_form(step.action, arithmetic(step.dtype)) for step in function.steps]
         # Dropping each value after its last use keeps the tile's working set in the cache.
         last_use = {place: number for number, step in enumerate(function.steps) for place in step.arguments}
         last_use.pop(function.result, None)
@@ -39,7 +39,8 @@ class _Interpreter:
         out[...] = values[function.result]
 
 
-def _call_for(action: Action | Conversion | Literal, dtype: DType) -> Callable[..., np.ndarray]:
+def allocating_form(action: Action | Conversion | Literal, dtype: DType) -> Callable[..., np.ndarray]:
+    """A callable that takes the arguments and returns a new array of `dtype`."""
     if isinstance(action, Literal):
         constant = action.array
         return lambda: constant

@@ -1,0 +1,84 @@
+"""Running neighbouring steps as one problem of three factors or more, where that spares a large intermediate."""
+
+from collections.abc import Callable, Mapping
+
+from tensorops.base.layout import HOST
+from tensorops.compiler.schedule import Buffer, Step, Storage, make_step
+from tensorops.engines.candidate import Request
+from tensorops.engines.chain import Chain, Link, WorkspaceOffset
+from tensorops.problem.problem import Problem
+from tensorops.scalar.formula import Factor
+from tensorops.tuning.planner import Selection
+from tensorops.tuning.store import SavedDecision
+
+APART = "the steps apart"
+_MOST_FACTORS = 5
+_SMALLEST_SAVED, _LEAST_SHARE_SAVED = 2**23, 0.2
+
+Planned = tuple[Step, Selection]
+
+
+def join_steps(
+    planned: Mapping[Step, Planned],
+    reads: Mapping[Buffer, int],
+    request: Request,
+    contest: Callable[[Problem, Selection], Selection],
+) -> dict[Step, Planned]:
+    """What runs in place of each step. One that has become part of a later step is left out."""
+    joined = dict(planned)
+    writers = {
+        buffer: step
+        for step in planned
+        if (buffer := step.output.buffer).storage is Storage.TEMPORARY and reads[buffer] == 1 and not step.takes_scalars
+    }
+    for step, selection in planned.values():
+        earlier = [writers[view.buffer] for view in step.inputs if view.buffer in writers]
+        if writer := max(earlier, key=lambda other: other.output.layout.nbytes, default=None):
+            first, its_selection = joined[writer]
+            if _is_promising(first, step, its_selection.seconds + selection.seconds, request):
+                both = _joined(first, step)
+                winner = contest(both.problem, _apart(both, joined[writer], (step, selection)))
+                if winner.decision.candidate != APART:
+                    del joined[writer]
+                    joined[step] = (both, winner)
+    return joined
+
+
+def _is_promising(first: Step, second: Step, seconds: float, request: Request) -> bool:
+    """If timed, any three factors are, for the sake of cuTENSOR's trinary contraction."""
+    between, factors = first.output.layout.nbytes, len(first.inputs) + len(second.inputs) - second.problem.scalar_count
+    saves_time = 2 * between / request.device.rates.bytes_per_second >= _LEAST_SHARE_SAVED * seconds
+    return (
+        between >= _SMALLEST_SAVED
+        and (saves_time or (factors == 3 and not request.brief))
+        and between <= request.workspace_limit  # Else the steps apart cannot enter the contest.
+        and factors <= _MOST_FACTORS
+        and None not in (first.problem.product, second.problem.product)
+        and first.problem.dtype == second.problem.dtype
+        and request.device.name != HOST
+    )
+
+
+def _joined(first: Step, second: Step) -> Step:
+    """The factors stand in the order in which the steps multiply them."""
+    earlier, later = first.problem.product, second.problem.product
+    assert earlier is not None
+    assert later is not None
+    own = [factor for factor in later.factors if second.inputs[factor.operand].buffer != first.output.buffer]
+    factors = tuple(Factor(position, factor.operator) for position, factor in enumerate([*earlier.factors, *own]))
+    inputs = [*first.inputs, *(second.inputs[factor.operand] for factor in (*own, *filter(None, [later.addend])))]
+    # The problems have applied the lazy conjugates already.
+    inputs = [view._replace(layout=view.layout._replace(pending=())) for view in inputs]
+    product = later._replace(factors=factors, addend=later.addend and later.addend._replace(operand=len(factors)))
+    return make_step(inputs, second.output, product.node, second.problem.dtype, second.takes_scalars)
+
+
+def _apart(joined: Step, first: Planned, second: Planned) -> Selection:
+    """The two steps as they were, with the pointers of the joined one."""
+    positions = {view.buffer: position for position, view in enumerate((*joined.inputs, joined.output))}
+    links = []
+    for (step, selection), scalars in ((first, (1,)), (second, None)):
+        places = tuple(positions.get(view.buffer, WorkspaceOffset(0)) for view in (*step.inputs, step.output))
+        links.append(Link(selection.executable, places, scalars))
+    decision, chain = SavedDecision(second[1].decision.engine, APART), Chain(links, first[0].output.layout.nbytes)
+    return Selection(joined.problem, decision, chain, first[1].seconds + second[1].seconds, "the cost model", {})

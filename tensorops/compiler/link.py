@@ -1,0 +1,98 @@
+"""The last pass: the launches of a schedule become one executable, with one arena and, on a GPU, one graph a stage."""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+
+from tensorops.compiler.constants import Constants
+from tensorops.compiler.loops import LinkedBody, LinkedLoop
+from tensorops.compiler.memory import Job, fixed_bytes, place_jobs
+from tensorops.compiler.schedule import Buffer, LoopBody, Schedule, Storage
+from tensorops.engines.chain import Chain, Link, WorkspaceOffset
+from tensorops.runtime.device import Device
+from tensorops.runtime.executable import Executable
+
+_FEWEST_IN_A_GRAPH = 3
+
+
+def link(
+    schedule: Schedule, jobs: Sequence[Sequence[Job]], device: Device, memory_limit: float, constants: Constants | None
+) -> Executable:
+    """`jobs` holds the launches of each of the schedule's stages."""
+    folding, common, *in_loop, unstaging = jobs
+    pointers, loop = {buffer: position for position, buffer in enumerate(schedule.buffers)}, schedule.loop
+    arena_limit = memory_limit - fixed_bytes(schedule)
+
+    def linked(stage: Sequence[Job]) -> Executable:
+        # Each slice has other pointers, and recording a graph again costs more than launching its parts.
+        return link_stage(stage, pointers, device, arena_limit, as_graph=not (loop and loop.slicing.lengths))
+
+    executable = linked(common)
+    if loop:
+        stages = iter(in_loop)
+        bodies = {
+            shape: LinkedBody(*(linked(stage) if (stage := next(stages)) else None for _ in LoopBody._fields))
+            for shape in loop.bodies
+        }
+        executable = LinkedLoop(schedule, executable, bodies)
+    if constants:
+        executable = constants.bound_to(executable, schedule, linked(folding))
+    for copy in unstaging:
+        result, staged = len(schedule.buffers_in(Storage.ARGUMENT)) - 1, WorkspaceOffset(0)
+        links = [Link(executable, (*range(result), staged), None), Link(copy.executable, (staged, result))]
+        executable = Chain(links, copy.reads[0].nbytes)
+    return executable
+
+
+def link_stage(
+    jobs: Sequence[Job], pointers: Mapping[Buffer, int], device: Device, arena_limit: float, as_graph: bool
+) -> Executable:
+    """`pointers` gives the position among the executable's pointers of each buffer that is not temporary."""
+    if len(jobs) == 1 and jobs[0].ones is None and jobs[0].reads + jobs[0].writes == tuple(pointers):
+        return jobs[0].executable
+    as_graph &= device.has_graphs and len(jobs) >= _FEWEST_IN_A_GRAPH
+    placed, nbytes = place_jobs(jobs, keep_branches_apart=as_graph)
+    if as_graph and nbytes > arena_limit:
+        placed, nbytes = place_jobs(jobs)
+    links = [
+        Link(
+            job.executable,
+            tuple(
+                WorkspaceOffset(placed[one].start) if one in placed else pointers[one] for one in job.reads + job.writes
+            ),
+            None if job.ones is None else (1,) * job.ones,
+            WorkspaceOffset(placed[position].start if position in placed else 0),
+        )
+        for position, job in enumerate(jobs)
+    ]
+    chain = Chain(links, nbytes)
+    return device.replaying(chain, _dependencies(jobs, placed)) if as_graph else chain
+
+
+def _dependencies(jobs: Sequence[Job], placed: Mapping[Hashable, range]) -> list[set[int]]:
+    """For each job, the earlier ones that write what it reads, or use the memory that it overwrites."""
+    writer: dict[Hashable, int] = {}
+    users = defaultdict[Hashable, set[int]](set)
+    owners: list[tuple[range, Hashable]] = []
+    dependencies = []
+    for position, job in enumerate(jobs):
+        earlier = {writer[one] for one in job.reads if one in writer}.union(*(users[one] for one in job.writes))
+        for key in filter(placed.__contains__, (*job.writes, position)):
+            for owner in _reassign(owners, placed[key], key):
+                earlier |= {owner} if isinstance(owner, int) else users[owner]
+        for buffer in job.reads + job.writes:
+            users[buffer].add(position)
+        writer.update(dict.fromkeys(job.writes, position))
+        dependencies.append(earlier - {position})
+    return dependencies
+
+
+def _reassign(owners: list[tuple[range, Hashable]], new: range, key: Hashable) -> list[Hashable]:
+    """Give the bytes to `key`, and return those that had them last. `owners` stays sorted and disjoint."""
+    first = bisect.bisect_right(owners, new.start, key=lambda owner: owner[0].stop)
+    stop = bisect.bisect_left(owners, new.stop, key=lambda owner: owner[0].start)
+    former = owners[first:stop]
+    below = [(range(old.start, new.start), owner) for old, owner in former if old.start < new.start]
+    above = [(range(new.stop, old.stop), owner) for old, owner in former if old.stop > new.stop]
+    owners[first:stop] = [*below, (new, key), *above]
+    return [owner for _, owner in former]

@@ -1,0 +1,175 @@
+"""The pass that gives each value a buffer and each node a problem, and puts what differs by slice in a loop."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+from tensorops.base import dtypes
+from tensorops.base.layout import Layout, packed_layout
+from tensorops.compiler import scaling
+from tensorops.compiler.schedule import Buffer, Loop, LoopBody, Schedule, Stage, Step, Storage, TensorView, make_step
+from tensorops.compiler.target import ResultForm, Target
+from tensorops.ir.computation import Computation, Einsum, Node, Operand, Sum, Value
+from tensorops.paths.slicing import Slicing
+from tensorops.problem import partial_sums
+from tensorops.scalar.formula import SCALING, Formula, Load, Reduce, with_epilogue
+
+
+def lower(computation: Computation, layouts: Mapping[int, Layout], target: Target, slicing: Slicing) -> Schedule:
+    """`layouts` are those of the caller's tensors, by their numbers. Every other value is packed."""
+    return _Lowering(computation, layouts, target, slicing).schedule()
+
+
+class _Lowering:
+    def __init__(
+        self, computation: Computation, layouts: Mapping[int, Layout], target: Target, slicing: Slicing
+    ) -> None:
+        self._computation, self._target, self._slicing = computation, target, slicing
+        self._form, self._device = target.signature.form, target.signature.result.device
+        self._layouts = {value.number: self._packed(value, target.extents) for value in computation.outputs} | {
+            **layouts
+        }
+        self._buffers = {value.number: Buffer(Storage.ARGUMENT, value.number) for value in computation.arguments}
+        self._buffers |= {number: Buffer(Storage.CONSTANT, number) for number in target.constants}
+        self._numbers = computation.unused_numbers()
+        self._factors: dict[Value, TensorView] = {}
+
+    def schedule(self) -> Schedule:
+        computation, extents = self._computation, self._target.extents
+        outputs = tuple(self._view(value.operand, extents) for value in computation.outputs)
+        nodes = [] if all(0 in view.layout.shape for view in outputs) else computation.nodes
+        folded = [node for node in nodes if node.result.number in computation.constants]
+        common, loop = list(nodes[len(folded) :]), None
+        self._keep_for(common, folded, Storage.FOLDED)
+        if self._target.signature.wanted and self._slicing.lengths:
+            common, loop = [], self._accumulating_loop(common)
+        elif self._slicing.lengths or self._form is not ResultForm.WHOLE:
+            common, loop = self._summing_loop(common)
+        buffers = (*self._buffers.values(), *(view.buffer for view in self._factors.values()))
+        return Schedule(buffers, outputs, self._stage(folded, extents), self._stage(common, extents), loop)
+
+    # Buffers
+
+    def _packed(self, value: Value, extents: Sequence[int]) -> Layout:
+        return packed_layout([extents[mode] for mode in value.dimensions], value.dtype, self._device)
+
+    def _keep(self, value: Value, storage: Storage) -> None:
+        self._buffers[value.number] = Buffer(storage, value.number, self._packed(value, self._slicing.extents).nbytes)
+
+    def _keep_for(self, readers: Iterable[Node], writers: Iterable[Node], storage: Storage) -> None:
+        """Take what one stage leaves for a later one out of the arena."""
+        written = {node.result for node in writers}
+        for value in dict.fromkeys(operand.value for node in readers for operand in node.operands) if written else ():
+            if value in written:
+                self._keep(value, storage)
+
+    def _view(self, operand: Operand, extents: Sequence[int]) -> TensorView:
+        """The operand within one slice, which has these `extents`."""
+        value, modes = operand
+        if (layout := self._layouts.get(value.number)) is None:
+            layout = self._packed(value, extents)
+        elif moves := self._moves(operand):
+            shape = tuple(min(own, extents[mode]) for mode, own in zip(modes, layout.shape, strict=True))
+            alignment = math.gcd(layout.alignment, *(self._slicing.lengths[mode] * step for _, mode, step in moves))
+            layout = layout._replace(shape=shape, alignment=alignment)
+        buffer = self._buffers.get(value.number) or Buffer(Storage.TEMPORARY, value.number, layout.nbytes)
+        return TensorView(modes, layout, buffer)
+
+    def _moves(self, operand: Operand) -> list[tuple[Buffer, int, int]]:
+        number, lengths = operand.value.number, self._slicing.lengths
+        axes = zip(operand.modes, *self._layouts[number][:2], strict=True) if lengths else ()
+        return [
+            (self._buffers[number], mode, stride) for mode, extent, stride in axes if mode in lengths and extent > 1
+        ]
+
+    # Steps
+
+    def _stage(self, nodes: Iterable[Node], extents: Sequence[int], accumulates: bool = False) -> Stage:
+        steps: list[Step] = []
+        for node in nodes:
+            inputs = [self._view(operand, extents) for operand in node.operands]
+            output = self._view(node.result.operand, extents)
+            if accumulates and output.buffer.storage is Storage.ARGUMENT:
+                reduce = _reduction_of(node)
+                formula = with_epilogue(reduce, partial_sums.accumulating(reduce, len(inputs)))
+                steps.append(make_step([*inputs, output], output, formula, node.dtype, takes_scalars=False))
+            else:
+                steps.append(make_step(inputs, output, node.formula, node.dtype))
+            if node.result in self._factors:
+                steps += scaling.normalising_steps(output, self._factors[node.result])
+        return tuple(steps)
+
+    # Loops
+
+    def _loop(self, bodies: Sequence[LoopBody], total: TensorView | None) -> Loop:
+        operands = [operand for node in self._computation.nodes for operand in (*node.operands, node.result.operand)]
+        given = dict.fromkeys(operand for operand in operands if operand.value.number in self._layouts)
+        moves = tuple(move for operand in given for move in self._moves(operand))
+        return Loop(self._slicing, dict(zip(self._slicing.shapes(), bodies, strict=True)), moves, total)
+
+    def _slice_extents(self) -> list[list[int]]:
+        """The extents of all the modes, for each shape that a slice can have."""
+        cuts = (dict(zip(self._slicing.lengths, shape, strict=True)) for shape in self._slicing.shapes())
+        return [[cut.get(mode, extent) for mode, extent in enumerate(self._slicing.extents)] for cut in cuts]
+
+    def _accumulating_loop(self, nodes: Sequence[Node]) -> Loop:
+        """A backward pass has too many outputs for a total beside each, so slices add to the outputs themselves."""
+        return self._loop([LoopBody(self._stage(nodes, extents, True)) for extents in self._slice_extents()], None)
+
+    def _summing_loop(self, nodes: Sequence[Node]) -> tuple[list[Node], Loop]:
+        """The nodes that all slices share, and the loop over the others. The last node finishes each total."""
+        *products, epilogue = nodes
+        assert isinstance(epilogue, Sum)
+        reduce, part, slicing = _reduction_of(products[-1]), products[-1].result, self._slicing
+        varying = {part.number} | {value.number for value in self._computation.inputs if self._is_cut(value)}
+        for node in products:
+            if not slicing.lengths or any(operand.value.number in varying for operand in node.operands):
+                varying.add(node.result.number)
+        common = [node for node in products if node.result.number not in varying]
+        repeated = [node for node in products if node.result.number in varying]
+        self._keep_for(repeated, common, Storage.RESERVED)
+        self._keep(total := part, Storage.RESERVED)
+        if self._form is ResultForm.SCALED_PARTIAL_SUMS:
+            layout = packed_layout((), dtypes.real_part(part.dtype), self._device)
+            for node in products:
+                factor = Buffer(Storage.FACTOR, next(self._numbers), layout.nbytes)
+                self._factors[node.result] = TensorView((), layout._replace(alignment=layout.nbytes), factor)
+        elif slicing.terms > 1:
+            total = Value(
+                next(self._numbers), partial_sums.total_dtype(reduce, part.dtype, slicing.terms), part.dimensions
+            )
+            self._keep(total, Storage.RESERVED)
+
+        def body(extents: Sequence[int]) -> LoopBody:
+            def combining(operands: Sequence[Operand], result: Value, after: Formula, takes_scalars: bool) -> Stage:
+                formula, _ = partial_sums.combining(reduce, after)
+                *inputs, output = (self._view(operand, extents) for operand in (*operands, result.operand))
+                return (make_step(inputs, output, formula, total.dtype, takes_scalars),)
+
+            start = add = finish = Stage()
+            if total != part:
+                start = combining([part.operand], total, SCALING, False)
+                add = combining([part.operand, total.operand], total, partial_sums.accumulating(reduce, 1), False)
+            if self._form is ResultForm.WHOLE:
+                finish = combining(
+                    [total.operand, *epilogue.operands[1:]], epilogue.result, epilogue.as_epilogue(1), True
+                )
+            return LoopBody(self._stage(repeated, extents), start, add, finish)
+
+        return common, self._loop(list(map(body, self._slice_extents())), self._view(total.operand, slicing.extents))
+
+    def _is_cut(self, value: Value) -> bool:
+        return not self._slicing.lengths.keys().isdisjoint(value.dimensions)
+
+
+def _reduction_of(node: Node) -> Reduce:
+    assert isinstance(node, Einsum)
+    assert isinstance(node.body, Reduce)
+    return node.body
+
+
+def unstaging(staged: Layout, out: Layout) -> Stage:
+    """The copy of a result from the workspace to an `out` that overlaps an input."""
+    modes = tuple(range(len(out.shape)))
+    source = TensorView(modes, staged, Buffer(Storage.RESERVED, -1, staged.nbytes))
+    formula = with_epilogue(Load(0), SCALING)
+    return (make_step([source], TensorView(modes, out, Buffer(Storage.ARGUMENT, -1)), formula, out.dtype, False),)

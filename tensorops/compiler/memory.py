@@ -1,0 +1,84 @@
+"""How much memory a schedule takes, and where each buffer of a stage lies in the arena."""
+
+import itertools
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+from tensorops.base.layout import FULL_ALIGNMENT
+from tensorops.base.sizes import round_up
+from tensorops.compiler.arena import Need, place
+from tensorops.compiler.schedule import Buffer, Schedule, Step, Storage
+from tensorops.runtime.executable import Executable
+
+_HOST_BUFFER_BYTES = 2**20
+_SMALL_BYTES, _IDLE_LAUNCHES = 2**21, 32
+"""In a graph, a small buffer stays unused for some launches after its last read, so that branches stay independent."""
+
+
+class Job(NamedTuple):
+    """One launch of a stage. Its executable takes the pointers of `reads` and then those of `writes`."""
+
+    executable: Executable
+    reads: tuple[Buffer, ...]
+    writes: tuple[Buffer, ...]
+    ones: int | None = 1
+    """How many scalars of value 1 it takes. None if it takes the call's scalars."""
+
+    @classmethod
+    def of(cls, step: Step, executable: Executable) -> "Job":
+        ones = None if step.takes_scalars else step.problem.scalar_count
+        return cls(executable, tuple(view.buffer for view in step.inputs), (step.output.buffer,), ones)
+
+
+def offsets_of(sizes: Iterable[int]) -> list[int]:
+    """Where buffers start if they lie one after another, and then where the last ends."""
+    return [0, *itertools.accumulate(round_up(nbytes, FULL_ALIGNMENT) for nbytes in sizes)]
+
+
+def reserved_offsets(schedule: Schedule) -> tuple[list[int], int]:
+    """Where the reserved buffers and then the factors start in the workspace, and where the arena starts."""
+    factors = [buffer.nbytes for buffer in schedule.buffers_in(Storage.FACTOR)]
+    *offsets, first_factor, end = offsets_of(
+        [*(one.nbytes for one in schedule.buffers_in(Storage.RESERVED)), sum(factors)]
+    )
+    return offsets + list(itertools.accumulate(factors, initial=first_factor))[:-1], end
+
+
+def fixed_bytes(schedule: Schedule) -> int:
+    """The memory that outlives a stage."""
+    return offsets_of(one.nbytes for one in schedule.buffers_in(Storage.FOLDED))[-1] + reserved_offsets(schedule)[1]
+
+
+def arena_bytes(schedule: Schedule) -> int:
+    """What the largest stage needs if each step is launched alone and takes no workspace."""
+    uses = ([[view.buffer for view in (*step.inputs, step.output)] for step in stage] for stage in schedule.stages)
+    return max((place(_needs(buffers))[1] for buffers in uses if len(buffers) > 1), default=0)
+
+
+def unseen_bytes(on_host: bool, limit: float) -> float:
+    """The part of a memory limit that is left for the buffers of NumPy and Python."""
+    return min(_HOST_BUFFER_BYTES, limit / 4) * on_host
+
+
+def place_jobs(jobs: Sequence[Job], keep_branches_apart: bool = False) -> tuple[dict[Hashable, range], int]:
+    """The bytes of each temporary buffer, and of each job's own workspace under its position; and the arena's size."""
+    needs = _needs([job.reads + job.writes for job in jobs])
+    for position, job in enumerate(jobs):
+        if job.executable.workspace_bytes:
+            needs[position] = Need(job.executable.workspace_bytes, range(position, position + 1), last=True)
+    for key, need in needs.items() if keep_branches_apart else ():
+        if need.nbytes <= _SMALL_BYTES:
+            needs[key] = need._replace(life=range(need.life.start, need.life.stop + _IDLE_LAUNCHES))
+    return place(needs)
+
+
+def _needs(uses: Sequence[Sequence[Buffer]]) -> dict[Hashable, Need]:
+    """Each temporary buffer lives from its first use to its last."""
+    needs: dict[Hashable, Need] = {}
+    for time, buffers in enumerate(uses):
+        for buffer in buffers:
+            if buffer.storage is Storage.TEMPORARY:
+                needs[buffer] = Need(
+                    buffer.nbytes, range(needs[buffer].life.start if buffer in needs else time, time + 1)
+                )
+    return needs

@@ -1,0 +1,48 @@
+"""What a computation is compiled for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+from tensorops.base.layout import Layout
+from tensorops.base.options import Options
+from tensorops.ir.computation import Computation
+from tensorops.paths.cost_model import PathCostModel
+
+
+class ResultForm(Enum):
+    WHOLE = auto()
+    PARTIAL_SUMS = auto()
+    """The plan leaves the sum of any range of slices in its workspace, and the caller adds those up."""
+    SCALED_PARTIAL_SUMS = auto()
+    """The same for one slice at a time, with every tensor scaled so that it stays within its dtype's range."""
+
+
+class CallSignature(NamedTuple):
+    """All that a plan depends on in a call."""
+
+    inputs: tuple[Layout, ...]
+    """The operands that are not constants, and then C if the call has one."""
+    result: Layout
+    overlapping: bool = False
+    """Whether the result shares memory with an input, so that it must be written last."""
+    form: ResultForm = ResultForm.WHOLE
+    wanted: tuple[int, ...] = ()
+    """In a backward pass, the operands whose gradients it writes. `result` is then the gradient that it reads."""
+
+
+@dataclass(frozen=True)
+class Target:
+    extents: tuple[int, ...]
+    """For each mode."""
+    signature: CallSignature
+    options: Options
+    cost_model: PathCostModel
+    constants: Mapping[int, Layout] = field(default_factory=dict)
+    """The layouts of the constant inputs, by their numbers."""
+
+    def layouts_of(self, computation: Computation) -> dict[int, Layout]:
+        """The layouts of a forward computation's inputs and output, by their numbers."""
+        given = zip(computation.arguments, (*self.signature.inputs, self.signature.result), strict=True)
+        return {**self.constants, **{value.number: layout for value, layout in given}}

@@ -1,0 +1,122 @@
+"""The one representation of what an operation computes: nodes that read values and each give a new one.
+
+It holds no labels, strides or data. Modes are numbers, and their extents are given beside it when it is compiled.
+"""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tensorops.base.dtypes import DType
+from tensorops.base.forking import cached_property
+from tensorops.scalar import formula as tree
+from tensorops.scalar.formula import NO_EPILOGUE, Apply, Formula, Load, Product, Reduce, Scale
+from tensorops.scalar.function import Action, Function
+from tensorops.scalar.operators import Binary, BinaryOperator, UnaryOperator
+
+BROADCAST = -1
+"""The dimension of an axis that has extent 1 whatever the extent of its mode."""
+
+
+class Value(NamedTuple):
+    """A tensor. No two values of a computation have the same number."""
+
+    number: int
+    dtype: DType
+    dimensions: tuple[int, ...]
+    """For each axis, the mode whose extent it has. An intermediate is stored in this order, slowest axis first."""
+
+    @property
+    def operand(self) -> "Operand":
+        """The value as a node reads it, if it broadcasts along no axis."""
+        return Operand(self, self.dimensions)
+
+
+class Operand(NamedTuple):
+    """A value with a mode for each axis. A mode that repeats takes a diagonal."""
+
+    value: Value
+    modes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Einsum:
+    """result = epilogue(body), where a `Reduce` in the body folds over the modes that the result lacks."""
+
+    operands: tuple[Operand, ...]
+    body: Formula
+    result: Value
+    dtype: DType
+    """Operands are converted to this type as they are read."""
+    epilogue: Formula = NO_EPILOGUE
+
+    @property
+    def formula(self) -> Formula:
+        return tree.with_epilogue(self.body, self.epilogue)
+
+    @cached_property
+    def product(self) -> Product | None:
+        """The node as a plain sum of products, if it is one. Only such a node can be split into pairwise steps."""
+        is_plain_reduction = isinstance(self.body, Reduce) and self.epilogue == NO_EPILOGUE
+        return tree.as_product(Scale(0, (self.body,))) if is_plain_reduction else None
+
+
+class Summand(NamedTuple):
+    operand: Operand
+    scalar: int | None = None
+    """The position among the call's scalars of the one that multiplies it."""
+    operator: Action = UnaryOperator.IDENTITY
+    """Applied before the scalar."""
+
+
+@dataclass(frozen=True)
+class Sum:
+    """The sum of one or two scaled terms, element by element. Under a semiring, `join` is its addition."""
+
+    terms: tuple[Summand, ...]
+    result: Value
+    dtype: DType
+    join: Binary | Function = BinaryOperator.ADD
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return tuple(term.operand for term in self.terms)
+
+    @property
+    def formula(self) -> Formula:
+        return tree.with_epilogue(Load(0), self.as_epilogue(1))
+
+    def as_epilogue(self, next_operand: int) -> Formula:
+        """The sum as an epilogue of whatever computes its first term. The other term is read at `next_operand`."""
+        formulas: list[Formula] = []
+        leaves: list[Formula] = [NO_EPILOGUE, Load(next_operand)]
+        for term, leaf in zip(self.terms, leaves, strict=False):
+            formula = leaf if term.operator is UnaryOperator.IDENTITY else Apply(term.operator, (leaf,))
+            zero = (self.join.neutral or 0) if formulas else 0
+            formulas.append(formula if term.scalar is None else Scale(term.scalar, (formula,), zero))
+        return formulas[0] if len(formulas) == 1 else Apply(self.join, tuple(formulas))
+
+
+Node = Einsum | Sum
+
+
+@dataclass(frozen=True)
+class Computation:
+    """Each node comes after those whose results it reads. A call gives the inputs and the run-time scalars."""
+
+    inputs: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Value, ...]
+    constants: frozenset[int] = frozenset()
+    """The numbers of the values that are known before any call: some inputs, and results that follow from those."""
+
+    @property
+    def arguments(self) -> list[Value]:
+        """The values that each call brings or receives, in the order of its pointers."""
+        return [value for value in (*self.inputs, *self.outputs) if value.number not in self.constants]
+
+    def unused_numbers(self) -> Iterator[int]:
+        """For the values that a pass adds."""
+        values = (*self.inputs, *(node.result for node in self.nodes))
+        return itertools.count(1 + max(value.number for value in values))

@@ -1,0 +1,90 @@
+"""The meaning of a `Computation`, as plainly as NumPy can give it. Every pass must keep this meaning."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorops.base import dtypes
+from tensorops.base.dtypes import DType
+from tensorops.ir.computation import Computation, Node
+from tensorops.scalar import formula as tree
+from tensorops.scalar.evaluation import allocating_form
+from tensorops.scalar.formula import Apply, Constant, Formula, Load, Parameter, Position, Reduce, Scale
+from tensorops.scalar.operators import Binary
+
+
+def interpret(computation: Computation, inputs: Sequence[Any], run: Callable[[Node, list[Any]], Any]) -> list[Any]:
+    """The outputs, if `run(node, operands)` gives each node's result. The arrays may be of any library."""
+    arrays = {value.number: array for value, array in zip(computation.inputs, inputs, strict=True)}
+    for node in computation.nodes:
+        arrays[node.result.number] = run(node, [arrays[operand.value.number] for operand in node.operands])
+    return [arrays[value.number] for value in computation.outputs]
+
+
+def run_with_numpy(extents: Sequence[int], scalars: Sequence[Any], node: Node, arrays: Sequence[Any]) -> np.ndarray:
+    """One node. It holds an element for every point of the node's modes, so it suits only small computations."""
+    output, reduce = node.result.dimensions, tree.find_reduce(node.formula)
+    lengths = {mode: extents[mode] for mode in output} | dict(reduce.extents if reduce else ())
+    for operand, array in zip(node.operands, arrays, strict=True):
+        lengths |= {mode: n for mode, n in zip(operand.modes, array.shape, strict=True) if lengths.get(mode, 1) == 1}
+    coordinates = dict(zip(lengths, np.indices(tuple(lengths.values()), sparse=True), strict=True))
+    elements = [
+        array[tuple(coordinates[mode] * (n != 1) for mode, n in zip(operand.modes, array.shape, strict=True))]
+        for operand, array in zip(node.operands, arrays, strict=True)
+    ]
+    result = evaluate(node.formula, elements, node.dtype, scalars, coordinates, kept=len(output))
+    shape = [lengths[mode] for mode in output]
+    result = np.broadcast_to(result, shape + [1] * (len(lengths) - len(output))).reshape(shape)
+    return (result if node.result.dtype.kind in "cb" else result.real).astype(node.result.dtype)
+
+
+@np.errstate(all="ignore")
+def evaluate(
+    formula: Formula,
+    elements: Sequence[np.ndarray],
+    dtype: DType,
+    scalars: Sequence[Any],
+    coordinates: dict[int, np.ndarray] | None = None,
+    kept: int = 0,
+) -> np.ndarray:
+    """A formula on arrays that broadcast against each other. A `Reduce` folds the `coordinates` after the `kept`."""
+    axes = coordinates or {}
+
+    def value(node: Formula) -> np.ndarray:
+        held = tree.node_dtype(node, dtype, dtypes.arithmetic(dtype))
+        match node:
+            case Load(index, stated):
+                return np.asarray(elements[index]).astype(stated or dtype, copy=False).astype(held, copy=False)
+            case Constant(number):
+                return dtypes.number_as(number, held)
+            case Parameter(word, stated):
+                return np.array(scalars[word:], np.uint64).view(stated)[0].astype(held)
+            case Position(steps):
+                return np.asarray(sum(steps[mode] * along for mode, along in axes.items()), held)
+            case Scale(position, (argument,), zero):
+                if (scalar := scalars[position]) == 0:
+                    return dtypes.number_as(zero, held)
+                return value(argument) if scalar == 1 else np.asarray(value(argument) * np.array(scalar).astype(held))
+            case Reduce(operator, (argument,)):
+                shape = tuple(along.size for along in axes.values())
+                terms = np.broadcast_to(value(argument), shape)
+                parts = [terms[(..., *index)] for index in np.ndindex(shape[kept:])]
+                total = functools.reduce(
+                    allocating_form(operator, held), parts or [value(Constant(node.identity or 0))]
+                )
+                return np.asarray(total)[(..., *[None] * (len(shape) - kept))]
+        assert isinstance(node, Apply)
+        arguments, apply = list(map(value, node.arguments)), allocating_form(node.operator, held)
+        wanted = node.operator.signature([argument.dtype for argument in arguments]).arguments
+        if len(arguments) > 2 and (isinstance(node.operator, Binary) or len(wanted) == 2):
+            return functools.reduce(apply, arguments)
+        return apply(
+            *(
+                argument.astype(dtypes.arithmetic(own), copy=False)
+                for argument, own in zip(arguments, wanted, strict=True)
+            )
+        )
+
+    return value(formula)
