@@ -1,18 +1,22 @@
 """The contraction of one operand or thousands."""
 
+from __future__ import annotations
+
 import contextvars
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from typing import Any, Self, Unpack
 from uuid import uuid4
 from weakref import WeakValueDictionary
 
 import numpy as np
 
+from tensorops.api.bound import BoundCall
 from tensorops.api.classes import with_addend
 from tensorops.api.copies import PLAIN_OPTIONS, copies_on
 from tensorops.api.in_parts import InParts, progress_bar
-from tensorops.api.lifecycle import Arguments, Operation, while_open
+from tensorops.api.lifecycle import Arguments, Operation, checking_arguments, while_open
+from tensorops.api.signatures import Array, Description, Operand, Result, Scalar, SemiringLike, SharedOptions, Stream
 from tensorops.api.spec_builder import building_spec
 from tensorops.base import dtypes
 from tensorops.base.errors import InvalidTypeError, InvalidValueError, TensorOpsError, concerning
@@ -29,17 +33,66 @@ from tensorops.runtime.recording import Invocation, NeedsGradientError, Recorder
 from tensorops.scalar.formula import Factor, Product
 from tensorops.scalar.operators import UnaryOperator
 
-BY_TOKEN: WeakValueDictionary[str, "Contraction"] = WeakValueDictionary()
+BY_TOKEN: WeakValueDictionary[str, Contraction] = WeakValueDictionary()
 """How compiled code, which can hold only text, finds an operation."""
 
 
 class Contraction(Operation):
-    """D = alpha * (sum over the dropped modes of the product of the operands) + beta * C.
+    """`D = alpha * sum(product of the operands) + beta * C`, summed over the modes that the result lacks.
 
-    `conj` lists the positions of operands to conjugate. Those in `constants` are copied now, and left out
-    of every call. `optimize` orders three or more operands: a path finder's name, a linear path, an
-    opt_einsum optimizer or a cotengra tree. Slicing keeps intermediates and workspace within `memory_limit`.
-    `semiring` replaces the sum and the product: a name, or (add, multiply, identity).
+    It takes any number of operands, is planned once, and may then run many times from any thread. A copy of it is
+    planned and closed on its own. It cannot be pickled.
+
+    Parameters
+    ----------
+    expr
+        An einsum string. In the interleaved form this is the first operand, each operand is followed by a list of its
+        labels, and a list of the result's labels may come last.
+    *operands
+        The operands, as arrays or `TensorSpec`s. Only their descriptions are kept, except for `constants`.
+    conj
+        The positions of the operands to conjugate.
+    semiring
+        A name from `Semiring`, or a tuple `(add, multiply, identity)`, to replace the sum and the product. `alpha` must
+        then be 1, and `beta` 0 or 1.
+    optimize
+        The order in which three or more operands are contracted:
+
+        - `"auto"` takes the path with the lowest predicted time among those of several finders.
+        - `"input-order"` takes the operands from left to right.
+        - `"cotengra"` and `"cutensornet"` run that library's search. The latter needs cuQuantum, but no GPU.
+        - Any other name is a finder of opt_einsum, such as `"greedy"`, `"dp"` or `"optimal"`, a name registered with
+          it, or a preset of cotengra. An opt_einsum optimizer works too.
+        - A linear path, such as `explain().path`, is followed as it is. A cotengra tree also gives its sliced modes.
+    constants
+        The positions of operands that never change. They are copied to the device now, and left out of every call.
+        Steps that depend only on them run once, at planning, if their results fit in half of the memory limit.
+    memory_limit
+        A bound on all intermediates and workspace together, which is met by slicing. It does not count the operands,
+        the result or the scratch arrays of timing. It is a number of bytes, a size such as `"8GiB"`, or a share of the
+        device's total memory such as `"50%"`. The default is 80% of what is free at planning after room for the result,
+        or 80% of the total under `deterministic=True`.
+    out
+        An array or `TensorSpec` that describes the result. By default the result is in C order.
+    dtype
+        The dtype of the result. The default is that of `out`, or else the operands' promoted dtype.
+    **options
+        The options `autotune`, `tune_seconds`, `workspace`, `engine`, `algorithm`, `jit`, `precision`, `deterministic`,
+        `blocking` and `device`, which `set_defaults` describes.
+
+    Raises
+    ------
+    ValueError
+        If the expression, a shape or an option is wrong.
+    TypeError
+        If a dtype, a scalar or the kind of an argument does not suit the operation.
+
+    Examples
+    --------
+    >>> a = np.array([[1, 2], [3, 4]])
+    >>> with to.Contraction("ij,jk->ik", a, a) as op:
+    ...     op.execute(a, a).tolist()
+    [[7, 10], [15, 22]]
     """
 
     _scalar_names = ("alpha", "beta")
@@ -50,15 +103,17 @@ class Contraction(Operation):
 
     def __init__(
         self,
-        expr: Any,
+        expr: Description,
         /,
-        *operands: Any,
+        *operands: Description,
         conj: int | Iterable[int] = (),
-        semiring: Any = None,
+        semiring: SemiringLike | None = None,
         optimize: Any = "auto",
         constants: int | Iterable[int] | None = (),
         memory_limit: int | str | None = None,
-        **options: Any,
+        out: Description | None = None,
+        dtype: Any = None,
+        **options: Unpack[SharedOptions],
     ) -> None:
         with building_spec(expr, operands) as builder:
             factors = [Factor(position) for position in range(len(builder.operands))]
@@ -71,7 +126,7 @@ class Contraction(Operation):
             builder.network(optimize, memory_limit, fixed)
             builder.semiring(semiring)
             self._semiring = semiring
-            super().__init__(builder.state(Product(tuple(factors)).node, **options))
+            super().__init__(builder.state(Product(tuple(factors)).node, out=out, dtype=dtype, **options))
             if fixed:
                 self._copy_constants({position: builder.arguments[position] for position in fixed})
         self._take_token()
@@ -107,19 +162,60 @@ class Contraction(Operation):
 
     def execute(
         self,
-        *operands: Any,
-        alpha: Any = 1,
-        beta: Any = 0,
-        c: Any = None,
-        out: Any = None,
-        stream: Any = None,
+        *operands: Operand[Array],
+        alpha: Scalar = 1,
+        beta: Scalar = 0,
+        c: Operand[Array] | None = None,
+        out: Result | None = None,
+        stream: Stream = None,
         executor: Any = None,
         progress: bool = False,
-    ) -> Any:
-        """With `beta` and no `c`, C is `out`. With beta = 0, C is not read.
+    ) -> Result:
+        """Compute `D = alpha * sum(product of the operands) + beta * C`.
 
-        `executor` spreads the slices over a Dask client or a concurrent.futures executor, and `progress`
-        shows a bar. With either, the call waits for the result.
+        The arrays may have other strides or alignment than the constructor's, but not another shape or dtype. On a GPU,
+        the call returns once the work is queued.
+
+        Parameters
+        ----------
+        *operands
+            The operands in the constructor's order, without the constants.
+        alpha
+            The factor of the first term. Zero makes that term zero, even if it holds a NaN.
+        beta
+            The factor of C. If it is zero, C is not read.
+        c
+            The addend C, of the result's shape. With `beta` and no `c`, C is `out`.
+        out
+            The array to write, which may overlap an input. By default a new one is made.
+        stream
+            The CUDA stream to run on, or its raw handle. The default is the current stream of the arrays' library.
+        executor
+            A Dask client or a `concurrent.futures` executor, over which the slices that `memory_limit` forces are
+            spread. The call then waits for the result.
+        progress
+            Whether to show a progress bar. The call then waits for the result.
+
+        Returns
+        -------
+        array
+            `out`, or else a new array of the operands' library.
+
+        Raises
+        ------
+        ValueError
+            If the arrays differ in number, shape or device from those that the operation was built for.
+        TypeError
+            If a dtype differs, or a scalar does not fit the result.
+        RuntimeError
+            If the operation is closed.
+
+        Examples
+        --------
+        >>> a = np.array([[1, 2], [3, 4]])
+        >>> op = to.Contraction("ij,jk->ik", a, a)
+        >>> op.execute(a, a).tolist()
+        [[7, 10], [15, 22]]
         """
         if executor is not None or progress is not False:
             arguments = self._arguments(*operands, alpha=alpha, beta=beta, c=c, out=out)
@@ -135,23 +231,169 @@ class Contraction(Operation):
             except NeedsGradientError:
                 pass
         try:
-            return Recorder.run(Invocation(self, self._expression, {}, *arguments, out, stream))
+            return Recorder.run(Invocation(self, self._expression, {}, arguments[0], arguments[1], out, stream))
         except TensorOpsError as error:
             error.concerning(self._expression)
             raise
 
+    @checking_arguments
+    async def execute_async(
+        self,
+        *operands: Operand[Array],
+        alpha: Scalar = 1,
+        beta: Scalar = 0,
+        c: Operand[Array] | None = None,
+        out: Result | None = None,
+        stream: Stream = None,
+    ) -> Result:
+        """Compute the same as `execute`, and return once the result is complete.
+
+        The event loop runs meanwhile. Without `stream`, the work runs on a pooled stream, after the work already queued
+        on the current one. If the await is cancelled, `out` is unspecified until `synchronize`.
+
+        Parameters
+        ----------
+        *operands
+            The operands in the constructor's order, without the constants.
+        alpha
+            The factor of the first term. Zero makes that term zero, even if it holds a NaN.
+        beta
+            The factor of C. If it is zero, C is not read.
+        c
+            The addend C, of the result's shape. With `beta` and no `c`, C is `out`.
+        out
+            The array to write, which may overlap an input. By default a new one is made.
+        stream
+            The CUDA stream to run on, or its raw handle.
+
+        Returns
+        -------
+        array
+            `out`, or else a new array of the operands' library.
+
+        Raises
+        ------
+        ValueError
+            If the arrays differ in number, shape or device from those that the operation was built for.
+        TypeError
+            If a dtype differs, or a scalar does not fit the result.
+        RuntimeError
+            If the operation is closed.
+
+        Examples
+        --------
+        >>> import asyncio
+        >>> a = np.array([[1, 2], [3, 4]])
+        >>> op = to.Contraction("ij,jk->ik", a, a)
+        >>> asyncio.run(op.execute_async(a, a)).tolist()
+        [[7, 10], [15, 22]]
+        """
+        return await self._execute_async(*operands, alpha=alpha, beta=beta, c=c, out=out, stream=stream)
+
+    @checking_arguments
+    def bind(
+        self,
+        *operands: Operand[Array],
+        alpha: Scalar = 1,
+        beta: Scalar = 0,
+        c: Operand[Array] | None = None,
+        out: Result | None = None,
+        stream: Stream = None,
+    ) -> BoundCall[Result]:
+        """Check and plan a call of `execute` once, so that repeating it only launches the work.
+
+        Parameters
+        ----------
+        *operands
+            The operands in the constructor's order, without the constants.
+        alpha
+            The factor of the first term. Zero makes that term zero, even if it holds a NaN.
+        beta
+            The factor of C. If it is zero, C is not read.
+        c
+            The addend C, of the result's shape. With `beta` and no `c`, C is `out`.
+        out
+            The array to write, which may overlap an input. By default a new one is made.
+        stream
+            The CUDA stream to run on, or its raw handle. The default is the current stream of the arrays' library.
+
+        Returns
+        -------
+        BoundCall
+            A callable that reads these arrays and writes the same result array each time.
+
+        Raises
+        ------
+        ValueError
+            If the arrays differ in number, shape or device from those that the operation was built for.
+        TypeError
+            If a dtype differs, a scalar does not fit the result, or the result would be a JAX array.
+        RuntimeError
+            If the operation is closed.
+
+        Examples
+        --------
+        >>> a = np.array([[1, 2], [3, 4]])
+        >>> op = to.Contraction("ij,jk->ik", a, a)
+        >>> step = op.bind(a, a)
+        >>> step().tolist()
+        [[7, 10], [15, 22]]
+        """
+        return self._bind(*operands, alpha=alpha, beta=beta, c=c, out=out, stream=stream)
+
     def execute_scaled(
         self,
-        *operands: Any,
-        alpha: Any = 1,
-        out: Any = None,
-        stream: Any = None,
+        *operands: Operand[Array],
+        alpha: Scalar = 1,
+        out: Result | None = None,
+        stream: Stream = None,
         executor: Any = None,
         progress: bool = False,
-    ) -> tuple[Any, int]:
-        """(mantissa, exponent) such that D = mantissa * 10**exponent, for values beyond the dtype's range.
+    ) -> tuple[Result, int]:
+        """Compute the contraction as `mantissa * 10**exponent`, for values beyond the range of the dtype.
 
-        The mantissa's largest magnitude is from 1 to 10, unless it is all zero. The call waits for the result.
+        Every operand and intermediate is scaled by a power of two, which loses no digits. One exponent serves a whole
+        tensor, so its elements underflow if they are smaller than its largest by more than about 1e50 in single
+        precision, or 1e450 in double. The call has its own plan, and waits for the result.
+
+        Parameters
+        ----------
+        *operands
+            The operands in the constructor's order, without the constants.
+        alpha
+            The factor of the first term. Zero makes that term zero, even if it holds a NaN.
+        out
+            The array to write the mantissa to. By default a new one is made.
+        stream
+            The CUDA stream to run on, or its raw handle. The default is the current stream of the arrays' library.
+        executor
+            A Dask client or a `concurrent.futures` executor, over which the slices that `memory_limit` forces are
+            spread. The call then waits for the result.
+        progress
+            Whether to show a progress bar. The call then waits for the result.
+
+        Returns
+        -------
+        mantissa : array
+            The scaled result. Its largest magnitude is from 1 to 10, unless it is all zero.
+        exponent : int
+            The power of ten, which is 0 for a zero result.
+
+        Raises
+        ------
+        ValueError
+            If the operation has a semiring, or the arrays differ from those that it was built for.
+        TypeError
+            If the result is neither floating point nor complex.
+        RuntimeError
+            If the operation is closed.
+
+        Examples
+        --------
+        >>> a = np.full((2, 2), 1e200)
+        >>> mantissa, exponent = to.Contraction("ij,ij->", a, a).execute_scaled(a, a)
+        >>> round(float(mantissa), 6), exponent
+        (4.0, 400)
         """
         with concerning(self._expression):
             if self._semiring is not None:
@@ -237,7 +479,6 @@ class Contraction(Operation):
         return out
 
     def close(self) -> None:
-        """Wait for the work in flight and free everything. Later use raises; closing again does nothing."""
         try:
             super().close()
         finally:

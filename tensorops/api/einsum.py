@@ -1,14 +1,17 @@
 """`numpy.einsum`'s signature and meaning, on top of `Contraction`."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from tensorops.api.contraction import Contraction
 from tensorops.api.function_cache import operation_for
 from tensorops.api.lifecycle import Operation
+from tensorops.api.signatures import Array, EinsumKeywords, Operand, Result, Stream
 from tensorops.api.spec_builder import building_spec, read_dtype
 from tensorops.base import dtypes
 from tensorops.base.choices import NamedChoice
@@ -39,15 +42,73 @@ class _Casting(NamedChoice):
     UNSAFE = "unsafe"
 
 
-def einsum(*operands: Any, out: Any = None, stream: Any = None, **keywords: Any) -> Any:
-    """einsum(subscripts, *operands, out=None, dtype=None, order="K", casting="safe", optimize=False)
+def einsum(
+    *operands: Operand[Array], out: Result | None = None, stream: Stream = None, **keywords: Unpack[EinsumKeywords]
+) -> Result:
+    """Compute `D = sum(product of the operands)`, as `einsum(subscripts, *operands)`.
 
-    As `numpy.einsum`, on NumPy, CuPy, PyTorch or JAX arrays, with `stream`, `memory_limit` and the options too.
-    It always optimises, never returns a view of an input, and gives C or F order for `order="K"`.
+    The sum runs over the modes that the result lacks. The arguments, values and dtypes follow `numpy.einsum`, but the
+    order of the steps is always optimised and the result is never a view of an input. The plan is kept for the next
+    call like it.
+
+    PyTorch tensors get gradients, and may come as one list. For PyTorch and JAX, `...` is summed if the result lacks
+    it.
+
+    Parameters
+    ----------
+    *operands
+        An einsum string, and then the operands: NumPy, CuPy, PyTorch or JAX arrays, lists or numbers. In the
+        interleaved form, each operand is followed by a list of its labels, and a list of the result's labels may come
+        last. Any hashable is a label there.
+    out
+        The array to write, which may overlap an input. By default a new one is made.
+    stream
+        The CUDA stream to run on, or its raw handle. The default is the current stream of the arrays' library.
+    **keywords
+        The other parameters below, and the options `autotune`, `tune_seconds`, `workspace`, `engine`, `algorithm`,
+        `jit`, `precision`, `deterministic`, `blocking` and `device`, which `set_defaults` describes.
+
+    Other Parameters
+    ----------------
+    dtype : dtype, optional
+        The dtype of the arithmetic, and of the result unless `out` is given. The default is the promoted dtype of the
+        operands and `out`. Object operands need a numeric one.
+    optimize : str, path, optimizer or tree, optional
+        The order of the steps, as in `Contraction`. `False` (the default) and `True` both mean `"auto"`, and the limit
+        in `("greedy", limit)` is ignored. If this is given and `casting` is not, a 0-d `out` takes the result whatever
+        its dtype.
+    memory_limit : int or str, optional
+        A bound on intermediates and workspace together, such as `2**30`, `"8GiB"` or `"50%"`. See `Contraction`.
+    order : str, optional
+        The layout of a new result: `"C"`, `"F"`, `"A"` or `"K"` (the default). `"A"` gives F order if all operands have
+        it, and `"K"` does so unless they all have C order too. Otherwise both give C order.
+    casting : str, optional
+        Which conversions are allowed, from the operands to `dtype` and from there to `out`: `"no"`, `"equiv"`, `"safe"`
+        (the default), `"same_kind"` or `"unsafe"`.
+
+    Returns
+    -------
+    array
+        `out`, or else a new array of the operands' library. A new 0-d NumPy result is returned as a scalar.
+
+    Raises
+    ------
+    ValueError
+        If the expression, a shape or an option is wrong.
+    TypeError
+        If `casting` forbids a conversion, or an operand is of a kind that is not supported.
+    MemoryError
+        If the result or the workspace does not fit.
+
+    Examples
+    --------
+    >>> a = np.array([[1, 2], [3, 4]])
+    >>> to.einsum("ij,jk->ik", a, a).tolist()
+    [[7, 10], [15, 22]]
     """
     expression, operands = split_arguments(operands)
     if len(operands) == 1 and _is_list_of_tensors(operands[0]):
-        operands = tuple(operands[0])
+        operands = tuple(operands[0])  # type: ignore[arg-type]
     try:
         if not is_intercepted(operands):
             try:
@@ -61,8 +122,48 @@ def einsum(*operands: Any, out: Any = None, stream: Any = None, **keywords: Any)
         raise
 
 
-async def einsum_async(*operands: Any, out: Any = None, stream: Any = None, **keywords: Any) -> Any:
-    """`einsum`, returning once the result is complete. See `Contraction.execute_async`."""
+async def einsum_async(
+    *operands: Operand[Array], out: Result | None = None, stream: Stream = None, **keywords: Unpack[EinsumKeywords]
+) -> Result:
+    """Compute `D = sum(product of the operands)` as `einsum` does, and return once the result is complete.
+
+    The event loop runs meanwhile. Without `stream`, the work runs on a pooled stream, after the work already queued on
+    the current one.
+
+    Parameters
+    ----------
+    *operands
+        An einsum string and then the operands, or the interleaved form.
+    out
+        The array to write, which may overlap an input. By default a new one is made.
+    stream
+        The CUDA stream to run on, or its raw handle.
+    **keywords
+        `dtype`, `order`, `casting`, `optimize` and `memory_limit` as in `einsum`, and the options `autotune`,
+        `tune_seconds`, `workspace`, `engine`, `algorithm`, `jit`, `precision`, `deterministic`, `blocking` and
+        `device`, which `set_defaults` describes.
+
+    Returns
+    -------
+    array
+        `out`, or else a new array of the operands' library. A new 0-d NumPy result is returned as a scalar.
+
+    Raises
+    ------
+    ValueError
+        If the expression, a shape or an option is wrong.
+    TypeError
+        If `casting` forbids a conversion, or an operand is of a kind that is not supported.
+    MemoryError
+        If the result or the workspace does not fit.
+
+    Examples
+    --------
+    >>> import asyncio
+    >>> a = np.array([[1, 2], [3, 4]])
+    >>> asyncio.run(to.einsum_async("ij->j", a)).tolist()
+    [4, 6]
+    """
     expression, operands = split_arguments(operands)
     with concerning(spell(expression)):
         operation, call = _prepare(expression, operands, out, keywords)
@@ -75,7 +176,7 @@ def _is_list_of_tensors(operand: Any) -> bool:
 
 
 def _prepare(
-    expression: str | Subscripts, operands: Sequence[Any], out: Any, keywords: dict[str, Any]
+    expression: str | Subscripts, operands: Sequence[Any], out: Any, keywords: Mapping[str, Any]
 ) -> tuple[Operation, Call]:
     call = Call(operands, out)
     if keywords.get("dtype") is not None and any(fields[2].kind == "O" for fields in call.layouts):

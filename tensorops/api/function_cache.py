@@ -22,7 +22,14 @@ class _UnrecordedError(Exception):
 
 
 def clear_cache() -> None:
-    """Drop the plans that the functions keep. Work in flight is unaffected, and so is the store on disk."""
+    """Drop the plans that the functions keep for their last 1,024 distinct calls.
+
+    Work in flight is unaffected, and so is the store on disk.
+
+    Examples
+    --------
+    >>> to.clear_cache()
+    """
     _operation.cache_clear()
 
 

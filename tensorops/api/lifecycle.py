@@ -1,5 +1,6 @@
 """The one lifecycle of every operation: build, plan, execute, close."""
 
+import inspect
 import math
 import sys
 import weakref
@@ -46,6 +47,24 @@ def while_open(method: Method) -> Method:
     return cast(Method, guarded)
 
 
+def checking_arguments(method: Method) -> Method:
+    """Make a call that does not match the method's signature a `TensorOpsError` that names the expression."""
+
+    def call(self: "Operation", /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(self, *args, **kwargs)
+        except TypeError as error:
+            if error.__traceback__ and error.__traceback__.tb_next:  # It was raised inside the method.
+                raise
+            with concerning(self._expression):
+                raise InvalidTypeError(str(error).replace(f".{method.__name__}()", "")) from None
+
+    async def call_async(self: "Operation", /, *args: Any, **kwargs: Any) -> Any:
+        return await call(self, *args, **kwargs)
+
+    return cast(Method, wraps(method)(call_async if inspect.iscoroutinefunction(method) else call))
+
+
 class Operation:
     """Holds a description and its plans, and never the data. Any thread may use it."""
 
@@ -58,7 +77,7 @@ class Operation:
         self._device = get_device(spec.device)
         self._activity = Activity()
         self._plans = PlanCache(spec, self._device, self._activity)
-        self._bound: weakref.WeakValueDictionary[int, BoundCall] = weakref.WeakValueDictionary()
+        self._bound: weakref.WeakValueDictionary[int, BoundCall[Any]] = weakref.WeakValueDictionary()
         self._notes: dict[str, str] = {}
         self._fast_path: FastPath | None = None
         self._ready_scalars = {"b": (), "i": (int,), "u": (int,)}.get(spec.task.scalar_dtype.kind, (int, float))
@@ -87,11 +106,46 @@ class Operation:
 
     @while_open
     def plan(self) -> None:
-        """Choose how to run, tuning if asked to. Optional: the first `execute` plans."""
+        """Choose how to run, and tune if the options ask for it.
+
+        This is optional, as the first `execute` plans.
+
+        Raises
+        ------
+        ValueError
+            If a named engine declines, or the path would run for over a year.
+        MemoryError
+            If the result does not fit, or `memory_limit` cannot be met.
+        RuntimeError
+            If the operation is closed.
+
+        Examples
+        --------
+        >>> a = np.ones((2, 2))
+        >>> op = to.Contraction("ij,jk->ik", a, a)
+        >>> op.plan()
+        """
         self._planned()
 
     async def plan_async(self) -> None:
-        """`plan`, on another thread."""
+        """Run `plan` on another thread, while the event loop goes on.
+
+        Raises
+        ------
+        ValueError
+            If a named engine declines, or the path would run for over a year.
+        MemoryError
+            If the result does not fit, or `memory_limit` cannot be met.
+        RuntimeError
+            If the operation is closed.
+
+        Examples
+        --------
+        >>> import asyncio
+        >>> a = np.ones((2, 2))
+        >>> op = to.Contraction("ij,jk->ik", a, a)
+        >>> asyncio.run(op.plan_async())
+        """
         with concerning(self._expression):
             await self._activity.in_thread(self.plan)
 
@@ -102,20 +156,82 @@ class Operation:
 
     @while_open
     def explain(self) -> Explanation:
-        """Describe the plan used last, planning first if there is none."""
+        """Describe the plan that was used last, planning first if there is none.
+
+        Returns
+        -------
+        Explanation
+            The plan's figures. Print it to see each step and why it was chosen.
+
+        Raises
+        ------
+        RuntimeError
+            If the operation is closed.
+
+        Examples
+        --------
+        >>> a = np.ones((2, 2))
+        >>> op = to.Contraction("ij,jk->ik", a, a)
+        >>> op.explain().flops
+        16
+        """
         cached = self._plans.last_used or self._planned()
         return explain(repr(self)[1:-1], self._spec.task, self._device, cached.plan, list(self._notes.values()))
 
     @while_open
     def save_plan(self, path: plan_file.File) -> None:
-        """Write the decisions of the first plan as JSON, planning first if there is none."""
+        """Write the decisions of the first plan as JSON, planning first if there is none.
+
+        Parameters
+        ----------
+        path
+            The file to write, atomically. A file that is replaced keeps its permissions.
+
+        Raises
+        ------
+        OSError
+            If the file cannot be written.
+        RuntimeError
+            If the operation is closed.
+
+        Examples
+        --------
+        >>> a = np.ones((2, 2))
+        >>> op = to.Contraction("ij,jk->ik", a, a)
+        >>> op.save_plan("plan.json")
+        """
         plan = (self._plans.first or self._planned()).plan
         saved = plan_file.SavedPlan(store.environment(self._plans.request), plan.schedule.path, plan.decisions)
         plan_file.write(path, self._expression, self._identity(), saved)
 
     @while_open
     def load_plan(self, path: plan_file.File) -> None:
-        """Plan as the file says. From another device or version, only its contraction path is kept."""
+        """Follow the decisions in a plan file, without timing anything.
+
+        If the file comes from another device or another version of an engine's library, its contraction path is kept
+        and the rest is planned again. The log and `explain()` then say so.
+
+        Parameters
+        ----------
+        path
+            A file that `save_plan` wrote.
+
+        Raises
+        ------
+        ValueError
+            If the file is damaged, or is for another problem.
+        OSError
+            If the file cannot be read.
+        RuntimeError
+            If the operation is closed.
+
+        Examples
+        --------
+        >>> a = np.ones((2, 2))
+        >>> op = to.Contraction("ij,jk->ik", a, a)
+        >>> op.save_plan("plan.json")
+        >>> to.Contraction("ij,jk->ik", a, a).load_plan("plan.json")
+        """
         saved, here = plan_file.read(path, self._identity()), store.environment(self._plans.request)
         changes = [
             f"{name} {saved.environment[name]}, not {value}"
@@ -159,18 +275,12 @@ class Operation:
         if plain and cached and cached.calls_until_tuning == math.inf and not cached.plan.executable.workspace_bytes:
             self._fast_path = FastPath(device, cached, call)
 
-    async def execute_async(self, *args: Any, out: Any = None, stream: Any = None, **kwargs: Any) -> Any:
-        """`execute`, returning once the result is complete. The event loop runs meanwhile.
-
-        Without `stream` it runs on a pooled one, after the work already queued on the current stream.
-        If the await is cancelled, `out` is unspecified until `synchronize`.
-        """
+    async def _execute_async(self, *args: Any, out: Any, stream: Any, **kwargs: Any) -> Any:
         with concerning(self._expression):
             return await self._run_async(self._read(args, kwargs, out), stream)
 
     @while_open
-    def bind(self, *args: Any, out: Any = None, stream: Any = None, **kwargs: Any) -> BoundCall:
-        """Check and plan a call of `execute` once. Calling the result only launches it, and returns its result."""
+    def _bind(self, *args: Any, out: Any, stream: Any, **kwargs: Any) -> BoundCall[Any]:
         call = self._read(args, kwargs, out)
         if call.library.is_immutable:
             raise InvalidTypeError(f"a bound call writes one array again and again, which {call.library.name} forbids")
@@ -276,12 +386,25 @@ class Operation:
 
     # Waiting and closing
 
-    def _bound_calls(self) -> list[BoundCall]:
+    def _bound_calls(self) -> list[BoundCall[Any]]:
         """`valuerefs` copies in one step, so other threads may bind meanwhile."""
         return [bound for reference in self._bound.valuerefs() if (bound := reference()) is not None]
 
     def synchronize(self) -> None:
-        """Wait for the work of every call that has returned or been awaited, on any stream."""
+        """Wait for the work of every call that has returned or been awaited, on any stream.
+
+        Raises
+        ------
+        RuntimeError
+            If the operation is closed.
+
+        Examples
+        --------
+        >>> a = np.ones((2, 2))
+        >>> op = to.Contraction("ij,jk->ik", a, a)
+        >>> result = op.execute(a, a)
+        >>> op.synchronize()
+        """
         with concerning(self._expression):
             for bound in self._activity.call(self._bound_calls):
                 bound._binding.wait()
@@ -289,10 +412,36 @@ class Operation:
             self._device.release_finished()
 
     async def synchronize_async(self) -> None:
+        """Wait as `synchronize` does, while the event loop goes on.
+
+        Raises
+        ------
+        RuntimeError
+            If the operation is closed.
+
+        Examples
+        --------
+        >>> import asyncio
+        >>> a = np.ones((2, 2))
+        >>> op = to.Contraction("ij,jk->ik", a, a)
+        >>> result = op.execute(a, a)
+        >>> asyncio.run(op.synchronize_async())
+        """
         await wait_in_thread(self.synchronize)
 
     def close(self) -> None:
-        """Wait for the work in flight and free everything. Later use raises; closing again does nothing."""
+        """Wait for the work in flight, and free the plans and the bound calls.
+
+        Later use raises a `RuntimeError`, and closing again does nothing. Leaving a `with` block closes too.
+
+        Examples
+        --------
+        >>> a = np.ones((2, 2))
+        >>> op = to.Contraction("ij,jk->ik", a, a)
+        >>> op.close()
+        >>> op
+        <Contraction 'ij,jk->ik' -> float64[2, 2] on cpu, closed>
+        """
         try:
             self._activity.close()
             for bound in self._bound_calls():
@@ -303,6 +452,15 @@ class Operation:
             self._plans.clear()
 
     async def aclose(self) -> None:
+        """Close as `close` does, while the event loop goes on. Leaving an `async with` block calls this.
+
+        Examples
+        --------
+        >>> import asyncio
+        >>> a = np.ones((2, 2))
+        >>> op = to.Contraction("ij,jk->ik", a, a)
+        >>> asyncio.run(op.aclose())
+        """
         await wait_in_thread(self.close)
 
     @while_open

@@ -33,9 +33,26 @@ _SCALARS = (int, float, complex, np.generic)
 
 @dataclass(frozen=True, init=False)
 class Coordinate:
-    """An operand of a map that takes no memory. `Coordinate(n)` has the values of `numpy.arange(n)`, as int64.
+    """An operand of a map whose elements are their own indices, as int64. It takes no memory.
 
-    With several extents it counts their elements in row-major order.
+    `Coordinate(n)` has the values of `numpy.arange(n)`. With several extents it counts the elements in row-major order.
+
+    Parameters
+    ----------
+    *extents
+        The extent of each mode. They are kept as `shape`.
+
+    Raises
+    ------
+    ValueError
+        If an extent is negative.
+    TypeError
+        If an extent is not an integer.
+
+    Examples
+    --------
+    >>> to.map("i,j->ij", lambda label, j: label == j, [2, 0], to.Coordinate(3), dtype="int8").tolist()
+    [[0, 0, 1], [1, 0, 0]]
     """
 
     shape: tuple[int, ...]

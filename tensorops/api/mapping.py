@@ -1,12 +1,25 @@
 """`Map`: a Python function of the operands' elements, traced and run as one step."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from __future__ import annotations
 
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Unpack
+
+from tensorops.api.bound import BoundCall
 from tensorops.api.function_cache import operation_for
-from tensorops.api.lifecycle import Arguments, Operation
-from tensorops.api.map_form import MapForm, Relayout, Role, ScalarOperand, role_of
+from tensorops.api.lifecycle import Arguments, Operation, checking_arguments
+from tensorops.api.map_form import Coordinate, MapForm, Relayout, Role, ScalarOperand, role_of
 from tensorops.api.operator_arguments import read_function, read_reduction
+from tensorops.api.signatures import (
+    Array,
+    Description,
+    MapKeywords,
+    Operand,
+    OperatorLike,
+    Result,
+    SharedOptions,
+    Stream,
+)
 from tensorops.api.spec_builder import read_dtype, read_out
 from tensorops.base import dtypes
 from tensorops.base.errors import InvalidTypeError, InvalidValueError, TensorOpsError, concerning
@@ -33,15 +46,60 @@ def _split(arguments: tuple[Any, ...]) -> tuple[str | Subscripts, Any, tuple[Any
 
 
 class Map(Operation):
-    """D = fn(*operands), reduced over the dropped modes by `reduce`, as `Map(expr, fn, *operands)`.
+    """`D = fn(*operands)`, reduced over the dropped modes by `reduce`, as `Map(expr, fn, *operands)`.
 
-    `fn` is traced here, once, with the values that it captures now. An operand is an array, a scalar or a
-    `Coordinate`. `out` may be an operand, and a label that repeats in the result writes only a diagonal of `out`.
+    `fn` is called here, once, on symbols that stand for one element each, so it keeps the values that it captures now.
+    It then runs as one fused kernel, or tile by tile on the CPU.
+
+    Parameters
+    ----------
+    *arguments
+        An einsum string, the function `fn`, and then the operands. The interleaved form has the function first, as in
+        `(fn, a, [0, 1], b, [1], [0])`. `fn` takes one element of each operand, and may also be an operator's name. An
+        operand is one of these:
+
+        - An array, whose elements `fn` sees in the array's own dtype.
+        - A Python or NumPy scalar, which has an empty term. The empty terms may be left out, all together.
+        - A `Coordinate`, which gives `fn` the index along its modes.
+
+        A `TensorSpec` may stand for an array.
+    reduce
+        The reduction over the modes that the result lacks, given like `op` of `Reduction`. Without one, no mode may be
+        dropped and the implicit result has every label.
+    out
+        An array or `TensorSpec` that describes the result. By default the result is in C order.
+    dtype
+        The dtype of the result, to which it is converted as by `astype`. If that is wider, a reduction accumulates in
+        it. By default each step has NumPy's type, and `"add"` and `"mul"` reduce bools and integers in 64 bits.
+    **options
+        The options `autotune`, `tune_seconds`, `workspace`, `engine`, `algorithm`, `jit`, `precision`, `deterministic`,
+        `blocking` and `device`, which `set_defaults` describes.
+
+    Raises
+    ------
+    ValueError
+        If the expression, a shape or an option is wrong.
+    TypeError
+        If `fn` does something that cannot be traced. The message says what to write instead.
+
+    Examples
+    --------
+    >>> a = np.array([[1, 2], [3, 4]])
+    >>> with to.Map("ij->i", lambda x: x * x, a, reduce="add") as op:
+    ...     op.execute(a).tolist()
+    [5, 25]
     """
 
     _scalar_names = ()
 
-    def __init__(self, *arguments: Any, reduce: Any = None, out: Any = None, dtype: Any = None, **options: Any) -> None:
+    def __init__(
+        self,
+        *arguments: Description | Coordinate | Callable[..., Any],
+        reduce: OperatorLike | None = None,
+        out: Description | None = None,
+        dtype: Any = None,
+        **options: Unpack[SharedOptions],
+    ) -> None:
         expression, function, operands = _split(arguments)
         with concerning(spell(expression)):
             trace, target = read_function(function, "fn", len(operands)), read_out(out)
@@ -50,16 +108,136 @@ class Map(Operation):
             requested = requested if dtype is None else read_dtype(dtype)
             self._roles = tuple(role_of(operand) for operand in operands)
             self._form = form = MapForm(expression, operands, self._roles, trace, how, requested)
-            super().__init__(form.spec(target, options))
+            super().__init__(form.spec(target, dict(options)))
 
-    def execute(self, *operands: Any, out: Any = None, stream: Any = None) -> Any:
-        """Takes the constructor's operands again. Scalars may have other values, which compiles nothing."""
+    def execute(
+        self, *operands: Operand[Array] | Coordinate, out: Result | None = None, stream: Stream = None
+    ) -> Result:
+        """Compute `D = fn(*operands)`, reduced over the dropped modes.
+
+        The arrays may have other strides or alignment than the constructor's, but not another shape or dtype. On a GPU,
+        the call returns once the work is queued.
+
+        Parameters
+        ----------
+        *operands
+            All the operands, in the constructor's order. A scalar may have another value, which compiles nothing.
+        out
+            The array to write, which may be an operand. If a label repeats in the result, `out` is required and only
+            that diagonal is written.
+        stream
+            The CUDA stream to run on, or its raw handle. The default is the current stream of the arrays' library.
+
+        Returns
+        -------
+        array
+            `out`, or else a new array of the operands' library.
+
+        Raises
+        ------
+        ValueError
+            If the arrays differ in number, shape or device from those that the operation was built for.
+        TypeError
+            If a dtype differs, or a scalar does not fit the result.
+        RuntimeError
+            If the operation is closed.
+
+        Examples
+        --------
+        >>> a = np.array([[1, 2], [3, 4]])
+        >>> op = to.Map("ij->i", lambda x: x * x, a, reduce="add")
+        >>> op.execute(a).tolist()
+        [5, 25]
+        """
         try:
             arguments = self._arguments(*operands, out=out)
         except TensorOpsError as error:
             error.concerning(self._expression)
             raise
         return self._execute(arguments, out, stream)
+
+    @checking_arguments
+    async def execute_async(
+        self, *operands: Operand[Array] | Coordinate, out: Result | None = None, stream: Stream = None
+    ) -> Result:
+        """Compute the same as `execute`, and return once the result is complete.
+
+        The event loop runs meanwhile. Without `stream`, the work runs on a pooled stream, after the work already queued
+        on the current one. If the await is cancelled, `out` is unspecified until `synchronize`.
+
+        Parameters
+        ----------
+        *operands
+            All the operands, in the constructor's order. A scalar may have another value, which compiles nothing.
+        out
+            The array to write, which may be an operand. If a label repeats in the result, `out` is required and only
+            that diagonal is written.
+        stream
+            The CUDA stream to run on, or its raw handle.
+
+        Returns
+        -------
+        array
+            `out`, or else a new array of the operands' library.
+
+        Raises
+        ------
+        ValueError
+            If the arrays differ in number, shape or device from those that the operation was built for.
+        TypeError
+            If a dtype differs, or a scalar does not fit the result.
+        RuntimeError
+            If the operation is closed.
+
+        Examples
+        --------
+        >>> import asyncio
+        >>> a = np.array([[1, 2], [3, 4]])
+        >>> op = to.Map("ij->i", lambda x: x * x, a, reduce="add")
+        >>> asyncio.run(op.execute_async(a)).tolist()
+        [5, 25]
+        """
+        return await self._execute_async(*operands, out=out, stream=stream)
+
+    @checking_arguments
+    def bind(
+        self, *operands: Operand[Array] | Coordinate, out: Result | None = None, stream: Stream = None
+    ) -> BoundCall[Result]:
+        """Check and plan a call of `execute` once, so that repeating it only launches the work.
+
+        Parameters
+        ----------
+        *operands
+            All the operands, in the constructor's order. A scalar may have another value, which compiles nothing.
+        out
+            The array to write, which may be an operand. If a label repeats in the result, `out` is required and only
+            that diagonal is written.
+        stream
+            The CUDA stream to run on, or its raw handle. The default is the current stream of the arrays' library.
+
+        Returns
+        -------
+        BoundCall
+            A callable that reads these arrays and writes the same result array each time.
+
+        Raises
+        ------
+        ValueError
+            If the arrays differ in number, shape or device from those that the operation was built for.
+        TypeError
+            If a dtype differs, a scalar does not fit the result, or the result would be a JAX array.
+        RuntimeError
+            If the operation is closed.
+
+        Examples
+        --------
+        >>> a = np.array([[1, 2], [3, 4]])
+        >>> op = to.Map("ij->i", lambda x: x * x, a, reduce="add")
+        >>> step = op.bind(a)
+        >>> step().tolist()
+        [5, 25]
+        """
+        return self._bind(*operands, out=out, stream=stream)
 
     def _arguments(self, *operands: Any, out: Any) -> Arguments:
         if len(operands) != len(self._roles):
@@ -106,13 +284,69 @@ class _CachedMap(Map):
 
     def __init__(self, expr: Any, /, *layouts: Layout, fn: Trace, roles: Sequence[Role], **keywords: Any) -> None:
         arrays = iter(layouts)
-        super().__init__(expr, fn, *(next(arrays) if role is None else role for role in roles), **keywords)
+        arguments: list[Any] = [expr, fn, *(next(arrays) if role is None else role for role in roles)]
+        super().__init__(*arguments, **keywords)
 
 
-def map(*arguments: Any, out: Any = None, stream: Any = None, **keywords: Any) -> Any:
-    """fn(*operands), reduced by `reduce=`, as `map(expr, fn, *operands)`. See `Map`.
+def map(
+    *arguments: Operand[Array] | Coordinate | Callable[..., Any],
+    out: Result | None = None,
+    stream: Stream = None,
+    **keywords: Unpack[MapKeywords],
+) -> Result:
+    """Compute `D = fn(*operands)`, reduced over the dropped modes by `reduce`, as `map(expr, fn, *operands)`.
 
-    `fn` is called once in each call, so it always computes with the values that it captures at the time.
+    `fn` is traced on every call, and runs as one fused kernel, or tile by tile on the CPU. A number that it captures is
+    part of the kernel, so pass a value that changes often as a scalar operand.
+
+    Parameters
+    ----------
+    *arguments
+        An einsum string, the function `fn`, and then the operands. The interleaved form has the function first, as in
+        `(fn, a, [0, 1], b, [1], [0])`. `fn` takes one element of each operand, and may also be an operator's name. An
+        operand is one of these:
+
+        - An array, whose elements `fn` sees in the array's own dtype.
+        - A Python or NumPy scalar, which has an empty term. The empty terms may be left out, all together.
+        - A `Coordinate`, which gives `fn` the index along its modes.
+    out
+        The array to write, which may be an operand. If a label repeats in the result, `out` is required and only that
+        diagonal is written.
+    stream
+        The CUDA stream to run on, or its raw handle. The default is the current stream of the arrays' library.
+    **keywords
+        The other parameters below, and the options `autotune`, `tune_seconds`, `workspace`, `engine`, `algorithm`,
+        `jit`, `precision`, `deterministic`, `blocking` and `device`, which `set_defaults` describes.
+
+    Other Parameters
+    ----------------
+    dtype : dtype, optional
+        The dtype of the result, to which it is converted as by `astype`. If that is wider, a reduction accumulates in
+        it. By default each step has NumPy's type, and `"add"` and `"mul"` reduce bools and integers in 64 bits.
+    reduce : str or callable, optional
+        The reduction over the modes that the result lacks, given like `op` of `Reduction`. Without one, no mode may be
+        dropped and the implicit result has every label.
+
+    Returns
+    -------
+    array
+        `out`, or else a new array of the operands' library. With no arrays among the operands it is NumPy's, or CuPy's
+        under `device="cuda:N"`.
+
+    Raises
+    ------
+    ValueError
+        If the expression, a shape or an option is wrong.
+    TypeError
+        If `fn` does something that cannot be traced. The message says what to write instead.
+    MemoryError
+        If the result or the workspace does not fit.
+
+    Examples
+    --------
+    >>> a = np.array([[1, 2], [3, 4]])
+    >>> to.map("ij,j->i", lambda x, y: np.where(x > 1, x, y), a, [9, 0], reduce="max").tolist()
+    [9, 4]
     """
     expression, function, operands = _split(arguments)
     try:
