@@ -1,4 +1,7 @@
-"""Write the einsum you mean; get the fastest correct way to run it on this hardware."""
+"""Write the einsum you mean; get the fastest correct way to run it on this hardware.
+
+The examples in the docstrings assume `import numpy as np` and `import tensorops as to`.
+"""
 
 from tensorops import compare, fill, indexing, linalg
 from tensorops.api.classes import (

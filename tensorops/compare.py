@@ -1,16 +1,19 @@
 """Whether two tensors agree, decided where they are. The answer is a 0-d bool array."""
 
+from __future__ import annotations
+
 import math
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from tensorops.api.functions import permute
 from tensorops.api.map_form import Relayout
 from tensorops.api.mapping import run_map
+from tensorops.api.signatures import Array, Operand, Result, SharedOptions, Stream
 from tensorops.api.spec_builder import read_dtype
 from tensorops.base import dtypes
 from tensorops.base.errors import InvalidTypeError, InvalidValueError
@@ -22,8 +25,49 @@ from tensorops.scalar.reductions import Reducer
 __all__ = ["bit_equal", "relatively_equal"]
 
 
-def bit_equal(a: Any, b: Any, *, out: Any = None, stream: Any = None, **options: Any) -> Any:
-    """Whether all elements have the same bits: a NaN equals itself, and 0.0 is not -0.0."""
+def bit_equal(
+    a: Operand[Array],
+    b: Operand[Array],
+    *,
+    out: Result | None = None,
+    stream: Stream = None,
+    **options: Unpack[SharedOptions],
+) -> Result:
+    """Test whether `a` and `b` have the same bits in every element.
+
+    So a NaN equals itself, and 0.0 does not equal -0.0.
+
+    Parameters
+    ----------
+    a
+        The first array.
+    b
+        The second array, of the same shape.
+    out
+        A 0-d array for the answer. By default a new one is made.
+    stream
+        The CUDA stream to run on, or its raw handle. The default is the current stream of the arrays' library.
+    **options
+        The options `autotune`, `tune_seconds`, `workspace`, `engine`, `algorithm`, `jit`, `precision`, `deterministic`,
+        `blocking` and `device`, which `set_defaults` describes.
+
+    Returns
+    -------
+    array
+        A 0-d bool array on the operands' device. The call does not wait for it.
+
+    Raises
+    ------
+    ValueError
+        If the shapes differ.
+    TypeError
+        If the dtypes differ, or are longdouble, which has bits that are no part of its value.
+
+    Examples
+    --------
+    >>> bool(to.compare.bit_equal([np.nan], [np.nan])), bool(to.compare.bit_equal([0.0], [-0.0]))
+    (True, False)
+    """
     arrays, (first, second) = _same_shape(a, b)
     dtype = read_dtype(first.dtype, "the dtype of operand 0")
     if dtypes.native(second.dtype) != dtype:
@@ -43,9 +87,52 @@ def bit_equal(a: Any, b: Any, *, out: Any = None, stream: Any = None, **options:
 
 
 def relatively_equal(
-    a: Any, b: Any, epsilon: float, floor: float, *, out: Any = None, stream: Any = None, **options: Any
-) -> Any:
-    """Whether everywhere a == b, or abs(a - b) < epsilon * max(abs(a) + abs(b), floor). A NaN equals nothing."""
+    a: Operand[Array],
+    b: Operand[Array],
+    epsilon: float,
+    floor: float,
+    *,
+    out: Result | None = None,
+    stream: Stream = None,
+    **options: Unpack[SharedOptions],
+) -> Result:
+    """Test whether `a == b or abs(a - b) < epsilon * max(abs(a) + abs(b), floor)` in every element.
+
+    A NaN equals nothing.
+
+    Parameters
+    ----------
+    a
+        The first array.
+    b
+        The second array, of the same shape.
+    epsilon
+        The relative tolerance.
+    floor
+        The least magnitude that the tolerance is relative to, for elements near zero.
+    out
+        A 0-d array for the answer. By default a new one is made.
+    stream
+        The CUDA stream to run on, or its raw handle. The default is the current stream of the arrays' library.
+    **options
+        The options `autotune`, `tune_seconds`, `workspace`, `engine`, `algorithm`, `jit`, `precision`, `deterministic`,
+        `blocking` and `device`, which `set_defaults` describes.
+
+    Returns
+    -------
+    array
+        A 0-d bool array on the operands' device. The call does not wait for it.
+
+    Raises
+    ------
+    ValueError
+        If the shapes differ, or `epsilon` or `floor` is negative or not finite.
+
+    Examples
+    --------
+    >>> bool(to.compare.relatively_equal([1.0, 0.0], [1.0001, 1e-9], epsilon=1e-3, floor=1e-3))
+    True
+    """
     for name, value in (("epsilon", epsilon), ("floor", floor)):
         if not (isinstance(value, Real) and 0 <= float(value) < math.inf):
             raise InvalidValueError(f"{name}={reprlib.repr(value)} is not a finite number, 0 or more")
@@ -79,7 +166,7 @@ def _for_all(
     rank: int,
     out: Any,
     stream: Any,
-    options: dict[str, Any],
+    options: Mapping[str, Any],
     relayout: Relayout | None = None,
 ) -> Any:
     subscripts = Subscripts((tuple(range(rank)),) * 2, ())

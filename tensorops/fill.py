@@ -1,20 +1,23 @@
 """Writing constants, patterns and random numbers into any view. Each function returns `out`.
 
-The diagonal is where all coordinates are equal. Every function also takes `stream` and the options.
+The diagonal is where all coordinates are equal, so it is as long as the shortest axis.
 """
+
+from __future__ import annotations
 
 import math
 import operator
 import reprlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce
 from numbers import Integral
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from tensorops.api.map_form import Coordinate, Relayout
 from tensorops.api.mapping import run_map
+from tensorops.api.signatures import AnyArray, Array, Operand, Out, Result, Scalar, SharedOptions, Stream
 from tensorops.api.spec_builder import read_dtype
 from tensorops.base import dtypes
 from tensorops.base.dtypes import BOOL, FLOAT64, UINT64, DType, check_storable
@@ -42,20 +45,119 @@ _MOST_BITS = 64
 _WORDS_PER_ELEMENT = 4
 
 
-def constant(out: Any, value: Any, *, stream: Any = None, **options: Any) -> Any:
+def constant(out: Out, value: Scalar, *, stream: Stream = None, **options: Unpack[SharedOptions]) -> Out:
+    """Set `out[i, j, ...] = value`.
+
+    Parameters
+    ----------
+    out
+        The array to write, which may be any writable view.
+    value
+        The value of every element.
+    stream
+        The CUDA stream to run on, or its raw handle. The default is the current stream of the arrays' library.
+    **options
+        The options `autotune`, `tune_seconds`, `workspace`, `engine`, `algorithm`, `jit`, `precision`, `deterministic`,
+        `blocking` and `device`, which `set_defaults` describes.
+
+    Returns
+    -------
+    array
+        `out`.
+
+    Raises
+    ------
+    TypeError
+        If a value does not fit `out`, as a complex one for real elements or a fraction for integers.
+
+    Examples
+    --------
+    >>> to.fill.constant(np.zeros(3, int), 7).tolist()
+    [7, 7, 7]
+    """
     target = _Target(out, stream, options)
     return target.from_index(lambda _, x: x, target.fitted(value, "value"))
 
 
-def sequential(out: Any, start: Any = 0, step: Any = 1, *, stream: Any = None, **options: Any) -> Any:
-    """start + step * n, where n counts the elements in row-major order."""
+def sequential(
+    out: Out, start: Scalar = 0, step: Scalar = 1, *, stream: Stream = None, **options: Unpack[SharedOptions]
+) -> Out:
+    """Set each element to `start + step * n`, where `n` counts the elements in row-major order.
+
+    An integer sequence wraps at the end of its type's range.
+
+    Parameters
+    ----------
+    out
+        The array to write, which may be any writable view.
+    start
+        The first element.
+    step
+        The difference between an element and the one before it.
+    stream
+        The CUDA stream to run on, or its raw handle. The default is the current stream of the arrays' library.
+    **options
+        The options `autotune`, `tune_seconds`, `workspace`, `engine`, `algorithm`, `jit`, `precision`, `deterministic`,
+        `blocking` and `device`, which `set_defaults` describes.
+
+    Returns
+    -------
+    array
+        `out`.
+
+    Raises
+    ------
+    TypeError
+        If a value does not fit `out`, as a complex one for real elements or a fraction for integers.
+
+    Examples
+    --------
+    >>> to.fill.sequential(np.zeros((2, 2), int), start=1, step=2).tolist()
+    [[1, 3], [5, 7]]
+    """
     target = _Target(out, stream, options)
     first, stride = target.coefficient(start, "start"), target.coefficient(step, "step")
     return target.from_index(lambda n, x, dx: x + dx * n.astype(dtypes.real_part(first.dtype)), first, stride)
 
 
-def linear(out: Any, steps: Iterable[Any], start: Any = 0, *, stream: Any = None, **options: Any) -> Any:
-    """start + steps[0] * i + steps[1] * j + ..."""
+def linear(
+    out: Out, steps: Iterable[Scalar], start: Scalar = 0, *, stream: Stream = None, **options: Unpack[SharedOptions]
+) -> Out:
+    """Set `out[i, j, ...] = start + steps[0] * i + steps[1] * j + ...`.
+
+    An integer sequence wraps at the end of its type's range.
+
+    Parameters
+    ----------
+    out
+        The array to write, which may be any writable view.
+    steps
+        One step for each axis.
+    start
+        The first element.
+    stream
+        The CUDA stream to run on, or its raw handle. The default is the current stream of the arrays' library.
+    **options
+        The options `autotune`, `tune_seconds`, `workspace`, `engine`, `algorithm`, `jit`, `precision`, `deterministic`,
+        `blocking` and `device`, which `set_defaults` describes.
+
+    Returns
+    -------
+    array
+        `out`.
+
+    Raises
+    ------
+    ValueError
+        If `steps` does not give one step for each axis.
+    TypeError
+        If a value does not fit `out`, as a complex one for real elements or a fraction for integers.
+
+    Examples
+    --------
+    >>> to.fill.linear(np.zeros((2, 2), int), steps=(10, 1)).tolist()
+    [[0, 1], [10, 11]]
+    """
     target = _Target(out, stream, options)
     first, rank = target.coefficient(start, "start"), len(target.shape)
     if not isinstance(steps, Iterable) or len(steps := list(steps)) != rank:
@@ -70,9 +172,57 @@ def linear(out: Any, steps: Iterable[Any], start: Any = 0, *, stream: Any = None
 
 
 def uniform(
-    out: Any, low: Any = 0, high: Any = 1, *, seed: int, bits: int | None = None, stream: Any = None, **options: Any
-) -> Any:
-    """Random numbers, at least `low` and below `high`, and then truncated to `bits` fractional bits."""
+    out: Out,
+    low: Scalar = 0,
+    high: Scalar = 1,
+    *,
+    seed: int,
+    bits: int | None = None,
+    stream: Stream = None,
+    **options: Unpack[SharedOptions],
+) -> Out:
+    """Set each element to a uniformly distributed random number, with `low <= x < high`.
+
+    An element depends only on `seed`, the dtype and its row-major position. Strides do not matter, and the CPU and the
+    GPU agree to rounding. The parts of a complex number are drawn independently.
+
+    Parameters
+    ----------
+    out
+        The array to write, which may be any writable view.
+    low
+        The lower bound, which is included.
+    high
+        The upper bound, which is excluded. It is an integer if `out` holds integers.
+    seed
+        An integer, 0 or more.
+    bits
+        Truncate each number toward zero to this many fractional bits, from 0 to 64. With few bits, sums of products are
+        exact, so a test can compare bits.
+    stream
+        The CUDA stream to run on, or its raw handle. The default is the current stream of the arrays' library.
+    **options
+        The options `autotune`, `tune_seconds`, `workspace`, `engine`, `algorithm`, `jit`, `precision`, `deterministic`,
+        `blocking` and `device`, which `set_defaults` describes.
+
+    Returns
+    -------
+    array
+        `out`.
+
+    Raises
+    ------
+    ValueError
+        If a bound is not finite, no number of the dtype lies in the range, or `seed` or `bits` is wrong.
+    TypeError
+        If a value does not fit `out`, as a complex one for real elements or a fraction for integers.
+
+    Examples
+    --------
+    >>> x = to.fill.uniform(np.empty(100), 2, 3, seed=0)
+    >>> bool(2 <= x.min() < x.max() < 3)
+    True
+    """
     target = _Target(out, stream, options)
     if dtypes.is_inexact(target.dtype):
         low, high = _finite(low, "low"), _finite(high, "high")
@@ -96,9 +246,56 @@ def uniform(
 
 
 def gaussian(
-    out: Any, mean: Any = 0, stddev: Any = 1, *, seed: int, bits: int | None = None, stream: Any = None, **options: Any
-) -> Any:
-    """Normally distributed numbers, truncated to `bits` fractional bits. Integers are rounded and clamped."""
+    out: Out,
+    mean: Scalar = 0,
+    stddev: Scalar = 1,
+    *,
+    seed: int,
+    bits: int | None = None,
+    stream: Stream = None,
+    **options: Unpack[SharedOptions],
+) -> Out:
+    """Set each element to `mean + stddev * z`, where `z` is a standard normal random number.
+
+    An element depends only on `seed`, the dtype and its row-major position. Strides do not matter, and the CPU and the
+    GPU agree to rounding. The parts of a complex number are drawn independently. For integers, the numbers are rounded
+    and clamped to the type's range.
+
+    Parameters
+    ----------
+    out
+        The array to write, which may be any writable view.
+    mean
+        The mean.
+    stddev
+        The standard deviation.
+    seed
+        An integer, 0 or more.
+    bits
+        Truncate each number toward zero to this many fractional bits, from 0 to 64. With few bits, sums of products are
+        exact, so a test can compare bits.
+    stream
+        The CUDA stream to run on, or its raw handle. The default is the current stream of the arrays' library.
+    **options
+        The options `autotune`, `tune_seconds`, `workspace`, `engine`, `algorithm`, `jit`, `precision`, `deterministic`,
+        `blocking` and `device`, which `set_defaults` describes.
+
+    Returns
+    -------
+    array
+        `out`.
+
+    Raises
+    ------
+    ValueError
+        If `mean` or `stddev` is not finite, `stddev` is negative, or `seed` or `bits` is wrong.
+
+    Examples
+    --------
+    >>> x = to.fill.gaussian(np.empty(10_000), mean=5, stddev=2, seed=0)
+    >>> round(x.mean()), round(x.std())
+    (5, 2)
+    """
     target = _Target(out, stream, options)
     mean, stddev = _finite(mean, "mean"), _finite(stddev, "stddev")
     if stddev < 0:
@@ -115,31 +312,186 @@ def gaussian(
     return _random(target, seed, bits, normal, mean, stddev)
 
 
-def identity(out: Any, *, stream: Any = None, **options: Any) -> Any:
+def identity(out: Out, *, stream: Stream = None, **options: Unpack[SharedOptions]) -> Out:
+    """Set `out` to 1 on the diagonal and to 0 off it.
+
+    The diagonal is where all coordinates are equal, so it is as long as the shortest axis.
+
+    Parameters
+    ----------
+    out
+        The array to write, which may be any writable view.
+    stream
+        The CUDA stream to run on, or its raw handle. The default is the current stream of the arrays' library.
+    **options
+        The options `autotune`, `tune_seconds`, `workspace`, `engine`, `algorithm`, `jit`, `precision`, `deterministic`,
+        `blocking` and `device`, which `set_defaults` describes.
+
+    Returns
+    -------
+    array
+        `out`.
+
+    Raises
+    ------
+    TypeError
+        If `out` is not an array.
+
+    Examples
+    --------
+    >>> to.fill.identity(np.empty((2, 3), int)).tolist()
+    [[1, 0, 0], [0, 1, 0]]
+    """
     return diagonal(out, 1, stream=stream, **options)
 
 
-def diagonal(out: Any, value: Any, other: Any = 0, *, stream: Any = None, **options: Any) -> Any:
-    """`value` on the diagonal, and `other` off it."""
+def diagonal(
+    out: Out, value: Scalar, other: Scalar = 0, *, stream: Stream = None, **options: Unpack[SharedOptions]
+) -> Out:
+    """Set `out` to `value` on the diagonal and to `other` off it.
+
+    The diagonal is where all coordinates are equal, so it is as long as the shortest axis.
+
+    Parameters
+    ----------
+    out
+        The array to write, which may be any writable view.
+    value
+        The value on the diagonal.
+    other
+        The value everywhere else.
+    stream
+        The CUDA stream to run on, or its raw handle. The default is the current stream of the arrays' library.
+    **options
+        The options `autotune`, `tune_seconds`, `workspace`, `engine`, `algorithm`, `jit`, `precision`, `deterministic`,
+        `blocking` and `device`, which `set_defaults` describes.
+
+    Returns
+    -------
+    array
+        `out`.
+
+    Raises
+    ------
+    TypeError
+        If a value does not fit `out`, as a complex one for real elements or a fraction for integers.
+
+    Examples
+    --------
+    >>> to.fill.diagonal(np.zeros((2, 2), int), 5, other=1).tolist()
+    [[5, 1], [1, 5]]
+    """
     target = _Target(out, stream, options)
     values = target.fitted(value, "value"), target.fitted(other, "other")
     return target.from_coordinates(lambda at, on, off: np.where(_all_equal(at), on, off), *values)
 
 
-def diagonal_only(out: Any, value: Any, *, stream: Any = None, **options: Any) -> Any:
+def diagonal_only(out: Out, value: Scalar, *, stream: Stream = None, **options: Unpack[SharedOptions]) -> Out:
+    """Set `out[i, i, ...] = value`, and leave the other elements as they are.
+
+    Parameters
+    ----------
+    out
+        The array to write, which may be any writable view.
+    value
+        The value on the diagonal.
+    stream
+        The CUDA stream to run on, or its raw handle. The default is the current stream of the arrays' library.
+    **options
+        The options `autotune`, `tune_seconds`, `workspace`, `engine`, `algorithm`, `jit`, `precision`, `deterministic`,
+        `blocking` and `device`, which `set_defaults` describes.
+
+    Returns
+    -------
+    array
+        `out`.
+
+    Raises
+    ------
+    TypeError
+        If a value does not fit `out`, as a complex one for real elements or a fraction for integers.
+
+    Examples
+    --------
+    >>> to.fill.diagonal_only(np.ones((2, 2), int), 5).tolist()
+    [[5, 1], [1, 5]]
+    """
     target = _Target(out, stream, options)
     operands = Coordinate(min(target.shape, default=1)), target.fitted(value, "value")
     return run_map("i->i", lambda _, x: x, operands, out, stream, options, Relayout(out=_diagonal_of))
 
 
-def off_diagonal_only(out: Any, value: Any, *, stream: Any = None, **options: Any) -> Any:
+def off_diagonal_only(out: Out, value: Scalar, *, stream: Stream = None, **options: Unpack[SharedOptions]) -> Out:
+    """Set `out` to `value` off the diagonal, and leave the diagonal as it is.
+
+    The diagonal is where all coordinates are equal, so it is as long as the shortest axis.
+
+    Parameters
+    ----------
+    out
+        The array to write, which may be any writable view.
+    value
+        The value off the diagonal.
+    stream
+        The CUDA stream to run on, or its raw handle. The default is the current stream of the arrays' library.
+    **options
+        The options `autotune`, `tune_seconds`, `workspace`, `engine`, `algorithm`, `jit`, `precision`, `deterministic`,
+        `blocking` and `device`, which `set_defaults` describes.
+
+    Returns
+    -------
+    array
+        `out`.
+
+    Raises
+    ------
+    TypeError
+        If a value does not fit `out`, as a complex one for real elements or a fraction for integers.
+
+    Examples
+    --------
+    >>> to.fill.off_diagonal_only(np.ones((2, 2), int), 5).tolist()
+    [[1, 5], [5, 1]]
+    """
     target = _Target(out, stream, options)
     new = target.fitted(value, "value")
     return target.from_coordinates(lambda at, old, x: np.where(_all_equal(at), old, x), new, reads_out=True)
 
 
-def copy_diagonal_in(out: Any, values: Any, *, stream: Any = None, **options: Any) -> Any:
-    """out[i, i, ...] = values[i]. The rest stays."""
+def copy_diagonal_in(
+    out: Out, values: Operand[AnyArray], *, stream: Stream = None, **options: Unpack[SharedOptions]
+) -> Out:
+    """Set `out[i, i, ...] = values[i]`, and leave the other elements as they are.
+
+    Parameters
+    ----------
+    out
+        The array to write, which may be any writable view.
+    values
+        A vector as long as the shortest axis of `out`.
+    stream
+        The CUDA stream to run on, or its raw handle. The default is the current stream of the arrays' library.
+    **options
+        The options `autotune`, `tune_seconds`, `workspace`, `engine`, `algorithm`, `jit`, `precision`, `deterministic`,
+        `blocking` and `device`, which `set_defaults` describes.
+
+    Returns
+    -------
+    array
+        `out`.
+
+    Raises
+    ------
+    ValueError
+        If `values` has another shape than the diagonal.
+    TypeError
+        If a value does not fit `out`, as a complex one for real elements or a fraction for integers.
+
+    Examples
+    --------
+    >>> to.fill.copy_diagonal_in(np.zeros((2, 2), int), [3, 4]).tolist()
+    [[3, 0], [0, 4]]
+    """
     target, vector = _Target(out, stream, options), as_operand(values, 0)
     layout, needed = layout_of(vector, 0), (min(target.shape, default=1),)
     if layout.shape != needed:
@@ -148,13 +500,43 @@ def copy_diagonal_in(out: Any, values: Any, *, stream: Any = None, **options: An
     return run_map("i->i", "identity", [vector], out, stream, options, Relayout(out=_diagonal_of))
 
 
-def copy_diagonal_out(a: Any, *, out: Any = None, stream: Any = None, **options: Any) -> Any:
-    """The vector of a[i, i, ...]."""
+def copy_diagonal_out(
+    a: Operand[Array], *, out: Result | None = None, stream: Stream = None, **options: Unpack[SharedOptions]
+) -> Result:
+    """Compute `result[i] = a[i, i, ...]`, a vector as long as the shortest axis of `a`.
+
+    Parameters
+    ----------
+    a
+        The array to read.
+    out
+        The array to write, which may overlap an input. By default a new one is made.
+    stream
+        The CUDA stream to run on, or its raw handle. The default is the current stream of the arrays' library.
+    **options
+        The options `autotune`, `tune_seconds`, `workspace`, `engine`, `algorithm`, `jit`, `precision`, `deterministic`,
+        `blocking` and `device`, which `set_defaults` describes.
+
+    Returns
+    -------
+    array
+        `out`, or else a new array of the operands' library.
+
+    Raises
+    ------
+    ValueError
+        If `out` has another shape than the diagonal.
+
+    Examples
+    --------
+    >>> to.fill.copy_diagonal_out(np.array([[1, 2], [3, 4]])).tolist()
+    [1, 4]
+    """
     return run_map("i->i", "identity", [as_operand(a, 0)], out, stream, options, Relayout(inputs=_diagonal_of))
 
 
 class _Target:
-    def __init__(self, out: Any, stream: Any, options: dict[str, Any]) -> None:
+    def __init__(self, out: Any, stream: Any, options: Mapping[str, Any]) -> None:
         layout = layout_of(checked_out(out), -1)
         self.shape, self.dtype = layout.shape, read_dtype(layout.dtype, "the dtype of out")
         self._out, self._stream, self._options = out, stream, parse_options(options)

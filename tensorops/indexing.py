@@ -1,12 +1,15 @@
 """Reading and writing elements chosen by index arrays or by masks, with modes named as in an einsum."""
 
+from __future__ import annotations
+
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from tensorops.api.library_context import ArrayView, LibraryContext, input_view, library_context, output_view
 from tensorops.api.mapping import run_map
+from tensorops.api.signatures import AnyArray, Array, Operand, Out, Result, SharedOptions, Stream
 from tensorops.base import dtypes
 from tensorops.base.dtypes import BFLOAT16, BOOL, INT32, INT64, UINT64, DType, check_storable
 from tensorops.base.errors import InvalidIndexError, InvalidTypeError, InvalidValueError, concerning
@@ -20,8 +23,43 @@ _UNIT = object()
 """The label of a leading axis of extent 1, so that no index array is taken for a scalar."""
 
 
-def gather(*arguments: Any, out: Any = None, stream: Any = None) -> Any:
-    """`gather("ij,n->nj", a, index)` is a[index[n], j]. Each mode of `a` that the result lacks takes one index."""
+def gather(*arguments: Operand[Array], out: Result | None = None, stream: Stream = None) -> Result:
+    """Read elements by index: `gather("ij,n->nj", a, index)` computes `result[n, j] = a[index[n], j]`.
+
+    A mode that `a` and an index share is a batch, so `"ij,in->in"` is `numpy.take_along_axis`. The call waits for the
+    stream, to check the indices.
+
+    Parameters
+    ----------
+    *arguments
+        An expression with `->`, the array `a`, and one index array for each mode of `a` that the result lacks, in
+        order, as in `"ijk,n,n->nk"`. A negative index counts from the end. The indices may be lists or host arrays when
+        the data is on a GPU. The interleaved form works too, and ends with the result's labels.
+    out
+        The array to write, which may overlap an input. By default a new one is made.
+    stream
+        The CUDA stream to run on, or its raw handle. The default is the current stream of the arrays' library.
+
+    Returns
+    -------
+    array
+        `out`, or else a new array of the operands' library.
+
+    Raises
+    ------
+    IndexError
+        If an index is out of range.
+    ValueError
+        If the expression does not match the arrays.
+    TypeError
+        If an index array does not hold integers.
+
+    Examples
+    --------
+    >>> a = np.array([[1, 2], [3, 4]])
+    >>> to.indexing.gather("ij,n->nj", a, [-1, 0]).tolist()
+    [[3, 4], [1, 2]]
+    """
     call = split_explicit(arguments)
     with concerning(call.text):
         data, *indices = arrays = _borrowed(call)
@@ -34,10 +72,41 @@ def gather(*arguments: Any, out: Any = None, stream: Any = None) -> Any:
             return selection.get(context, data, output)
 
 
-def scatter(*arguments: Any, out: Any, stream: Any = None) -> Any:
-    """`scatter("nj,n->ij", values, index, out=a)` is a[index[n], j] += values[n, j]. Duplicates add.
+def scatter(*arguments: Operand[AnyArray], out: Out, stream: Stream = None) -> Out:
+    """Add elements by index: `scatter("nj,n->ij", values, index, out=a)` does `a[index[n], j] += values[n, j]`.
 
-    Each mode of `out` that no operand has takes one index.
+    Duplicates add. A GPU adds them in no fixed order, so the last bits of floats may vary. A mode that `out` and an
+    index share is a batch. The call waits for the stream, to check the indices.
+
+    Parameters
+    ----------
+    *arguments
+        An expression with `->`, the values, and one index array for each mode of `out` that no operand has, in order. A
+        negative index counts from the end. The values and indices may be lists or host arrays when the data is on a
+        GPU. The interleaved form works too, and ends with the result's labels.
+    out
+        The array to add to.
+    stream
+        The CUDA stream to run on, or its raw handle. The default is the current stream of the arrays' library.
+
+    Returns
+    -------
+    array
+        `out`.
+
+    Raises
+    ------
+    IndexError
+        If an index is out of range. Nothing has been written then.
+    ValueError
+        If the expression does not match the arrays.
+    TypeError
+        If an index array does not hold integers, or the values do not fit `out`.
+
+    Examples
+    --------
+    >>> to.indexing.scatter("n,n->i", [1, 2, 3], [0, 2, 0], out=np.zeros(3, int)).tolist()
+    [4, 0, 2]
     """
     call = split_explicit(arguments)
     with concerning(call.text):
@@ -58,8 +127,40 @@ def scatter(*arguments: Any, out: Any, stream: Any = None) -> Any:
         return out
 
 
-def masked_get(*arguments: Any, out: Any = None, stream: Any = None) -> Any:
-    """`masked_get("ij,i->nj", a, mask)` is a[mask]. The one new label counts the mask's true elements."""
+def masked_get(*arguments: Operand[Array], out: Result | None = None, stream: Stream = None) -> Result:
+    """Read elements by mask: `masked_get("ij,i->nj", a, mask)` computes `a[mask]`.
+
+    The one new label, here `n`, counts the mask's true elements in row-major order. The call waits for the stream, to
+    count them.
+
+    Parameters
+    ----------
+    *arguments
+        An expression with `->`, the array `a`, and a bool mask. The mask may be a list or a host array when `a` is on a
+        GPU. The interleaved form works too, and ends with the result's labels.
+    out
+        The array to write, which may overlap an input. By default a new one is made.
+    stream
+        The CUDA stream to run on, or its raw handle. The default is the current stream of the arrays' library.
+
+    Returns
+    -------
+    array
+        `out`, or else a new array of the operands' library.
+
+    Raises
+    ------
+    ValueError
+        If the expression does not match the arrays.
+    TypeError
+        If the mask is not bool.
+
+    Examples
+    --------
+    >>> a = np.array([[1, 2], [3, 4]])
+    >>> to.indexing.masked_get("ij,ij->n", a, a > 1).tolist()
+    [2, 3, 4]
+    """
     call = split_explicit(arguments, operand_count=2)
     with concerning(call.text):
         data, mask = _borrowed(call)
@@ -72,10 +173,40 @@ def masked_get(*arguments: Any, out: Any = None, stream: Any = None) -> Any:
             return _by_mask(context, term, extents, mask, mask_term, new[0]).get(context, data, output)
 
 
-def masked_set(*arguments: Any, out: Any, stream: Any = None) -> Any:
-    """`masked_set("nj,i->ij", values, mask, out=a)` is a[mask] = values.
+def masked_set(*arguments: Operand[AnyArray], out: Out, stream: Stream = None) -> Out:
+    """Write elements by mask: `masked_set("nj,i->ij", values, mask, out=a)` does `a[mask] = values`.
 
-    The values may omit any mode. If they have the mask's modes in place of the new one, the mask selects from them too.
+    The one new label, here `n`, counts the mask's true elements in row-major order. The call waits for the stream, to
+    count them.
+
+    Parameters
+    ----------
+    *arguments
+        An expression with `->`, the values, and a bool mask. The values may omit any mode, or be a scalar. If they have
+        the mask's modes in place of the new one, as in `"ij,ij->ij"`, the mask selects from them too. Both may be lists
+        or host arrays when the data is on a GPU. The interleaved form works too, and ends with the result's labels.
+    out
+        The array to write to.
+    stream
+        The CUDA stream to run on, or its raw handle. The default is the current stream of the arrays' library.
+
+    Returns
+    -------
+    array
+        `out`.
+
+    Raises
+    ------
+    ValueError
+        If the expression does not match the arrays, or the number of values is not that of the true elements.
+    TypeError
+        If the mask is not bool, or the values do not fit `out`.
+
+    Examples
+    --------
+    >>> a = np.array([[1, 2], [3, 4]])
+    >>> to.indexing.masked_set(",ij->ij", 0, a > 2, out=a).tolist()
+    [[1, 2], [0, 0]]
     """
     call = split_explicit(arguments, operand_count=2)
     with concerning(call.text):
@@ -99,15 +230,76 @@ def masked_set(*arguments: Any, out: Any, stream: Any = None) -> Any:
         return out
 
 
-def argwhere(a: Any, *, out: Any = None, stream: Any = None) -> Any:
-    """The coordinates of the non-zero elements, in row-major order: int64, of shape (count, a.ndim)."""
+def argwhere(a: Operand[Array], *, out: Result | None = None, stream: Stream = None) -> Result:
+    """List the coordinates at which `a != 0`, in row-major order.
+
+    The call waits for the stream, to count them.
+
+    Parameters
+    ----------
+    a
+        The array to search.
+    out
+        The array to write, which may overlap an input. By default a new one is made.
+    stream
+        The CUDA stream to run on, or its raw handle. The default is the current stream of the arrays' library.
+
+    Returns
+    -------
+    array
+        `out`, or else a new int64 array, of shape `(count, a.ndim)`.
+
+    Raises
+    ------
+    ValueError
+        If `out` has another shape than the result.
+
+    Examples
+    --------
+    >>> to.indexing.argwhere(np.array([[0, 5], [7, 0]])).tolist()
+    [[0, 1], [1, 0]]
+    """
     data = input_view(a, 0)
     with library_context([data], [], _outs(out), stream) as context:
         return context.deliver({"the result": (context.xp.argwhere(context.read(data, BOOL)), INT64)})[0]
 
 
-def find(*arguments: Any, out: Any = None, stream: Any = None, **options: Any) -> Any:
-    """`find("ij->i", a, value)` is the first j where a[i, j] == value, or -1. Several modes give a flat index."""
+def find(
+    *arguments: Operand[Array], out: Result | None = None, stream: Stream = None, **options: Unpack[SharedOptions]
+) -> Result:
+    """Search for a value: `find("ij->i", a, value)` gives the first `j` with `a[i, j] == value`, or -1.
+
+    Over several dropped modes the index is flat: row-major, in the order in which the expression names them. The call
+    does not wait for the stream.
+
+    Parameters
+    ----------
+    *arguments
+        An expression, the array `a`, and the value to find. The interleaved form works too, with the value last.
+    out
+        The array to write, which may overlap an input. By default a new one is made.
+    stream
+        The CUDA stream to run on, or its raw handle. The default is the current stream of the arrays' library.
+    **options
+        The options `autotune`, `tune_seconds`, `workspace`, `engine`, `algorithm`, `jit`, `precision`, `deterministic`,
+        `blocking` and `device`, which `set_defaults` describes.
+
+    Returns
+    -------
+    array
+        `out`, or else a new int64 array.
+
+    Raises
+    ------
+    ValueError
+        If the expression does not match the array, or there is not exactly one array.
+
+    Examples
+    --------
+    >>> a = np.array([[1, 2], [3, 4]])
+    >>> to.indexing.find("ij->i", a, 4).tolist()
+    [-1, 1]
+    """
     expression, operands = split_arguments(arguments[:-1])
     with concerning(spell(expression)):
         if len(operands) != 1:

@@ -1,14 +1,21 @@
-"""Decompositions of a tensor that is seen as a batch of matrices, on LAPACK or cuSOLVER."""
+"""Decompositions of a tensor that is seen as a batch of matrices, on LAPACK or cuSOLVER.
+
+Integers become float64, and half types are decomposed in float32 and rounded back. Every function waits for the
+stream, to check for failures.
+"""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from numbers import Real
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import numpy as np
 
 from tensorops.api.library_context import ArrayView, LibraryContext, input_view, library_context, output_view
+from tensorops.api.signatures import Array, Operand, Result, Stream
 from tensorops.base import dtypes
 from tensorops.base.choices import NamedChoice
 from tensorops.base.dtypes import FLOAT16, FLOAT64, DType
@@ -32,11 +39,53 @@ class _Triangle(NamedChoice):
 
 
 def svd(
-    *arguments: Any, max_extent: int | None = None, cutoff: float | None = None, out: Any = None, stream: Any = None
-) -> tuple[Any, ...]:
-    """`u, s, v = svd("ijk->ikx,xj", a)`, so that a is the sum over x of u * s * v. s descends.
+    *arguments: Operand[Array],
+    max_extent: int | None = None,
+    cutoff: float | None = None,
+    out: Sequence[Result] | None = None,
+    stream: Stream = None,
+) -> tuple[Result, Result, Result]:
+    """Decompose by singular values: `u, s, v = svd("ijk->ikx,xj", a)`, so that `a = einsum("ikx,x,xj", u, s, v)`.
 
-    At most `max_extent` singular values are kept, and only those above `cutoff` times the largest, but at least one.
+    In a batch, every matrix keeps as many singular values as the one that needs most. A matrix whose decomposition
+    overflows gets NaN in every element of its results.
+
+    Parameters
+    ----------
+    *arguments
+        An expression with `->`, and the array `a`. The interleaved form works too, and ends with each result's labels.
+        The two results share one new label, here `x`. Their other modes are the rows and the columns of the matrix,
+        each joined in the operand's order. A mode in both results is a batch, as in `"bij->bix,bxj"`.
+    max_extent
+        Keep at most this many singular values, 1 or more.
+    cutoff
+        Keep only the singular values above this fraction of the largest, but at least one. It is from 0 to 1.
+    out
+        A tuple of three arrays to write. By default new ones are made.
+    stream
+        The CUDA stream to run on, or its raw handle. The default is the current stream of the arrays' library.
+
+    Returns
+    -------
+    u : array
+        The left singular vectors, with the modes of the first result.
+    s : array
+        The singular values in descending order, with the batch modes and then the new mode.
+    v : array
+        The right singular vectors, conjugated, with the modes of the second result.
+
+    Raises
+    ------
+    numpy.linalg.LinAlgError
+        If a matrix holds a NaN or an infinity, or does not converge. The message names the batch element.
+    ValueError
+        If the expression does not match the array, or `max_extent` or `cutoff` is out of range.
+
+    Examples
+    --------
+    >>> u, s, v = to.linalg.svd("ij->ix,xj", np.diag([1.0, 3.0, 2.0]), max_extent=2)
+    >>> s.tolist(), u.shape, v.shape
+    ([3.0, 2.0], (3, 2), (2, 3))
     """
     with _matrices(arguments, _two_factors, 2, out, 3, stream) as matrices:
         _check_truncation(max_extent, cutoff)
@@ -58,8 +107,44 @@ def svd(
         )
 
 
-def qr(*arguments: Any, out: Any = None, stream: Any = None) -> tuple[Any, ...]:
-    """`q, r = qr("ijk->ikx,xj", a)`, so that a is the sum over x of q * r. q is an isometry, and r upper triangular."""
+def qr(*arguments: Operand[Array], out: Sequence[Result] | None = None, stream: Stream = None) -> tuple[Result, Result]:
+    """Decompose as `q, r = qr("ijk->ikx,xj", a)`, so that `a = einsum("ikx,xj", q, r)`.
+
+    A matrix that holds a NaN or an infinity, or whose decomposition overflows, gets NaN in every element of its
+    results. The rest of its batch is not affected.
+
+    Parameters
+    ----------
+    *arguments
+        An expression with `->`, and the array `a`. The interleaved form works too, and ends with each result's labels.
+        The two results share one new label, here `x`. Their other modes are the rows and the columns of the matrix,
+        each joined in the operand's order. A mode in both results is a batch, as in `"bij->bix,bxj"`.
+    out
+        A tuple of two arrays to write. By default new ones are made.
+    stream
+        The CUDA stream to run on, or its raw handle. The default is the current stream of the arrays' library.
+
+    Returns
+    -------
+    q : array
+        An isometry, with the modes of the first result.
+    r : array
+        An upper triangular matrix, with the modes of the second result.
+
+    Raises
+    ------
+    numpy.linalg.LinAlgError
+        If LAPACK or cuSOLVER reports a failure. The message names the batch element.
+    ValueError
+        If the expression does not match the array.
+
+    Examples
+    --------
+    >>> a = np.arange(6.0).reshape(3, 2)
+    >>> q, r = to.linalg.qr("ij->ix,xj", a)
+    >>> np.allclose(q @ r, a)
+    True
+    """
     with _matrices(arguments, _two_factors, 2, out, 2, stream) as matrices:
         (_, rows, columns, new), (q_term, r_term) = matrices.modes, matrices.outputs
         matrices.clear_non_finite()
@@ -67,8 +152,50 @@ def qr(*arguments: Any, out: Any = None, stream: Any = None) -> tuple[Any, ...]:
         return matrices.deliver(q.shape[-1], q=(q, rows + new, q_term), r=(r, new + columns, r_term))
 
 
-def eigh(*arguments: Any, part: str = "lower", out: Any = None, stream: Any = None) -> tuple[Any, ...]:
-    """`w, v = eigh("ij->x,ix", a)`: ascending eigenvalues, and their vectors. Only one triangular `part` is read."""
+def eigh(
+    *arguments: Operand[Array],
+    part: Literal["lower", "upper"] = "lower",
+    out: Sequence[Result] | None = None,
+    stream: Stream = None,
+) -> tuple[Result, Result]:
+    """Diagonalise a Hermitian matrix: `w, v = eigh("ij->x,ix", a)`, so that `a @ v = v * w`.
+
+    A matrix that holds a NaN or an infinity, or whose decomposition overflows, gets NaN in every element of its
+    results. The rest of its batch is not affected. Only the triangle that is read counts.
+
+    Parameters
+    ----------
+    *arguments
+        An expression with `->`, and the array `a`. The interleaved form works too, and ends with each result's labels.
+        The two results share one new label, here `x`. The rows of the matrix are the modes that only the vectors have,
+        and its columns are those that the results lack. A mode in both results is a batch, as in `"...ij->...x,...ix"`.
+    part
+        The triangle of the matrix that is read.
+    out
+        A tuple of two arrays to write. By default new ones are made.
+    stream
+        The CUDA stream to run on, or its raw handle. The default is the current stream of the arrays' library.
+
+    Returns
+    -------
+    w : array
+        The eigenvalues, in ascending order.
+    v : array
+        The eigenvectors, one for each index of the new mode.
+
+    Raises
+    ------
+    numpy.linalg.LinAlgError
+        If a matrix does not converge. The message names the batch element.
+    ValueError
+        If the expression does not match the array, or the matrix is not square.
+
+    Examples
+    --------
+    >>> w, v = to.linalg.eigh("ij->x,ix", np.array([[2.0, 1.0], [1.0, 2.0]]))
+    >>> w.round(6).tolist()
+    [1.0, 3.0]
+    """
     with _matrices(arguments, _eigenpairs, 2, out, 2, stream) as matrices:
         xp, lower = matrices.xp, _Triangle.parse(part, "part") is _Triangle.LOWER
         matrices.check_square()
@@ -82,8 +209,39 @@ def eigh(*arguments: Any, part: str = "lower", out: Any = None, stream: Any = No
         return matrices.deliver(w.shape[-1], w=(w, new, w_term), v=(v, rows + new, v_term))
 
 
-def inv(*arguments: Any, out: Any = None, stream: Any = None) -> Any:
-    """`inv("bij->bji", a)`: rows and columns trade places, and batch modes stay in theirs."""
+def inv(*arguments: Operand[Array], out: Result | None = None, stream: Stream = None) -> Result:
+    """Invert a matrix: `inv("ij->ji", a)` gives what `numpy.linalg.inv(a)` does.
+
+    A matrix that holds a NaN or an infinity, or whose decomposition overflows, gets NaN in every element of its
+    results. The rest of its batch is not affected.
+
+    Parameters
+    ----------
+    *arguments
+        An expression with `->`, and the array `a`. The interleaved form works too, and ends with each result's labels.
+        The rows and the columns trade places, and batch modes stay in theirs, as in `"bij->bji"` or `"ijkl->klij"`.
+    out
+        The array to write, which may overlap an input. By default a new one is made.
+    stream
+        The CUDA stream to run on, or its raw handle. The default is the current stream of the arrays' library.
+
+    Returns
+    -------
+    array
+        `out`, or else a new array of the operands' library.
+
+    Raises
+    ------
+    numpy.linalg.LinAlgError
+        If a matrix is singular, which means a pivot of exactly zero. The message names the batch element.
+    ValueError
+        If the expression does not match the array, or the matrix is not square.
+
+    Examples
+    --------
+    >>> to.linalg.inv("ij->ji", np.diag([2.0, 4.0])).tolist()
+    [[0.5, 0.0], [0.0, 0.25]]
+    """
     with _matrices(arguments, _inverse, 1, None if out is None else (out,), 1, stream) as matrices:
         matrices.check_square()
         matrices.clear_non_finite()
@@ -161,7 +319,7 @@ def _matrices(
     out: Any,
     result_count: int,
     stream: Any,
-) -> Iterator["_Matrices"]:
+) -> Iterator[_Matrices]:
     call = split_explicit(arguments, operand_count=1, result_count=term_count)
     with concerning(call.text):
         data = input_view(call.operands[0], 0)

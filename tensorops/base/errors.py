@@ -9,7 +9,24 @@ from tensorops.base.printing import printable
 
 
 class TensorOpsError(Exception):
-    """Base of every error that tensorops raises."""
+    """The base of every error that tensorops raises.
+
+    Each error also derives from the built-in that fits it, such as `ValueError`, `TypeError` or `MemoryError`. One that
+    is raised before the launch leaves `out` untouched.
+
+    Attributes
+    ----------
+    expression : str or None
+        The expression of the call that failed, cut to 120 characters. The message starts with it.
+
+    Examples
+    --------
+    >>> try:
+    ...     to.einsum("ij,jk", np.ones((2, 3)), np.ones((4, 5)))
+    ... except to.TensorOpsError as error:
+    ...     print(error.expression, isinstance(error, ValueError))
+    ij,jk True
+    """
 
     expression: str | None = None
 

@@ -14,6 +14,14 @@ from tensorops.base.sizes import Share, parse_size
 
 
 class Autotune(NamedChoice):
+    """The choices of the `autotune` option: how a plan is chosen. See `set_defaults`.
+
+    Examples
+    --------
+    >>> float(to.einsum("i,i", [1.0, 2.0], [3.0, 4.0], autotune=to.Autotune.MEASURE))
+    11.0
+    """
+
     NONE = "none"
     PATIENT = "patient"
     MEASURE = "measure"
@@ -21,12 +29,28 @@ class Autotune(NamedChoice):
 
 
 class Workspace(NamedChoice):
+    """The choices of the `workspace` option: how much scratch memory engines may use. See `set_defaults`.
+
+    Examples
+    --------
+    >>> float(to.einsum("i,i", [1.0, 2.0], [3.0, 4.0], workspace=to.Workspace.MIN))
+    11.0
+    """
+
     DEFAULT = "default"
     MIN = "min"
     MAX = "max"
 
 
 class Algorithm(NamedChoice):
+    """The choices of the `algorithm` option: which of cuTENSOR's algorithms runs. See `set_defaults`.
+
+    Examples
+    --------
+    >>> to.Algorithm("ttgt") is to.Algorithm.TTGT
+    True
+    """
+
     DEFAULT = "default"
     GETT = "gett"
     TGETT = "tgett"
@@ -34,6 +58,14 @@ class Algorithm(NamedChoice):
 
 
 class Precision(NamedChoice):
+    """The choices of the `precision` option: which arithmetic a step may use. See `set_defaults`.
+
+    Examples
+    --------
+    >>> float(to.einsum("i,i", [1.0, 2.0], [3.0, 4.0], precision=to.Precision.STRICT))
+    11.0
+    """
+
     FULL = "full"
     STRICT = "strict"
     TF32 = "tf32"
@@ -42,7 +74,16 @@ class Precision(NamedChoice):
 
 
 class Engine(NamedChoice):
-    """Each value names a package in `tensorops.engines`. Ties go to the earlier one."""
+    """The choices of the `engine` option. See `set_defaults`.
+
+    `CPU` runs on the host, and the others on a GPU. Each value names a package in `tensorops.engines`, and the planner
+    gives a tie to the earlier one.
+
+    Examples
+    --------
+    >>> float(to.einsum("i,i", [1.0, 2.0], [3.0, 4.0], engine=to.Engine.CPU))
+    11.0
+    """
 
     CUTENSOR = "cutensor"
     GEMM = "gemm"

@@ -19,9 +19,33 @@ class _Packing(NamedChoice):
 
 @dataclass(frozen=True, init=False)
 class TensorSpec:
-    """A tensor's shape, dtype, strides (in elements) and device: enough to plan with.
+    """A tensor's shape, dtype, strides and device, without its data. That is enough to build and plan an operation.
 
-    Without `strides` the tensor is packed, row-major for `order="C"` and column-major for `order="F"`.
+    Parameters
+    ----------
+    shape
+        The extent of each axis.
+    dtype
+        The type of the elements.
+    strides
+        The step along each axis, in elements. By default the tensor is packed.
+    order
+        How a tensor without `strides` is packed: `"C"` for row-major, or `"F"` for column-major.
+    device
+        `"cpu"` or `"cuda:N"`. `"cuda"` means `"cuda:0"`.
+
+    Raises
+    ------
+    ValueError
+        If an extent is negative, there is not one stride for each axis, or `order` or `device` is wrong.
+    TypeError
+        If `shape` or `strides` does not hold integers, or the dtype is not supported.
+
+    Examples
+    --------
+    >>> spec = to.TensorSpec((2, 3), "float32", order="F")
+    >>> spec.strides
+    (1, 2)
     """
 
     shape: tuple[int, ...]
@@ -51,7 +75,33 @@ class TensorSpec:
         vars(self).update(shape=shape, dtype=parse_dtype(dtype), strides=strides, device=parse_device(device))
 
     def at(self, pointer: int) -> "RawTensor":
-        """Wrap the address of element (0, ..., 0). The caller keeps that memory alive until the work ends."""
+        """Wrap a raw address as a tensor of this description, to pass to `execute`.
+
+        Keep that memory alive until the work ends. A call with such an operand needs `out`.
+
+        Parameters
+        ----------
+        pointer
+            The address of element (0, ..., 0).
+
+        Returns
+        -------
+        RawTensor
+            An operand, or an `out`.
+
+        Raises
+        ------
+        ValueError
+            If the address is negative, too large, or null for a tensor that has elements.
+        TypeError
+            If the address is not an integer.
+
+        Examples
+        --------
+        >>> a, spec = np.arange(3.0), to.TensorSpec(3, "float64")
+        >>> float(to.Reduction("i->", spec).execute(spec.at(a.ctypes.data), out=np.empty(())))
+        3.0
+        """
         try:
             address = operator.index(pointer)
         except TypeError:

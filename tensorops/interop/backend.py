@@ -1,23 +1,67 @@
 """What opt_einsum, cotengra and quimb look for in a back end, besides `einsum`."""
 
+from __future__ import annotations
+
 import operator
 import reprlib
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, SupportsIndex, Unpack, cast
 
 import numpy as np
 
 from tensorops.api.functions import contract
+from tensorops.api.signatures import Array, ForwardedKeywords, Operand, Result
 from tensorops.base.errors import InvalidTypeError, InvalidValueError
 from tensorops.ir.notation import Subscripts
 from tensorops.runtime.arrays import as_operand, library_of
 
 
-def tensordot(a: Any, b: Any, axes: Any = 2, **keywords: Any) -> Any:
-    """The sum of a * b over the last `axes` axes of `a` and the first of `b`, or over a pair of lists of axes.
+def tensordot(
+    a: Operand[Array],
+    b: Operand[Array],
+    axes: SupportsIndex | Iterable[int | Iterable[int]] = 2,
+    *,
+    out: Result | None = None,
+    **keywords: Unpack[ForwardedKeywords],
+) -> Result:
+    """Compute the sum of `a * b` over pairs of axes, as `numpy.tensordot` does.
 
-    As `numpy.tensordot`. It also takes the keywords of `contract`.
+    The result has the remaining axes of `a`, and then those of `b`. PyTorch tensors get gradients.
+
+    Parameters
+    ----------
+    a
+        The first operand.
+    b
+        The second operand.
+    axes
+        A count `n`, which pairs the last `n` axes of `a` with the first `n` of `b`, or a list of axes for each operand.
+    out
+        The array to write, which may overlap an input. By default a new one is made.
+    **keywords
+        The other keywords of `contract`: `dtype`, `optimize`, `memory_limit`, `conj`, `semiring`, `constants`,
+        `executor`, `progress`, `alpha`, `beta`, `c`, `stream`. The options are `autotune`, `tune_seconds`, `workspace`,
+        `engine`, `algorithm`, `jit`, `precision`, `deterministic`, `blocking` and `device`, which `set_defaults`
+        describes.
+
+    Returns
+    -------
+    array
+        `out`, or else a new array of the operands' library.
+
+    Raises
+    ------
+    ValueError
+        If an axis is out of range or repeated, or paired axes differ in extent.
+    TypeError
+        If `axes` is neither a count nor a pair, or PyTorch's `dims` is passed in its place.
+
+    Examples
+    --------
+    >>> a = np.array([[1, 2], [3, 4]])
+    >>> to.tensordot(a, a, axes=1).tolist()
+    [[7, 10], [15, 22]]
     """
     if "dims" in keywords:
         raise InvalidTypeError("tensordot takes axes=, as NumPy's does, for what torch.tensordot calls dims=")
@@ -31,21 +75,74 @@ def tensordot(a: Any, b: Any, axes: Any = 2, **keywords: Any) -> Any:
     labels_a = tuple(range(len(first)))
     labels_b = tuple(left[right.index(axis)] if axis in right else len(first) + axis for axis in range(len(second)))
     kept = tuple(label for label in labels_a + labels_b if label not in left)
-    return contract(Subscripts((labels_a, labels_b), kept), a, b, **keywords)
+    operands: tuple[Any, Any] = a, b
+    return contract(Subscripts((labels_a, labels_b), kept), *operands, out=out, **keywords)
 
 
-def transpose(a: Any, axes: Iterable[int] | None = None) -> Any:
-    """`a` with its axes in this order, or reversed. As `numpy.transpose` it gives a view; `permute` makes a copy."""
+def transpose(a: Operand[Array], axes: Iterable[int] | None = None) -> Array:
+    """Return a view of `a` whose axis `n` is axis `axes[n]` of `a`. `permute` makes a copy instead.
+
+    Parameters
+    ----------
+    a
+        The array.
+    axes
+        The new order of the axes. By default they are reversed.
+
+    Returns
+    -------
+    array
+        A view, from the array's own library.
+
+    Raises
+    ------
+    ValueError
+        If `axes` does not name each axis once.
+    TypeError
+        If an axis is not an integer.
+
+    Examples
+    --------
+    >>> to.transpose(np.ones((2, 3, 4)), (2, 0, 1)).shape
+    (4, 2, 3)
+    """
     rank = len(_shape_of(a, 0))
     order = list(range(rank))[::-1] if axes is None else _distinct_axes(axes, rank, "a")
     if len(order) != rank:
         raise InvalidValueError(f"axes={axes!r} names {len(order)} axes, but a has {rank}")
+    return _permuted(a, order)
+
+
+def array(a: Operand[Array]) -> Array:
+    """Return `a` itself if it is an array, and otherwise convert it to a NumPy array.
+
+    cotengra asks a back end for this when a network has simplified to one tensor.
+
+    Parameters
+    ----------
+    a
+        An array, a list or a number.
+
+    Returns
+    -------
+    array
+        `a`, or a NumPy array of its values.
+
+    Raises
+    ------
+    TypeError
+        If `a` is a sparse array.
+
+    Examples
+    --------
+    >>> to.array([1, 2])
+    array([1, 2])
+    """
+    return cast(Any, a if _is_tensor(a) or library_of(a) else np.asarray(as_operand(a, 0)))
+
+
+def _permuted(a: Any, order: list[int]) -> Any:
     return a.permute(order) if _is_tensor(a) or hasattr(a, "permute") else np.transpose(a, order)
-
-
-def array(a: Any) -> Any:
-    """cotengra asks for this when a network has simplified to one tensor."""
-    return a if _is_tensor(a) or library_of(a) else np.asarray(as_operand(a, 0))
 
 
 def _is_tensor(value: Any) -> bool:

@@ -27,18 +27,31 @@ _TIMINGS_SHOWN = 5
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """The plan that an operation used last. Print it for the reasons."""
+    """The plan that an operation used last, as its `explain` returns it.
+
+    Printed, it gives each step's candidate, how that was chosen, the best timings, and why other engines declined. Of a
+    long network it gives the ten costliest steps.
+
+    Examples
+    --------
+    >>> a = np.ones((2, 2))
+    >>> explanation = to.Contraction("ij,jk->ik", a, a).explain()
+    >>> explanation.engine, explanation.flops, explanation.slices
+    ('cpu', 16, 1)
+    """
 
     engine: str
-    """The engine's name; several joined by "+" if the steps differ, "none" if the result is empty."""
+    """The engine's name; several joined by `+` if the steps differ, or `"none"` if the result is empty."""
     flops: int
-    """Of one call: all the slices, and nothing that constants settle."""
+    """The arithmetic of one call, without the steps on constants: 2 for each multiply-add, or 8 for a complex one."""
     workspace_bytes: int
     """All the memory that a call takes beyond its result, intermediates and copies included."""
     largest_intermediate: int
-    """In elements. As in opt_einsum, the result counts too."""
+    """The elements of the largest tensor that a step writes, in one slice. As in opt_einsum, the result counts too."""
     path: list[tuple[int, ...]]
+    """The order of the steps, as a linear path of opt_einsum. `optimize` accepts it."""
     slices: int
+    """How many slices a call runs, or 1 if it is not sliced."""
     declined: Mapping[str, str]
     """For each engine that declined, its reason."""
     _text: str = field(compare=False)
@@ -48,7 +61,32 @@ class Explanation:
         return self._text
 
     def plot(self, file: str | os.PathLike[str] | None = None) -> "Figure":
-        """Draw each step against the roofline, and a network's tree: into `file`, or else in a pyplot figure."""
+        """Draw each step against the roofline, and the tree of a network.
+
+        Parameters
+        ----------
+        file
+            Where to write the picture, in the format of the suffix. Without it the figure is pyplot's, for
+            `pyplot.show()` or a notebook.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+            The figure.
+
+        Raises
+        ------
+        ImportError
+            If the `plot` extra is not installed.
+        OSError
+            If the file cannot be written.
+
+        Examples
+        --------
+        >>> a = np.ones((2, 2))
+        >>> explanation = to.Contraction("ij,jk->ik", a, a).explain()
+        >>> figure = explanation.plot("plan.png")
+        """
         try:
             figure: Figure = import_module("tensorops.plans.drawing").draw(self._chart, file)
             return figure

@@ -79,6 +79,16 @@ class Binary(Operator):
 
 
 class UnaryOperator(Operator):
+    """The named functions of one element, for `op_a`, `op_b` and `op_c`.
+
+    A member's value works too, as a string in any letter case.
+
+    Examples
+    --------
+    >>> to.permute("i->i", [-1, 2], op_a=to.UnaryOperator.RELU).tolist()
+    [0, 2]
+    """
+
     IDENTITY = "identity", forms.copy, "x", _ANY
     SQRT = "sqrt", np.sqrt, "sqrt(x)", _INEXACT
     RELU = "relu", forms.relu, "maximum(x, T(0))", _REALS
@@ -120,6 +130,17 @@ class UnaryOperator(Operator):
 
 
 class BinaryOperator(Binary):
+    """The named functions of two elements, for `op_ac`, `op_ab` and `op_abc`.
+
+    A member's value works too, as a string in any letter case. Those whose result does not depend on the order of the
+    terms are also reductions.
+
+    Examples
+    --------
+    >>> to.elementwise_binary("i,i->i", [1, 5], [3, 2], op_ac=to.BinaryOperator.MAX).tolist()
+    [3, 5]
+    """
+
     ADD = "add", np.add, "add(x, y)", _ANY
     MUL = "mul", np.multiply, "multiply(x, y)", _ANY
     MAX = "max", np.maximum, "maximum(x, y)", _ANY

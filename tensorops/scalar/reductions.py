@@ -18,7 +18,15 @@ from tensorops.scalar.tracing import Trace, applied
 
 
 class Reducer(NamedChoice):
-    """The reductions that are not just a binary operator."""
+    """The reductions that are not just a binary operator, for `op` of `Reduction` and `reduce` of `Map`.
+
+    A member's value works too, as a string in any letter case.
+
+    Examples
+    --------
+    >>> to.reduce("ij->i", [[1, 9], [7, 2]], op=to.Reducer.ARGMAX).tolist()
+    [1, 0]
+    """
 
     ANY = "any"
     ALL = "all"

@@ -21,6 +21,17 @@ from tensorops.scalar.tracing import Trace, pair, parts
 
 
 class Semiring(NamedChoice):
+    """The named replacements for the sum and the product of a contraction, for `semiring`.
+
+    A member's value works too, as a string in any letter case.
+
+    Examples
+    --------
+    >>> w = np.array([[0, 1, 9], [1, 0, 2], [9, 2, 0]])
+    >>> to.contract("ij,jk->ik", w, w, semiring=to.Semiring.MIN_PLUS)[0].tolist()
+    [0, 1, 3]
+    """
+
     MAX_PLUS = "max_plus"
     MIN_PLUS = "min_plus"
     MAX_TIMES = "max_times"
