@@ -12,7 +12,7 @@ from tensorops.base.layout import HOST
 from tensorops.base.options import Engine
 from tensorops.base.printing import printable
 from tensorops.base.sizes import format_size
-from tensorops.engines.candidate import DeclinedError
+from tensorops.engines.decision import DeclinedError
 from tensorops.engines.offers import engine_module
 from tensorops.runtime.device import get_device, import_gpu_module
 from tensorops.runtime.files import cache_folder

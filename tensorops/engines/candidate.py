@@ -1,49 +1,29 @@
-"""What engines are asked, and what they answer."""
+"""An adapter for engines written for release 0.2.0, whose candidates carry their own `build` function."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tensorops.base.options import Engine, Options, Workspace
-from tensorops.runtime.device import Chip, Device
+from tensorops.base.options import Engine
+from tensorops.engines.decision import Decision, DeclinedError, Request
 from tensorops.runtime.executable import Executable
 
+__all__ = ["ADAPTED_FAMILY", "Candidate", "DeclinedError", "Request"]
 
-class DeclinedError(Exception):
-    """An engine cannot run a problem, or a candidate cannot be built. The message is the reason."""
-
-
-@dataclass(frozen=True)
-class Request:
-    device: Device
-    options: Options
-    workspace_limit: int
-    wanted: str | None = None
-    """If only the candidate of this name is wanted, an engine may spare itself the search."""
-    brief: bool = False
-    """Whether the problem is one of many, so that its search must be short."""
-    in_background: bool = False
-    """Whether timing will run beside the user's own code, so that no candidate may change a process-wide setting."""
-
-    @property
-    def chip(self) -> Chip:
-        """Only a GPU has one."""
-        return self.device.chip  # type: ignore[attr-defined]
-
-    @property
-    def frugal(self) -> bool:
-        return self.options.workspace is Workspace.MIN
+ADAPTED_FAMILY = "adapted candidate"
+"""The configuration of a decision in this family is the function that builds it."""
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """One way to run a problem. Making it is cheap; `build` does the work and may raise DeclinedError."""
+    """One way to run a problem. The fields mean what they do in `Decision`, and `build` may raise DeclinedError."""
 
     engine: Engine
     name: str
-    """Identifies the candidate among its engine's, in saved plans too."""
     seconds: float
-    """The engine's estimate."""
     build: Callable[[], Executable]
     compiles: bool = False
     needs_timing: bool = False
-    """Whether the estimate rests on a rate that was not measured on this device, so that only a timing can trust it."""
+
+    def as_decision(self) -> Decision:
+        flags = self.compiles, self.needs_timing
+        return Decision(self.engine, ADAPTED_FAMILY, self.build, self.name, self.seconds, *flags)

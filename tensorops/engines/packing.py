@@ -1,17 +1,16 @@
 """Bringing a contraction within an engine's reach, by copying the tensors that it cannot address."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from tensorops.base import dtypes
 from tensorops.base.layout import FULL_ALIGNMENT
-from tensorops.base.options import Options
 from tensorops.base.sizes import format_size, round_up
-from tensorops.engines.candidate import Candidate, DeclinedError, Request
 from tensorops.engines.chain import Chain, Link, Place, WorkspaceOffset
-from tensorops.engines.offers import Offers
+from tensorops.engines.decision import Decision, DeclinedError, Request
 from tensorops.problem.problem import Access, Problem, canonical, copy_problem
+from tensorops.runtime.executable import Executable
 from tensorops.scalar.formula import Factor
 from tensorops.scalar.operators import UnaryOperator
 
@@ -24,15 +23,16 @@ def copy_seconds(problem: Problem, request: Request) -> float:
     return rates.launch_seconds / 2 + _COPY_SLOWDOWN * problem.traffic / rates.bytes_per_second
 
 
-def build_helper(problem: Problem, request: Request, places: tuple[Place, ...], scaled: bool = False) -> Link:
-    """A copy or the like, on whichever engine suits it."""
-    offers = Offers(problem, Request(request.device, Options(), workspace_limit=0), hurried=True)
-    return Link(offers.build_first()[1], places, None if scaled else (1,))
-
-
 def check_affordable(nbytes: int, request: Request) -> None:
-    if nbytes > request.workspace_limit or (request.frugal and nbytes):
+    if nbytes > request.workspace_limit or (request.minimizes_workspace and nbytes):
         raise DeclinedError(f"it needs {format_size(nbytes)} of copies, more than the workspace allows")
+
+
+class PackedConfiguration(NamedTuple):
+    """The configuration of a decision that runs `inner` on the layouts in `targets`."""
+
+    targets: tuple[Access, ...]
+    inner: Decision
 
 
 class _PlacedTensor(NamedTuple):
@@ -41,14 +41,14 @@ class _PlacedTensor(NamedTuple):
 
 
 class Packing:
-    """`inner` is the problem on `targets`: the layouts wanted for both factors and for the result.
+    """The copies that bring both factors and the result into the layouts in `targets`.
 
-    Its addend, if any, is laid out like its result.
+    `inner` is the problem that remains between those copies. Its addend, if it has one, is laid out like its result.
     """
 
     def __init__(self, problem: Problem, targets: Sequence[Access], request: Request) -> None:
         assert problem.product is not None
-        self._problem, self._request, self.buffer_bytes = problem, request, 0
+        self._problem, self._targets, self._request, self.buffer_bytes = problem, tuple(targets), request, 0
         self._before: list[tuple[Problem, tuple[Place, ...]]] = []
         self._after: list[tuple[Problem, tuple[Place, ...]]] = []
         product = problem.product
@@ -81,18 +81,30 @@ class Packing:
         copy = copy_problem(self._problem.extents, source.access, target.access, dtype, operator)
         return copy, (source.place, target.place)
 
-    def around(self, inner: Candidate, prefix: str = "packed") -> Candidate:
-        """Turn a candidate for `inner` into one for the whole problem."""
+    def around(self, inner: Decision, prefix: str = "packed") -> Decision:
+        """Turn a decision for the `inner` problem into one for the whole problem."""
+        decision = inner._replace(configuration=PackedConfiguration(self._targets, inner))
         copies = [copy for copy, _ in (*self._before, *self._after)]
         if not copies:
-            return inner
-
-        def build() -> Chain:
-            main = Link(inner.build(), self._places, scalars=None)
-            before, after = (
-                [build_helper(c, self._request, places) for c, places in side] for side in (self._before, self._after)
-            )
-            return Chain([*before, main, *after], self.buffer_bytes)
-
+            return decision
         seconds = inner.seconds + sum(copy_seconds(copy, self._request) for copy in copies)
-        return Candidate(inner.engine, f"{prefix} {inner.name}", seconds, build, inner.compiles)
+        return decision._replace(family=f"packed {inner.family}", name=f"{prefix} {inner.name}", seconds=seconds)
+
+    def with_copies(self, inner: Executable) -> Executable:
+        """Turn an executable for the `inner` problem into one for the whole problem."""
+        if not (self._before or self._after):
+            return inner
+        plan_helper = self._request.plan_helper
+        before = [Link(plan_helper(copy, "packing copy"), places) for copy, places in self._before]
+        after = [Link(plan_helper(copy, "unpacking copy"), places) for copy, places in self._after]
+        return Chain([*before, Link(inner, self._places, scalars=None), *after], self.buffer_bytes)
+
+
+def build_packed(
+    problem: Problem,
+    configuration: PackedConfiguration,
+    request: Request,
+    build_inner: Callable[[Problem, Decision, Request], Executable],
+) -> Executable:
+    packing = Packing(problem, configuration.targets, request)
+    return packing.with_copies(build_inner(packing.inner, configuration.inner, packing.inner_request))

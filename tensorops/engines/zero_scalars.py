@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tensorops.base.errors import InvalidValueError
-from tensorops.base.options import Engine, Options
-from tensorops.engines.candidate import Request
-from tensorops.engines.offers import Offers
+from tensorops.base.options import Engine
+from tensorops.engines.decision import Request
 from tensorops.problem.problem import Problem, canonical
 from tensorops.runtime.executable import Executable, Launch, Scalars
 from tensorops.scalar import formula as tree
@@ -34,7 +33,7 @@ class ZeroScalarGuard:
     """
 
     def __init__(self, library: Executable, problem: Problem, request: Request) -> None:
-        self._library, self._problem, self._device = library, problem, request.device
+        self._library, self._problem, self._plan_helper = library, problem, request.plan_helper
         self.workspace_bytes = library.workspace_bytes
         self._for_zeros: dict[tuple[int, ...], Executable] = {}
 
@@ -50,6 +49,6 @@ class ZeroScalarGuard:
         if (rest := without_terms(self._problem, zeros)) is None:
             return self._library
         try:
-            return Offers(rest, Request(self._device, Options(), 0), only=Engine.KERNELS).build_first()[1]
+            return self._plan_helper(rest, "kernel for a zero scalar", Engine.KERNELS)
         except InvalidValueError:  # Where NVRTC cannot compile for the GPU, the library is still right for finite data.
             return self._library

@@ -158,6 +158,9 @@ def _describe_step(equation: Equation, step: Step, choice: Selection) -> list[st
     lines = [f"  {_spell_step(equation, step)}: {engine} ({candidate}), chosen by {choice.basis}"]
     timings = sorted(choice.timings.items(), key=lambda item: item[1])[:_TIMINGS_SHOWN]
     lines += [f"    {seconds * 1e3:10.4f} ms  {engine} ({candidate})" for (engine, candidate), seconds in timings]
+    for purpose, _, helper in choice.helpers:
+        size, (engine, candidate) = format_size(helper.problem.nbytes(helper.problem.output)), helper.decision
+        lines.append(f"    {purpose}, {size}: {engine} ({candidate}), chosen by {helper.basis}")
     return lines + [f"    {name} declined: {reason}" for name, reason in choice.declined.items()]
 
 

@@ -18,7 +18,8 @@ from tensorops.scalar.stored_text import action_text, digest
 from tensorops.scalar.tracing import Trace
 from tensorops.tuning.store import SavedDecision
 
-FORMAT = 1
+FORMATS = (1, 2)
+"""Format 2 adds the decisions for helper problems. A plan that has none is written in format 1."""
 File = str | os.PathLike[str]
 
 _SCHEMA: dict[str, Any] = {
@@ -34,6 +35,7 @@ _SCHEMA: dict[str, Any] = {
     "path": [[int]],
     "steps": [{"engine": str, "candidate": str}],
 }
+_HELPERS_SCHEMA = [{"problem": str, "engine": str, "candidate": str}]
 _KINDS = {dict: "an object", list: "a list", str: "a string", int: "an integer"}
 
 
@@ -69,12 +71,12 @@ def traced_name(traced: Trace | Algebra) -> str:
 
 def write(file: File, expression: str, problem: Mapping[str, Any], plan: SavedPlan) -> None:
     fields = {
-        "format": FORMAT,
+        "format": 2 if any(step.helpers for step in plan.decisions) else 1,
         "expression": expression,
         "problem": problem,
         "environment": plan.environment,
         "path": plan.path,
-        "steps": [{"engine": step.engine, "candidate": step.candidate} for step in plan.decisions],
+        "steps": [_step_fields(step) for step in plan.decisions],
     }
     text = "{\n" + ",\n".join(f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in fields.items()) + "\n}\n"
     try:
@@ -104,7 +106,7 @@ def read(file: File, problem: Mapping[str, Any]) -> SavedPlan:
             return SavedPlan(
                 {name: value for name, value in fields["environment"].items() if name != "tensorops"},
                 _read_path(fields["path"], len(problem["shapes"])),
-                [SavedDecision(step["engine"], step["candidate"]) for step in fields["steps"]],
+                [_read_step(step, f"steps[{number}]") for number, step in enumerate(fields["steps"])],
             )
     except (ValueError, RecursionError) as error:
         cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)[:200]
@@ -117,11 +119,25 @@ def _read_path(steps: list[list[int]], count: int) -> Path:
     return (tuple(steps[0]),) if steps == [list(range(count))] else checked_path(steps, count)
 
 
+def _step_fields(step: SavedDecision) -> dict[str, Any]:
+    fields: dict[str, Any] = {"engine": step.engine, "candidate": step.candidate}
+    if step.helpers:
+        fields["helpers"] = [{"problem": problem, **_step_fields(helper)} for problem, helper in step.helpers.items()]
+    return fields
+
+
+def _read_step(fields: Mapping[str, Any], name: str) -> SavedDecision:
+    listed = fields.get("helpers", [])
+    _check(listed, _HELPERS_SCHEMA, f"{name}.helpers")
+    helpers = {helper["problem"]: SavedDecision(helper["engine"], helper["candidate"]) for helper in listed}
+    return SavedDecision(fields["engine"], fields["candidate"], helpers)
+
+
 def _refusal(fields: Any, problem: Mapping[str, Any]) -> str | None:
     """Why a sound file does not apply, if it does not. A damaged one raises ValueError."""
     _check(fields, {"format": int})
-    if fields["format"] != FORMAT:
-        return f"has format {fields['format']!r:.200}, and this release of tensorops reads format {FORMAT}"
+    if fields["format"] not in FORMATS:
+        return f"has format {fields['format']!r:.200}, and this release of tensorops reads formats 1 and 2"
     _check(fields, _SCHEMA)
     _check(fields["environment"], dict.fromkeys(fields["environment"], str), "environment")
     for name, value in fields["problem"].items():

@@ -12,7 +12,7 @@ from tensorops.base.sizes import ceil_div
 from tensorops.scalar import formula as tree
 from tensorops.scalar.formula import Apply, Constant, Factor, Formula, Load, Parameter, Position, Product, Reduce, Scale
 from tensorops.scalar.function import constituents
-from tensorops.scalar.operators import Operator, UnaryOperator
+from tensorops.scalar.operators import BinaryOperator, Operator, UnaryOperator
 
 
 class Access(NamedTuple):
@@ -112,6 +112,14 @@ class Problem:
         """The formula as a product in ordinary arithmetic. Engines that know no other decline when it is None."""
         product = tree.as_product(self.formula)
         return product if product and product.multiply is None else None
+
+    @cached_property
+    def summed_factors(self) -> tuple[Factor, ...]:
+        """If the body is a sum of products in ordinary arithmetic, its factors. The epilogue may be anything."""
+        product = self.product or tree.as_product(Scale(0, (self.body,)))
+        if product and product.multiply is None and product.reduction is BinaryOperator.ADD and self.reduced_modes:
+            return product.factors
+        return ()
 
     @cached_property
     def positions(self) -> list[Position]:

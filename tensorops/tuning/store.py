@@ -1,12 +1,12 @@
 """The automatic store: one small JSON file for each problem that has been timed, and for each path found."""
 
 import json
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
-from tensorops.engines.candidate import Request
+from tensorops.engines.decision import Request
 from tensorops.engines.offers import engine_module, engines_for
 from tensorops.problem.problem import Problem
 from tensorops.runtime.files import CacheFolder
@@ -19,9 +19,17 @@ _UNRECORDED_TUNE_SECONDS = 3.0
 """Release 0.2.0 recorded no budget, so its entries count as found under its default."""
 
 
-class SavedDecision(NamedTuple):
+@dataclass(frozen=True)
+class SavedDecision:
+    """A decision as files hold it: the names of its engine and of itself. It unpacks into those two."""
+
     engine: str
     candidate: str
+    helpers: Mapping[str, "SavedDecision"] = field(default_factory=dict, compare=False)
+    """The decisions for those of its helper problems that were timed, by `store_keys.problem_digest`."""
+
+    def __iter__(self) -> Iterator[str]:
+        return iter((self.engine, self.candidate))
 
 
 @dataclass(frozen=True)

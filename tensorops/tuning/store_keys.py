@@ -6,7 +6,7 @@ from tensorops.base.dtypes import DType
 from tensorops.base.options import Options, Workspace
 from tensorops.base.sizes import Share
 from tensorops.problem.problem import Access, Problem
-from tensorops.scalar.stored_text import dtype_text, formula_text, member_text, tuple_text
+from tensorops.scalar.stored_text import digest, dtype_text, formula_text, member_text, tuple_text
 
 _KEY_VERSION = "0.2.0"
 """It stands in every key whatever the release, so that an upgrade keeps the store."""
@@ -18,6 +18,11 @@ def problem_text(problem: Problem) -> str:
         f"Problem(extents={problem.extents}, kept={problem.kept}, inputs={inputs}, output={output}, "
         f"formula={formula_text(problem.formula)}, dtype={dtype_text(problem.dtype)})"
     )
+
+
+def problem_digest(problem: Problem) -> str:
+    """Return the short name by which a plan file refers to a helper problem."""
+    return digest(problem_text(problem))[:16]
 
 
 def network_text(

@@ -1,4 +1,4 @@
-"""Racing candidates against each other within a time budget."""
+"""Timing decisions against each other within a time budget."""
 
 import math
 import time
@@ -6,28 +6,31 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from tensorops.base.errors import OutOfMemoryError
-from tensorops.engines.candidate import Candidate
+from tensorops.engines.decision import Decision
 from tensorops.runtime.device import TestBed
 from tensorops.runtime.executable import Executable, Launch, Scalars
 
 _SAMPLE_SECONDS = 1e-3
+"""A sample repeats a short launch until it lasts about this long."""
 _MOST_REPEATS = 50
-_FINALISTS = 4
-_FINAL_ROUNDS = 4
-_HEATS_SHARE = 0.75
-_HOPELESS_ESTIMATE = 6
-_OUT_OF_REACH, _OUT_OF_REACH_IF_LONG = 3.0, 1.4
-"""Estimate over the best time so far. Long runs cost more to time, and are easier to estimate."""
-_OUT_OF_CONTENTION = 1.25
+_FIRST_PASS_SHARE = 0.75
+"""The first pass, which times each decision in turn, may use this share of the budget."""
+_RETIMED, _RETIMING_ROUNDS, _RETIMED_RATIO = 4, 4, 1.25
+"""Then the fastest few are timed again, for as long as they stay within this factor of the best."""
+_SHORT_LIST_RATIO = 6
+"""A decision is never timed if its estimate is more than this many times that of the first."""
+_SKIP_RATIO, _SKIP_RATIO_IF_LONG = 3.0, 1.4
+"""The first pass ends at an estimate of this many times the best time. Long runs cost more and are estimated better."""
 _MARGIN = 0.985
-"""A challenger must take less than this share of the favourite's time, or noise would decide."""
+"""To beat the first decision, another must take less than this share of its time. Otherwise noise would decide."""
 _BUILD_SECONDS, _COMPILE_SECONDS = 2e-3, 1.0
 
 
 @dataclass
-class Runner:
-    candidate: Candidate
-    executable: Executable
+class Trial:
+    """A decision that is being timed, and its times so far."""
+
+    decision: Decision
     launch: Launch
     samples: list[float] = field(default_factory=list)
 
@@ -38,68 +41,78 @@ class Runner:
     def sample(self, bed: TestBed) -> None:
         repeats = self._repeats() if self.samples else 1
         self.samples.append(max(bed.seconds(self.launch, repeats), 1e-9))
-        if len(self.samples) > 1 and self._repeats() > 2 * repeats:  # Too few to hide the first launch's delay.
-            self.sample(bed)
+        if len(self.samples) > 1 and self._repeats() > 2 * repeats:
+            self.sample(bed)  # There were too few repeats to hide the delay of the first launch.
 
     def _repeats(self) -> int:
         return min(_MOST_REPEATS, math.ceil(_SAMPLE_SECONDS / self.seconds))
 
 
-def race(
-    candidates: Sequence[Candidate],
-    build: Callable[[Candidate], Executable | None],
+def time_decisions(
+    decisions: Sequence[Decision],
+    build: Callable[[Decision], Executable | None],
     bed: TestBed,
     scalars: Scalars,
     budget_seconds: float,
     clock: Callable[[], float] = time.monotonic,
-) -> list[Runner]:
-    """Time `candidates`, best estimate first, and return those that ran with the winner in front."""
+) -> list[Trial]:
+    """Time `decisions` in their order, and return those that ran, with the winner first.
+
+    The first that can be built is timed whatever the budget.
+    """
     start = clock()
-    runners: list[Runner] = []
-    for candidate in candidates:
-        if runners:
-            best = min(runner.seconds for runner in runners)
-            if clock() - start + best > _HEATS_SHARE * budget_seconds:
+    trials: list[Trial] = []
+    for decision in decisions:
+        if trials:
+            best = min(trial.seconds for trial in trials)
+            if clock() - start + best > _FIRST_PASS_SHARE * budget_seconds:
                 break
-            reach = _OUT_OF_REACH if best < 2 * _SAMPLE_SECONDS else _OUT_OF_REACH_IF_LONG
-            if candidate.seconds > reach * max(best, runners[0].candidate.seconds):
+            ratio = _SKIP_RATIO if best < 2 * _SAMPLE_SECONDS else _SKIP_RATIO_IF_LONG
+            if decision.seconds > ratio * max(best, trials[0].decision.seconds):
                 break
-        if (executable := build(candidate)) is None:
+        if (executable := build(decision)) is None:
             continue
         try:
-            runner = Runner(candidate, executable, bed.launcher(executable, scalars))
+            trial = Trial(decision, bed.launcher(executable, scalars))
         except OutOfMemoryError:
             continue
-        runners.append(runner)
-        runner.sample(bed)
-        # A first run pays for loading code and touching memory, so only a long one counts for much.
-        settled = runner.seconds > 20 * _SAMPLE_SECONDS and len(runners) > 1
-        if not settled and clock() - start + runner.seconds <= budget_seconds:
-            runner.sample(bed)
-    if not runners:
+        trials.append(trial)
+        trial.sample(bed)
+        # A first run also pays for loading code and touching memory, so it is repeated unless it was long.
+        reliable = trial.seconds > 20 * _SAMPLE_SECONDS and len(trials) > 1
+        if not reliable and clock() - start + trial.seconds <= budget_seconds:
+            trial.sample(bed)
+    if not trials:
         return []
 
-    def standing(runner: Runner) -> float:
-        return runner.seconds * (_MARGIN if runner is runners[0] else 1)
+    def score(trial: Trial) -> float:
+        return trial.seconds * (_MARGIN if trial is trials[0] else 1)
 
-    for _ in range(_FINAL_ROUNDS):
-        leaders = sorted(runners, key=standing)[:_FINALISTS]
-        finalists = [runner for runner in leaders if runner.seconds < _OUT_OF_CONTENTION * leaders[0].seconds]
-        if len(finalists) < 2 or clock() - start + sum(runner.seconds for runner in finalists) > budget_seconds:
+    for _ in range(_RETIMING_ROUNDS):
+        fastest = sorted(trials, key=score)[:_RETIMED]
+        close = [trial for trial in fastest if trial.seconds < _RETIMED_RATIO * fastest[0].seconds]
+        if len(close) < 2 or clock() - start + sum(trial.seconds for trial in close) > budget_seconds:
             break
-        for runner in finalists:
-            runner.sample(bed)
-    return sorted(runners, key=standing)
+        for trial in close:
+            trial.sample(bed)
+    return sorted(trials, key=score)
 
 
-def short_list(candidates: Sequence[Candidate]) -> list[Candidate]:
-    """Those whose estimates leave them a chance."""
-    return [candidate for candidate in candidates if candidate.seconds <= _HOPELESS_ESTIMATE * candidates[0].seconds]
+def short_list(decisions: Sequence[Decision], most_compiles: int | None = None) -> list[Decision]:
+    """Return the decisions whose estimates leave them a chance, with at most `most_compiles` that compile."""
+    likely = [decision for decision in decisions if decision.seconds <= _SHORT_LIST_RATIO * decisions[0].seconds]
+    if most_compiles is None:
+        return likely
+    dropped = [decision for decision in likely if decision.compiles][most_compiles:]
+    return [decision for decision in likely if decision not in dropped]
 
 
-def race_seconds(candidates: Sequence[Candidate], budget_seconds: float, more: bool = False) -> float:
-    """About how long `race` would take, if there are `more` candidates yet to be offered too."""
-    hopeful = short_list(candidates)
-    compiling = _COMPILE_SECONDS if more or any(candidate.compiles for candidate in hopeful) else 0
-    total = compiling + sum(_BUILD_SECONDS + 3 * max(candidate.seconds, _SAMPLE_SECONDS) for candidate in hopeful)
-    return min(total, budget_seconds) if more or len(hopeful) > 1 else math.inf
+def expected_seconds(decisions: Sequence[Decision], budget_seconds: float, more: bool = False) -> float:
+    """Estimate how long timing would take, or return infinity if there is nothing to compare.
+
+    `more` says that an engine that compiles has not been asked for its decisions yet.
+    """
+    likely = short_list(decisions)
+    compiling = _COMPILE_SECONDS if more or any(decision.compiles for decision in likely) else 0
+    total = compiling + sum(_BUILD_SECONDS + 3 * max(decision.seconds, _SAMPLE_SECONDS) for decision in likely)
+    return min(total, budget_seconds) if more or len(likely) > 1 else math.inf

@@ -24,8 +24,8 @@ from tests.support.schedules import schedule_of
 pytest.importorskip("cuda.bindings.nvrtc")
 pytest.importorskip("nvmath.bindings.cutensor")
 
-from tensorops.engines.candidate import DeclinedError
 from tensorops.engines.cutensor.lowering import Kind, lower
+from tensorops.engines.decision import DeclinedError
 from tensorops.engines.gemm.matrices import gemm_layouts
 from tensorops.engines.kernels import blocked, compiler, direct, direct_search, tiled, tiled_search
 from tensorops.engines.kernels.compiler import compile_source

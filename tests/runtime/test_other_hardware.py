@@ -11,10 +11,10 @@ import pytest
 
 import tensorops as to
 from tensorops.base.options import Options
-from tensorops.engines.candidate import DeclinedError, Request
-from tensorops.engines.offers import Offers
+from tensorops.engines.decision import DeclinedError, Request
 from tensorops.runtime.device import Chip, get_device
 from tensorops.tuning import timing
+from tensorops.tuning.candidate_list import CandidateList
 from tests.support.backends import Gpu
 from tests.support.schedules import schedule_of
 
@@ -39,7 +39,7 @@ def candidates_on(model, architecture=90):
     square = to.TensorSpec((4096, 4096), "float32")
     operation = to.Contraction("ij,jk", square, square)
     (step,) = schedule_of(operation).steps
-    return Offers(step.problem, request_on(model, architecture)).candidates
+    return CandidateList(step.problem, request_on(model, architecture), select_helper=None).decisions
 
 
 def needs_fast_tensor_cores(candidate):
@@ -52,7 +52,7 @@ def test_on_a_measured_card_the_estimate_may_choose_the_tensor_cores(model):
 
 
 @pytest.mark.parametrize(("model", "architecture"), [("NVIDIA H20", 90), ("NVIDIA H800", 90), ("NVIDIA B300", 103)])
-def test_on_any_other_card_they_enter_the_race_but_never_lead_it(model, architecture):
+def test_on_any_other_card_they_are_timed_but_never_come_first(model, architecture):
     first, *others = timing.short_list(candidates_on(model, architecture))
     assert not needs_fast_tensor_cores(first)
     assert {candidate.name.split()[0] for candidate in others} >= {"widened", "split", "tiled"}

@@ -3,23 +3,25 @@
 import itertools
 from unittest import mock
 
-from tensorops.engines.offers import Offers
 from tensorops.tuning import planner
+from tensorops.tuning.candidate_list import CandidateList
 
 
 def each_candidate():
-    """Within turn n of this loop, the planner prefers the nth candidate of every problem."""
+    """Within turn n of this loop, the planner prefers the nth candidate of every problem but the helper problems."""
     counts = [1]
     for turn in itertools.count():
         if turn >= max(counts):
             return
 
-        class Rotated(Offers):
-            def __init__(self, problem, request, hurried=False, only=None, turn=turn):
-                super().__init__(problem, request)
-                counts.append(len(self.candidates))
-                first = turn % max(len(self.candidates), 1)
-                self.candidates = self.candidates[first:] + self.candidates[:first]
+        def rotated(problem, request, select_helper, avoid_compiling=False, only=None, turn=turn):
+            if avoid_compiling and request.options.workspace == 0:  # This is how the planner asks for a helper.
+                return CandidateList(problem, request, select_helper, avoid_compiling)
+            candidates = CandidateList(problem, request, select_helper)
+            counts.append(len(candidates.decisions))
+            first = turn % max(len(candidates.decisions), 1)
+            candidates.decisions = candidates.decisions[first:] + candidates.decisions[:first]
+            return candidates
 
-        with mock.patch.object(planner, "Offers", Rotated):
+        with mock.patch.object(planner, "CandidateList", rotated):
             yield turn

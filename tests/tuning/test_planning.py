@@ -1,4 +1,4 @@
-"""The race, on a clock of our own; the store; and each setting of `autotune`."""
+"""Timing, on a clock of our own; the store; and each setting of `autotune`."""
 
 import json
 import os
@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tensorops as to
-from tensorops.engines.candidate import Candidate
+from tensorops.engines.decision import Decision
 from tensorops.tuning import timing
 from tests.support.backends import Cpu
 
@@ -17,7 +17,7 @@ rng = np.random.default_rng(0)
 EXPR, A, B = "akb,jk->jba", rng.random((30, 40, 50)), rng.random((8, 40))
 
 
-class Track:
+class ScriptedBed:
     """A test bed on which each candidate takes the time that its name says."""
 
     def __init__(self):
@@ -31,34 +31,36 @@ class Track:
         self.ran.append(launch)
         return launch
 
-    def race(self, times, budget=100, estimates=None):
+    def time(self, times, budget=100, estimates=None):
         candidates = [
-            Candidate(to.Engine.CPU, str(t), e, None) for t, e in zip(times, estimates or [1e-9] * 99, strict=False)
+            Decision(to.Engine.CPU, "", (), str(t), e) for t, e in zip(times, estimates or [1e-9] * 99, strict=False)
         ]
-        runners = timing.race(candidates, lambda c: float(c.name) or None, self, (1,), budget, clock=lambda: self.now)
-        return [runner.executable for runner in runners]
+        trials = timing.time_decisions(
+            candidates, lambda c: float(c.name) or None, self, (1,), budget, clock=lambda: self.now
+        )
+        return [trial.launch for trial in trials]
 
 
 def test_the_fastest_wins_and_what_cannot_be_built_is_passed_over():
-    assert Track().race([0, 0.3, 0.1, 0, 0.2]) == [0.1, 0.2, 0.3]
+    assert ScriptedBed().time([0, 0.3, 0.1, 0, 0.2]) == [0.1, 0.2, 0.3]
 
 
 def test_noise_does_not_unseat_the_favourite():
-    assert Track().race([0.1, 0.0995])[0] == 0.1
+    assert ScriptedBed().time([0.1, 0.0995])[0] == 0.1
 
 
 def test_the_budget_is_kept_but_the_favourite_always_runs():
-    track = Track()
-    assert len(track.race([0.5 - n / 100 for n in range(20)], budget=3)) < 6
-    assert track.now <= 3
-    assert Track().race([5, 1], budget=1) == [5]
+    bed = ScriptedBed()
+    assert len(bed.time([0.5 - n / 100 for n in range(20)], budget=3)) < 6
+    assert bed.now <= 3
+    assert ScriptedBed().time([5, 1], budget=1) == [5]
 
 
 def test_slow_candidates_are_abandoned_and_hopeless_ones_never_run():
-    track = Track()
-    track.race([0.1, 0.9, 0.11, 50], estimates=[0.1, 0.1, 0.1, 50])
-    assert (track.ran.count(0.9), track.ran.count(50)) == (1, 0)
-    assert track.ran.count(0.11) > 2
+    bed = ScriptedBed()
+    bed.time([0.1, 0.9, 0.11, 50], estimates=[0.1, 0.1, 0.1, 50])
+    assert (bed.ran.count(0.9), bed.ran.count(50)) == (1, 0)
+    assert bed.ran.count(0.11) > 2
 
 
 def basis(backend, **options):

@@ -1,23 +1,22 @@
-"""The CPU engine, on NumPy and its BLAS. A candidate is a method, a tile size and a number of threads."""
+"""The CPU engine, on NumPy and its BLAS. A decision is a method, a tile size and a number of threads."""
 
 import itertools
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from tensorops.base import dtypes
 from tensorops.base.options import Engine
-from tensorops.engines.candidate import Candidate, Request
 from tensorops.engines.cpu import products, ufuncs
 from tensorops.engines.cpu.blas import WithBlasThreads
-from tensorops.engines.cpu.products import Matmul, Packs
+from tensorops.engines.cpu.products import EinsumLoops, Matmul, PackedTensors
 from tensorops.engines.cpu.script import PRIVATE, SHARED, Script
-from tensorops.engines.cpu.tiled import Method, Tiled
+from tensorops.engines.cpu.tiled import Method, ScratchBytes, ScriptWriter, Tiled, only_scales
 from tensorops.engines.cpu.tiling import Block, Tiler
+from tensorops.engines.decision import Decision, Request
 from tensorops.problem.problem import Problem
 from tensorops.runtime.executable import Executable, Launch, Scalars
 from tensorops.runtime.host import Host
@@ -41,50 +40,75 @@ _ONE_BLAS_THREAD = ", one BLAS thread"
 """Ends the names of the candidates that limit BLAS. A stored decision without it still runs as it was timed."""
 
 
+class _CpuConfiguration(NamedTuple):
+    method: Method
+    block: Block
+    threads: int
+    scratch: ScratchBytes
+    blas_may_use_threads: bool
+    one_blas_thread: bool
+    """Whether BLAS is limited to one thread while the problem runs."""
+
+
 def versions() -> dict[str, str]:
     return {"numpy": np.__version__}
 
 
-def candidates(problem: Problem, request: Request) -> list[Candidate]:
-    host, tiler, limit = cast(Host, request.device), Tiler(problem), request.workspace_limit
+def candidates(problem: Problem, request: Request) -> list[Decision]:
+    host, tiler = cast(Host, request.device), Tiler(problem)
     brief = request.brief and request.wanted is None
-    request = replace(request, workspace_limit=max(limit, _LEAST_SCRATCH), brief=brief)
-    offered: dict[str, Candidate] = {}
+    request = replace(request, workspace_limit=max(request.workspace_limit, _LEAST_SCRATCH), brief=brief)
+    offered: dict[str, Decision] = {}
     good_enough = _NEAR_THE_FLOOR * _floor(problem, host) + _PLANNING_SECONDS
-    for name, block, method in _lowerings(problem, tiler, request):
-        for threads in sorted({1, 1 if block == problem.extents else host.threads}, reverse=brief):
-            tiled = Tiled(problem, block, method, threads)
-            if tiled.workspace_bytes <= request.workspace_limit or (threads == 1 and not offered):
-                label = f"{name}, tiles {'x'.join(map(str, block)) or 1}, {tiled.threads} thread(s)"
-                one_blas_thread = host.threads > 1 and tiled.largest.repeats_short_gemms and request.wanted != label
-                label += _ONE_BLAS_THREAD * one_blas_thread
-                seconds = _estimate(problem, tiler, block, tiled, host)
-                offered[label] = Candidate(
-                    Engine.CPU, label, seconds, partial(_built, tiled, limit, one_blas_thread, request)
-                )
-                if brief and tiled.workspace_bytes <= request.workspace_limit:
-                    if seconds <= good_enough:
-                        return [offered[label]]
+    for family, name, writer in _lowerings(problem, tiler, request):
+        for threads in sorted({1, min(host.threads, writer.most_threads)}, reverse=brief):
+            fits = writer.scratch.for_threads(threads) <= request.workspace_limit
+            if fits or (threads == 1 and not offered):
+                decision = _decision(family, name, writer, threads, tiler, request)
+                offered[decision.name] = decision
+                if brief and fits:
+                    if decision.seconds <= good_enough:
+                        return [decision]
                     break
-    is_timed_aside = request.in_background and request.wanted is None
-    return _fit_for_the_background(offered.values()) if is_timed_aside else list(offered.values())
+    if request.in_background and request.wanted is None:
+        return _safe_in_the_background(offered.values())
+    return list(offered.values())
 
 
-def _fit_for_the_background(offered: Collection[Candidate]) -> list[Candidate]:
-    """Those that leave BLAS's threads alone. If the favourite does not, it stays and nothing is timed."""
-    best = min(offered, key=lambda candidate: candidate.seconds)
-    fit = [candidate for candidate in offered if not candidate.name.endswith(_ONE_BLAS_THREAD)]
-    return fit if best in fit else [best]
+def _decision(family: str, name: str, writer: ScriptWriter, threads: int, tiler: Tiler, request: Request) -> Decision:
+    host, script = cast(Host, request.device), writer.largest
+    name = f"{name}, tiles {'x'.join(map(str, writer.block)) or 1}, {threads} thread(s)"
+    may_use_threads = host.threads > 1 and script.gemms.may_use_threads
+    one_blas_thread = host.threads > 1 and script.repeats_short_gemms and request.wanted != name
+    if one_blas_thread:
+        name += _ONE_BLAS_THREAD
+    configuration = _CpuConfiguration(
+        writer.method, writer.block, threads, writer.scratch, may_use_threads, one_blas_thread
+    )
+    return Decision(Engine.CPU, family, configuration, name, _estimate(script, tiler, threads, host))
+
+
+def _safe_in_the_background(offered: Collection[Decision]) -> list[Decision]:
+    """Return the decisions that leave BLAS's number of threads alone, as timing must not disturb the user's code.
+
+    If the best estimate is not among them, return only that one, so that nothing is timed.
+    """
+    best = min(offered, key=lambda decision: decision.seconds)
+    safe = [decision for decision in offered if not decision.configuration.one_blas_thread]
+    return safe if best in safe else [best]
 
 
 def _floor(problem: Problem, host: Host) -> float:
+    """Return the time that no method can beat: that of the memory traffic plus that of the arithmetic."""
     flops = host.rates.matrix_flops.get(dtypes.arithmetic(problem.dtype), host.rates.plain_flops)
     return problem.traffic / host.rates.bytes_per_second + problem.flops / flops
 
 
-def _built(tiled: Tiled, limit: int, one_blas_thread: bool, request: Request) -> Executable:
-    executable = _WithOwnScratch(tiled) if limit < tiled.workspace_bytes <= _LEAST_SCRATCH else tiled
-    if tiled.largest.gemms.may_use_threads and cast(Host, request.device).threads > 1:
+def build(problem: Problem, decision: Decision, request: Request) -> Executable:
+    method, block, threads, scratch, blas_may_use_threads, one_blas_thread = decision.configuration
+    tiled = Tiled(ScriptWriter(problem, block, method), threads, scratch)
+    executable = _WithOwnScratch(tiled) if request.workspace_limit < tiled.workspace_bytes <= _LEAST_SCRATCH else tiled
+    if blas_may_use_threads:
         return WithBlasThreads(executable, one_blas_thread, request.options.deterministic)
     return executable
 
@@ -102,56 +126,60 @@ class _WithOwnScratch:
         return lambda _keep_alive=scratch: launch()  # type: ignore[misc]
 
 
-def _lowerings(problem: Problem, tiler: Tiler, request: Request) -> Iterator[tuple[str, Block, Method | None]]:
-    product = problem.product
-    factors = product.factors if product and len(product.factors) == 2 and problem.reduced_modes else None
+def _lowerings(problem: Problem, tiler: Tiler, request: Request) -> Iterator[tuple[str, str, ScriptWriter]]:
+    """Yield each method with its tile size, as a family, the start of a name, and the writer of its scripts."""
+    factors = problem.summed_factors if len(problem.summed_factors) == 2 else None
     if factors and dtypes.arithmetic(problem.dtype) in dtypes.BLAS_TYPES:
-        yield from _matmuls(problem, factors, tiler, request)
-    methods: dict[str, Method | None] = {"ufuncs": None}
+        for name, block, matmul in _matmuls(problem, factors, tiler, request):
+            yield "matmul", name, ScriptWriter(problem, block, matmul)
+    methods: dict[str, Method] = {"ufuncs": None}
     if factors and len(problem.extents) <= products.EINSUM_LABELS:
-        methods["einsum"] = partial(products.write_einsum, factors)
+        methods["einsum"] = EinsumLoops(factors)
     start = problem.extents
     if factors and dtypes.is_inexact(problem.dtype):
         blocks = tiler.shrinking(start, problem.reduced_modes)
         start = next(block for block in blocks if math.prod(block[problem.kept :]) <= ufuncs.LONGEST_PLAIN_SUM)
-    for name, method in methods.items():
+    for family, method in methods.items():
         for block in tiler.shrinking(start, range(len(start)), _LOOP_FOOTPRINT if request.brief else None):
             cached = tiler.footprint(block) <= _loop_footprint(request) and (method or math.prod(block) <= _LOOP_POINTS)
-            if (cached and Tiled(problem, block, method).workspace_bytes <= request.workspace_limit) or max(
-                block, default=1
-            ) == 1:
-                yield name, block, method
-                break
+            smallest = max(block, default=1) == 1
+            if cached or smallest:
+                writer = ScriptWriter(problem, block, method)
+                if smallest or writer.scratch.for_threads(1) <= request.workspace_limit:
+                    yield family, family, writer
+                    break
 
 
 def _loop_footprint(request: Request) -> int:
-    return min(_LOOP_FOOTPRINT, FOOTPRINTS[-1 if request.frugal else -2])
+    return min(_LOOP_FOOTPRINT, FOOTPRINTS[-1 if request.minimizes_workspace else -2])
 
 
 def _matmuls(
     problem: Problem, factors: tuple[Factor, ...], tiler: Tiler, request: Request
-) -> Iterator[tuple[str, Block, Method]]:
+) -> Iterator[tuple[str, Block, Matmul]]:
     host = cast(Host, request.device)
     rate = host.rates.matrix_flops[dtypes.arithmetic(problem.dtype)]
     for block, may_pack in _matmul_blocks(problem, tiler, request):
         script = Script(problem, block, frozenset())
         found: list[Matmul] = []
-        for packs in sorted(map(Packs._make, itertools.product((False, True)[: 1 + may_pack], repeat=3)), key=sum):
+        for packs in sorted(
+            map(PackedTensors._make, itertools.product((False, True)[: 1 + may_pack], repeat=3)), key=sum
+        ):
             matmul = Matmul.lower(script, factors, packs, rate, host.threads)
             if matmul and not any(_needless(matmul, simpler) for simpler in found):
                 found.append(matmul)
-                if may_pack or not problem.product.addend:  # type: ignore[union-attr]
-                    yield f"matmul {packs.name}", block, matmul.write
+                if may_pack or only_scales(problem):
+                    yield f"matmul {packs.name}", block, matmul
                 if math.prod(problem.extents) <= SMALL_PROBLEM_POINTS:
                     break
                 if may_pack and len(found) == 1 and (transposed := matmul.with_long_rows(script)):
-                    yield f"transposed matmul {transposed.packs.name}", block, transposed.write
+                    yield f"transposed matmul {transposed.packs.name}", block, transposed
 
 
 def _matmul_blocks(problem: Problem, tiler: Tiler, request: Request) -> Iterator[tuple[Block, bool]]:
     """Packing is left out where no tile is small enough for it, but BLAS on the tensors themselves never is."""
     briefly = FOOTPRINTS[1:] if problem.flops >= _FLOPS_WORTH_THREADS else FOOTPRINTS[1:2]
-    footprints = list(FOOTPRINTS[-1:] if request.frugal else briefly if request.brief else FOOTPRINTS)
+    footprints = list(FOOTPRINTS[-1:] if request.minimizes_workspace else briefly if request.brief else FOOTPRINTS)
     if request.workspace_limit < footprints[-1]:
         footprints.append(request.workspace_limit // 2)
     if tiler.footprint(problem.extents) > footprints[0]:
@@ -172,14 +200,14 @@ def _needless(matmul: Matmul, simpler: Matmul) -> bool:
     return same and all(more >= fewer for more, fewer in zip(matmul.packs, simpler.packs, strict=True))
 
 
-def _estimate(problem: Problem, tiler: Tiler, block: Block, tiled: Tiled, host: Host) -> float:
-    script = tiled.largest
-    tiles = math.prod(problem.extents) / math.prod(block)
+def _estimate(script: Script, tiler: Tiler, threads: int, host: Host) -> float:
+    block = script.block
+    tiles = math.prod(script.problem.extents) / math.prod(block)
     spilled = 2 * tiles * script.nbytes[PRIVATE] if script.nbytes[PRIVATE] > _CACHED_BYTES else 0
     seconds = tiles * script.seconds[PRIVATE] + (tiler.traffic(block) + spilled) / host.rates.bytes_per_second
-    if tiled.threads > 1:
+    if threads > 1:
         # Beside large products, only they are counted as shared: one threaded BLAS call would share no more.
         gemms = script.gemms
         shared = 0 if script.uses_blas_threads else tiles * gemms.seconds if gemms.are_worth_threads else seconds
-        seconds += _THREAD_START_SECONDS - shared * (1 - 1 / (tiled.threads * _THREAD_EFFICIENCY))
+        seconds += _THREAD_START_SECONDS - shared * (1 - 1 / (threads * _THREAD_EFFICIENCY))
     return seconds + script.seconds[SHARED]

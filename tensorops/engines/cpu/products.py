@@ -23,7 +23,7 @@ _SHORT_ROW = 48
 EINSUM_LABELS = 52
 
 
-class Packs(NamedTuple):
+class PackedTensors(NamedTuple):
     """Which tensors go through a buffer, where any modes can be joined into rows or columns."""
 
     a: bool
@@ -44,7 +44,7 @@ class Matmul:
     """result[rows, columns] = a[rows, inner] @ b[inner, columns], with every other mode a batch axis."""
 
     factors: tuple[Factor, ...]
-    packs: Packs
+    packs: PackedTensors
     rows: tuple[int, ...]
     columns: tuple[int, ...]
     inner: tuple[int, ...]
@@ -56,10 +56,14 @@ class Matmul:
     """Whether the packed result is the transpose of the output."""
 
     @classmethod
-    def lower(cls, script: Script, factors: tuple[Factor, ...], packs: Packs, rate: float, threads: int) -> Self | None:
+    def lower(
+        cls, script: Script, factors: tuple[Factor, ...], packs: PackedTensors, rate: float, threads: int
+    ) -> Self | None:
         """Group the modes so that BLAS can address each tensor that is not packed. None if it cannot."""
         problem = script.problem
-        a, b, result = views = [script.tensor(index) for index in (0, 1, len(problem.inputs))]
+        a, b, result = views = [
+            script.tensor(index) for index in (*(factor.operand for factor in factors), len(problem.inputs))
+        ]
         lone = (
             tuple(mode for mode in problem.reduced_modes if not b.strides[mode]),
             tuple(mode for mode in problem.reduced_modes if b.strides[mode] and not a.strides[mode]),
@@ -121,7 +125,7 @@ class Matmul:
         return ufuncs.reduced(script, BinaryOperator.ADD, result, spilled, into) if spilled else result
 
     def _factor(self, script: Script, index: int, free: Sequence[int]) -> View:
-        view = script.tensor(index)
+        view = script.tensor(self.factors[index].operand)
         if not self.packs[index]:
             return view
         if self.factors[index].operator is not UnaryOperator.IDENTITY or self.lone[index]:
@@ -171,17 +175,22 @@ def _matrix(view: View) -> View:
     return view._replace(strides=(*batch, row if m > 1 else column * n, column))
 
 
-def write_einsum(factors: tuple[Factor, ...], script: Script, into: View | None) -> View:
-    problem = script.problem
-    views = [ufuncs.evaluate(script, factor.node) for factor in factors]
-    first, modes = views[0], list(range(len(script.block)))
-    views[0] = script.spread(first, modes)  # So that a mode in neither factor still counts.
-    result = into or script.buffer(problem.kept_modes, first.dtype)
-    fastest = (max(views[1], first, result, key=lambda view: view.size).modes or [0])[-1]
-    call: Callable[..., object] = partial(_einsum, modes, modes[: problem.kept])
-    seconds = loop_seconds([*views, result], fastest)
-    script.emit(call, [*views, result.grouped([mode] for mode in problem.kept_modes)], 1.3 * seconds)
-    return result
+class EinsumLoops(NamedTuple):
+    """Sums the products with `numpy.einsum`, which takes any layout and any type."""
+
+    factors: tuple[Factor, ...]
+
+    def write(self, script: Script, into: View | None) -> View:
+        problem = script.problem
+        views = [ufuncs.evaluate(script, factor.node) for factor in self.factors]
+        first, modes = views[0], list(range(len(script.block)))
+        views[0] = script.spread(first, modes)  # The sum must also run over the modes that neither factor has.
+        result = into or script.buffer(problem.kept_modes, first.dtype)
+        fastest = (max(views[1], first, result, key=lambda view: view.size).modes or [0])[-1]
+        call: Callable[..., object] = partial(_einsum, modes, modes[: problem.kept])
+        seconds = loop_seconds([*views, result], fastest)
+        script.emit(call, [*views, result.grouped([mode] for mode in problem.kept_modes)], 1.3 * seconds)
+        return result
 
 
 def _einsum(modes: list[int], kept: list[int], a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:

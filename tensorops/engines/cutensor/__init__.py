@@ -2,15 +2,14 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 
 from tensorops.base import dtypes
 from tensorops.base.options import Algorithm, Autotune, Engine, Options
-from tensorops.engines.candidate import Candidate, DeclinedError, Request
 from tensorops.engines.cutensor import library
 from tensorops.engines.cutensor.lowering import Kind, Lowered, addressable, lower
-from tensorops.engines.cutensor.plans import Variant, build
-from tensorops.engines.packing import Packing
+from tensorops.engines.cutensor.plans import Variant, build_plan
+from tensorops.engines.decision import Decision, DeclinedError, Request
+from tensorops.engines.packing import PackedConfiguration, Packing, build_packed
 from tensorops.problem.pairing import in_pairs
 from tensorops.problem.problem import Problem
 from tensorops.runtime.executable import Executable
@@ -34,7 +33,7 @@ def versions() -> dict[str, str]:
     return {"cutensor": library.version()}
 
 
-def candidates(problem: Problem, request: Request) -> list[Candidate]:
+def candidates(problem: Problem, request: Request) -> list[Decision]:
     try:
         return _direct(problem, request)
     except DeclinedError:
@@ -44,26 +43,34 @@ def candidates(problem: Problem, request: Request) -> list[Candidate]:
     tensors = (*problem.inputs[:2], problem.output)
     targets = [access if addressable(problem, access) else problem.packed(access, problem.dtype) for access in tensors]
     packing = Packing(problem, targets, request)
-    return [packing.around(candidate) for candidate in _direct(packing.inner, packing.inner_request)]
+    return [packing.around(decision) for decision in _direct(packing.inner, packing.inner_request)]
 
 
-def _direct(problem: Problem, request: Request) -> list[Candidate]:
-    lowered, options = lower(problem, request.options), request.options
+def _direct(problem: Problem, request: Request) -> list[Decision]:
+    lowered = lower(problem, request.options)
     seconds = _estimate(problem, lowered, request)
-    if problem.dtype in dtypes.HALVES and lowered.kind is Kind.CONTRACTION and options.required_engine is None:
-        # Given workspace, it keeps partial sums there in half precision.
-        request, seconds = replace(request, workspace_limit=0), seconds * _RANKED_SLOWDOWN
+    if _must_run_without_workspace(problem, lowered, request.options):
+        seconds *= _RANKED_SLOWDOWN
     offered = []
-    for order, variant in enumerate(_variants(lowered.kind, options)):
-        # cuTENSOR's own order of preference stands, as nothing else is known about its kernels.
+    for order, variant in enumerate(_variants(lowered.kind, request.options)):
+        # Nothing is known about cuTENSOR's kernels, so the estimates only keep its own order of preference.
         slowdown = (1 + order / 1000) * (_RANKED_SLOWDOWN if variant.rank else 1)
-        build_it = partial(_build, problem, lowered, variant, request)
-        offered.append(Candidate(Engine.CUTENSOR, variant.name, seconds * slowdown, build_it))
+        offered.append(Decision(Engine.CUTENSOR, lowered.kind.value, variant, variant.name, seconds * slowdown))
     return offered
 
 
-def _build(problem: Problem, lowered: Lowered, variant: Variant, request: Request) -> Executable:
-    plan = build(lowered, variant, request)
+def _must_run_without_workspace(problem: Problem, lowered: Lowered, options: Options) -> bool:
+    """Given workspace, a half-precision contraction keeps partial sums there in half precision, which loses digits."""
+    return problem.dtype in dtypes.HALVES and lowered.kind is Kind.CONTRACTION and options.required_engine is None
+
+
+def build(problem: Problem, decision: Decision, request: Request) -> Executable:
+    if isinstance(decision.configuration, PackedConfiguration):
+        return build_packed(problem, decision.configuration, request, build)
+    lowered, variant = lower(problem, request.options), decision.configuration
+    if _must_run_without_workspace(problem, lowered, request.options):
+        request = replace(request, workspace_limit=0)
+    plan = build_plan(lowered, variant, request)
     outputs, terms = problem.volume(problem.kept_modes), problem.volume(problem.reduced_modes)
     unsplit = plan.workspace_bytes < 2 * problem.nbytes(problem.output)
     if variant.rank and unsplit and terms > max(_LONGEST_UNSPLIT_SUM, outputs):
@@ -72,17 +79,17 @@ def _build(problem: Problem, lowered: Lowered, variant: Variant, request: Reques
 
 
 def _variants(kind: Kind, options: Options) -> list[Variant]:
-    default, patient = Variant(), Variant(patient=True, roomy=True)
+    default, patient = Variant(), Variant(patient=True, full_workspace=True)
     general = [patient, default] if options.autotune is Autotune.PATIENT else [default, patient]
     if kind is not Kind.CONTRACTION:
         return general
     ranked = [
-        Variant(algorithm, rank, roomy=True)
+        Variant(algorithm, rank, full_workspace=True)
         for rank in range(max(_RANKS.values()))
         for algorithm, count in _RANKS.items()
         if rank < count and options.algorithm in (Algorithm.DEFAULT, algorithm)
     ]
-    variants = [*general, Variant(roomy=True), *ranked] if options.algorithm is Algorithm.DEFAULT else ranked
+    variants = [*general, Variant(full_workspace=True), *ranked] if options.algorithm is Algorithm.DEFAULT else ranked
     return variants[:1] if options.jit else variants  # Each JIT plan takes seconds to make.
 
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from tensorops.base import dtypes
 from tensorops.base.dtypes import COMPLEX64, COMPLEX128, FLOAT16, FLOAT32, FLOAT64, DType
 from tensorops.base.options import Engine, Options, Precision
-from tensorops.engines.candidate import DeclinedError
 from tensorops.engines.cuda_types import TYPE_CODES
+from tensorops.engines.decision import DeclinedError
 from tensorops.problem.problem import Access, Problem, canonical
 from tensorops.scalar.formula import Apply, Factor, Formula, Product, Reduce, Scale, as_factor, walk
 from tensorops.scalar.function import Action, Function

@@ -13,10 +13,10 @@ from nvmath.bindings import cutensor
 from tensorops.base.errors import DeviceError
 from tensorops.base.options import Algorithm, Workspace
 from tensorops.base.sizes import format_size
-from tensorops.engines.candidate import DeclinedError, Request
 from tensorops.engines.cuda_types import TYPE_CODES
 from tensorops.engines.cutensor.library import handle_for
 from tensorops.engines.cutensor.lowering import Kind, Lowered
+from tensorops.engines.decision import DeclinedError, Request
 from tensorops.problem.problem import Access
 from tensorops.runtime.cuda.handles import release_with
 from tensorops.runtime.executable import Executable, Launch, Scalars, scalar_addresses
@@ -42,26 +42,26 @@ class Variant:
     algorithm: Algorithm = Algorithm.DEFAULT
     rank: int | None = None
     patient: bool = False
-    roomy: bool = False
+    full_workspace: bool = False
     """Offered all the workspace that the limit allows, not just cuTENSOR's moderate default."""
 
     @property
     def name(self) -> str:
         if self.rank is not None:
             return f"{self.algorithm} rank {self.rank}"
-        return "patient" if self.patient else "roomy" if self.roomy else "default"
+        return "patient" if self.patient else "roomy" if self.full_workspace else "default"
 
 
-def build(lowered: Lowered, variant: Variant, request: Request) -> Executable:
+def build_plan(lowered: Lowered, variant: Variant, request: Request) -> Executable:
     try:
-        plan = _Plan(lowered, variant, request)
+        plan = _CutensorPlan(lowered, variant, request)
         real = lowered.for_real_alpha
-        return _ComplexCopy(plan, _Plan(real, variant, request)) if real else plan
+        return _ComplexCopy(plan, _CutensorPlan(real, variant, request)) if real else plan
     except cutensor.cuTENSORError as error:
         raise DeclinedError(f"{error}, with up to {format_size(request.workspace_limit)} of workspace") from error
 
 
-class _Plan:
+class _CutensorPlan:
     """Owns one cuTENSOR plan. The descriptors are needed only to make it."""
 
     def __init__(self, lowered: Lowered, variant: Variant, request: Request) -> None:
@@ -101,7 +101,7 @@ class _Plan:
 class _ComplexCopy:
     """With a real alpha, a second plan copies the parts as real numbers."""
 
-    def __init__(self, general: _Plan, real: _Plan) -> None:
+    def __init__(self, general: _CutensorPlan, real: _CutensorPlan) -> None:
         self._general, self._real = general, real
         self.workspace_bytes = max(general.workspace_bytes, real.workspace_bytes)
 
@@ -160,9 +160,9 @@ def _describe_preference(handle: int, variant: Variant, request: Request, cleanu
 
 
 def _worksize(variant: Variant, request: Request) -> int:
-    if request.frugal:
+    if request.minimizes_workspace:
         return _Worksize.WORKSPACE_MIN
-    moderate = request.options.workspace is Workspace.DEFAULT and not variant.roomy
+    moderate = request.options.workspace is Workspace.DEFAULT and not variant.full_workspace
     return _Worksize.WORKSPACE_DEFAULT if moderate else _Worksize.WORKSPACE_MAX
 
 

@@ -10,8 +10,8 @@ from nvmath.bindings import cublas, cublasLt
 from tensorops.base import dtypes
 from tensorops.base.errors import DeviceError
 from tensorops.base.sizes import ceil_div, round_up
-from tensorops.engines.candidate import DeclinedError, Request
 from tensorops.engines.cuda_types import TYPE_CODES
+from tensorops.engines.decision import DeclinedError, Request
 from tensorops.engines.gemm.matrices import Gemm, Matrix
 from tensorops.runtime.cuda.handles import release_with
 from tensorops.runtime.device import Chip, Device, missing_library
@@ -61,7 +61,7 @@ class CublasMatmul:
         try:
             self._operation = self._describe_operation(tf32)
             self._layouts = [self._describe(matrix) for matrix in (gemm.a, gemm.b, gemm.d)]
-            limit = 0 if request.frugal else min(request.workspace_limit, _MOST_WORKSPACE)
+            limit = 0 if request.minimizes_workspace else min(request.workspace_limit, _MOST_WORKSPACE)
             self._results = self._heuristics(rank + 1, limit)
         except cublasLt.cuBLASLtError as error:
             raise DeclinedError(str(error)) from error

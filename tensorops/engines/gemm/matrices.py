@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tensorops.base.dtypes import DType, arithmetic
 from tensorops.base.sizes import round_up
-from tensorops.engines.candidate import DeclinedError
+from tensorops.engines.decision import DeclinedError
 from tensorops.problem.pairing import pairing_of
 from tensorops.problem.problem import Access, Problem, fusable_runs
 from tensorops.scalar.operators import UnaryOperator

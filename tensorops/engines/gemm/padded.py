@@ -6,18 +6,17 @@ conj(z), which gives the real part, and z with its parts swapped, which gives th
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 
 from tensorops.base import dtypes
 from tensorops.base.dtypes import FLOAT32, DType
 from tensorops.base.layout import FULL_ALIGNMENT
 from tensorops.base.options import Engine
 from tensorops.base.sizes import round_up
-from tensorops.engines.candidate import Candidate, Request
 from tensorops.engines.chain import Chain, Link, Place, WorkspaceOffset
+from tensorops.engines.decision import Decision, Request
 from tensorops.engines.gemm import cublaslt
 from tensorops.engines.gemm.matrices import Gemm, Matrix
-from tensorops.engines.packing import build_helper, check_affordable, copy_seconds
+from tensorops.engines.packing import check_affordable, copy_seconds
 from tensorops.problem.pairing import Pairing
 from tensorops.problem.partial_sums import finishing_problem
 from tensorops.problem.problem import Access, Problem, canonical, copy_problem
@@ -29,7 +28,7 @@ GRAIN = 64
 """Rows and their lengths are multiples of this."""
 _PACKING_SLOWDOWN = 1.3
 
-Part = Operator | None
+ElementPart = Operator | None
 """What a copy holds of each element: None for all of it."""
 
 
@@ -42,7 +41,7 @@ class PaddedProduct:
     """The buffers hold the left operand's parts, the right one's, and the sum in float32. Sizes count reals."""
 
     name = "padded"
-    parts: Sequence[Part] = (None,)
+    parts: Sequence[ElementPart] = (None,)
 
     def __init__(self, problem: Problem, pairing: Pairing) -> None:
         pairing = pairing.transposed() if problem.kept - 1 in pairing.columns else pairing
@@ -59,13 +58,13 @@ class PaddedProduct:
         groups = [(pairing.rows, reals), (pairing.columns, self._rows), (pairing.batch, self._rows * self._columns)]
         self._finish = finishing_problem(problem, self._access(dtypes.arithmetic(problem.dtype), groups))
 
-    def products(self) -> Iterator[tuple[Part, Part, range, Scalars]]:
+    def products(self) -> Iterator[tuple[ElementPart, ElementPart, range, Scalars]]:
         """The GEMMs that make the sum: which parts, over which terms, and with which alpha and beta."""
         yield None, None, range(self.pitch), (1, 0)
 
-    def candidate(self, request: Request) -> Candidate:
+    def decision(self, request: Request) -> Decision:
         check_affordable(self._buffer_bytes, request)
-        return Candidate(Engine.GEMM, self.name, self._seconds(request), partial(self._build, request), compiles=True)
+        return Decision(Engine.GEMM, self.name, self._pairing, self.name, self._seconds(request), compiles=True)
 
     def _access(self, dtype: DType, groups: Sequence[tuple[Sequence[int], int]]) -> Access:
         """Each group of modes packed, from its own stride upwards."""
@@ -75,11 +74,11 @@ class PaddedProduct:
                 strides[mode] = stride * self._problem.volume(modes[place + 1 :]) * size
         return Access(dtype, tuple(strides), GRAIN * size)
 
-    def _buffer(self, side: int, part: Part, start: int = 0) -> WorkspaceOffset:
+    def _buffer(self, side: int, part: ElementPart, start: int = 0) -> WorkspaceOffset:
         lines_before = side * len(self.parts) * self._lines[0] + self.parts.index(part) * self._lines[side]
         return WorkspaceOffset((lines_before * self.pitch + start) * self._real.itemsize)
 
-    def _packs(self) -> Iterator[tuple[Problem, tuple[Place, ...]]]:
+    def _copies(self) -> Iterator[tuple[Problem, tuple[Place, ...]]]:
         problem, pairing, pitch, size = self._problem, self._pairing, self.pitch, self._real.itemsize
         assert problem.product is not None
         for side, index in enumerate(pairing[:2]):
@@ -109,12 +108,15 @@ class PaddedProduct:
     def _seconds(self, request: Request) -> float:
         lengths, tf32 = [len(terms) for _, _, terms, _ in self.products()], self._real == FLOAT32
         rereading = (len(lengths) - 1) * (self._buffer_bytes - self._total.offset) / request.chip.rates.bytes_per_second
-        copying = sum(copy_seconds(copy, request) for copy, _ in self._packs()) + copy_seconds(self._finish, request)
+        copying = sum(copy_seconds(copy, request) for copy, _ in self._copies()) + copy_seconds(self._finish, request)
         multiplying = sum(cublaslt.seconds(self._gemm(terms), request.chip, tf32) for terms in lengths)
         return multiplying + rereading + _PACKING_SLOWDOWN * copying
 
-    def _build(self, request: Request) -> Chain:
-        links = [build_helper(copy, request, places) for copy, places in self._packs()]
+    def build(self, request: Request) -> Chain:
+        links = [
+            Link(request.plan_helper(copy, "packing copy" if copy.inputs else "zero padding"), places)
+            for copy, places in self._copies()
+        ]
         inner = replace(request, workspace_limit=request.workspace_limit - self._buffer_bytes)
         matmuls = {
             length: cublaslt.CublasMatmul(self._gemm(length), inner, tf32=self._real == FLOAT32)
@@ -123,5 +125,6 @@ class PaddedProduct:
         for left, right, terms, scalars in self.products():
             places = (self._buffer(0, left, terms.start), self._buffer(1, right, terms.start), self._total)
             links.append(Link(matmuls[len(terms)], places, scalars))
-        finishing = (self._total, *range(2, len(self._problem.tensors)))
-        return Chain([*links, build_helper(self._finish, request, finishing, scaled=True)], self._buffer_bytes)
+        finish = request.plan_helper(self._finish, "unpacking copy")
+        links.append(Link(finish, (self._total, *range(2, len(self._problem.tensors))), scalars=None))
+        return Chain(links, self._buffer_bytes)

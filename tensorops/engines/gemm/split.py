@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator
 
 from tensorops.base.sizes import round_up
-from tensorops.engines.gemm.padded import GRAIN, PaddedProduct, Part
+from tensorops.engines.gemm.padded import GRAIN, ElementPart, PaddedProduct
 from tensorops.problem.pairing import Pairing
 from tensorops.problem.problem import Problem
 from tensorops.runtime.device import Chip
@@ -45,7 +45,7 @@ class SplitProduct(PaddedProduct):
     name = "split into TF32"
     parts = tuple(_Tf32Part)
 
-    def products(self) -> Iterator[tuple[Part, Part, range, Scalars]]:
+    def products(self) -> Iterator[tuple[ElementPart, ElementPart, range, Scalars]]:
         whole = range(self.pitch)
         yield _Tf32Part.LOW, _Tf32Part.FINITE_HIGH, whole, (1 / _LOW_SCALE, 0)
         yield _Tf32Part.FINITE_HIGH, _Tf32Part.LOW, whole, (1 / _LOW_SCALE, 1)

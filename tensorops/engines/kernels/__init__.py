@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import replace
-from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from tensorops.base import dtypes
 from tensorops.base.options import Engine, Precision
-from tensorops.engines.candidate import Candidate, Request
 from tensorops.engines.chain import Chain, Link, WorkspaceOffset
+from tensorops.engines.decision import Decision, Request
 from tensorops.engines.kernels import blocked, compiler, crossed, direct, direct_search, tiled, tiled_search
 from tensorops.engines.kernels.source import KernelSource, c_type
+from tensorops.engines.kernels.tiling import TileLayout, Tiling
 from tensorops.engines.kernels.totals import with_kernel_totals
 from tensorops.problem.pairing import pairing_of
 from tensorops.problem.partial_sums import finishing_problem
@@ -30,49 +29,56 @@ NEAR_THE_FLOOR = 1.02
 """If a direct kernel comes this close, the slower search for a tiled one is skipped."""
 
 
+class _TiledConfiguration(NamedTuple):
+    tiling: Tiling
+    method: str
+    """How the kernel multiplies: "NATIVE" on tensor cores, "SPLIT" into TF32 parts, or with "PLAIN" multiply-adds."""
+    resident: int
+    """How many thread blocks each multiprocessor holds at once."""
+
+
 def versions() -> dict[str, str]:
     return {"nvrtc": compiler.version()}
 
 
-def candidates(problem: Problem, request: Request) -> list[Candidate]:
+def candidates(problem: Problem, request: Request) -> list[Decision]:
     compiler.check_architecture(request.chip.architecture)
     for dtype in (problem.dtype, *(access.dtype for access in problem.tensors)):
         c_type(dtype)
     problem = with_kernel_totals(problem)
     offered = [] if request.wanted and not request.wanted.startswith("direct") else list(_direct(problem, request))
-    offered = sorted([*offered, *_crossed(problem, request)], key=lambda candidate: candidate.seconds)
+    offered = sorted([*offered, *_crossed(problem, request)], key=lambda decision: decision.seconds)
     floor = problem.traffic / request.device.rates.bytes_per_second + request.device.rates.launch_seconds
     if not offered or offered[0].seconds > NEAR_THE_FLOOR * floor:
         offered += _tiled(problem, request)
     offered += _blocked(problem, request)
-    best = min((candidate.seconds for candidate in offered if not candidate.needs_timing), default=math.inf)
-    return [candidate for candidate in offered if candidate.seconds <= HOPELESS * best]
+    best = min((decision.seconds for decision in offered if not decision.needs_timing), default=math.inf)
+    return [decision for decision in offered if decision.seconds <= HOPELESS * best]
 
 
 def _workspace_limit(request: Request) -> int:
-    return 0 if request.frugal else request.workspace_limit
+    return 0 if request.minimizes_workspace else request.workspace_limit
 
 
-def _direct(problem: Problem, request: Request) -> Iterator[Candidate]:
+def _direct(problem: Problem, request: Request) -> Iterator[Decision]:
     found = direct_search.search(problem, request.chip, _workspace_limit(request), request.wanted)
     transposes = not problem.reduced_modes and any(
         all(access.strides) and access.strides[-1:] > problem.output.strides[-1:] for access in problem.inputs
     )
     slowdown = _TRANSPOSING_SLOWDOWN if transposes else 1
     for seconds, arrangement in varied(found, lambda pair: pair[1].box):
-        build = partial(_load, problem, request, partial(direct.generate, problem, arrangement))
-        yield Candidate(Engine.KERNELS, arrangement.name, seconds * slowdown, build, compiles=True)
+        yield Decision(Engine.KERNELS, "direct", arrangement, arrangement.name, seconds * slowdown, compiles=True)
 
 
-def _crossed(problem: Problem, request: Request) -> Iterator[Candidate]:
+def _crossed(problem: Problem, request: Request) -> Iterator[Decision]:
     if math.prod(problem.extents) < SMALLEST_TILED_POINTS:
         return
     for crossing in crossed.search(problem, request.chip, _workspace_limit(request)):
-        build = partial(_load, problem, request, partial(crossed.generate, crossing))
-        yield Candidate(Engine.KERNELS, crossing.name, crossing.seconds(request.chip), build, compiles=True)
+        seconds = crossing.seconds(problem, request.chip)
+        yield Decision(Engine.KERNELS, "crossed", crossing, crossing.name, seconds, compiles=True)
 
 
-def _tiled(problem: Problem, request: Request) -> Iterator[Candidate]:
+def _tiled(problem: Problem, request: Request) -> Iterator[Decision]:
     pairing, chip = pairing_of(problem), request.chip
     if (
         pairing is None
@@ -94,16 +100,16 @@ def _tiled(problem: Problem, request: Request) -> Iterator[Candidate]:
         3 * problem.flops / chip.rates.plain_flops if method == "SPLIT" and not chip.rates_are_measured else 0
     )
     for estimate in varied(found, lambda estimate: estimate.layout.tiling.block):
-        build = partial(_build_tiled, problem, request, estimate)
-        name, seconds = estimate.layout.tiling.name, estimate.seconds
-        yield Candidate(Engine.KERNELS, name, seconds, build, compiles=True, needs_timing=seconds < safe_seconds)
+        tiling, seconds = estimate.layout.tiling, estimate.seconds
+        configuration, unsure = _TiledConfiguration(tiling, method, estimate.resident), seconds < safe_seconds
+        yield Decision(Engine.KERNELS, "tiled", configuration, tiling.name, seconds, compiles=True, needs_timing=unsure)
 
 
-def _blocked(problem: Problem, request: Request) -> Iterator[Candidate]:
+def _blocked(problem: Problem, request: Request) -> Iterator[Decision]:
     for blocking in blocked.blockings(problem):
         if request.wanted in (None, blocking.name):
-            build = partial(_load, problem, request, partial(blocked.generate, blocking))
-            yield Candidate(Engine.KERNELS, blocking.name, blocking.seconds(request.chip), build, compiles=True)
+            configuration, seconds = (blocking.pairing, blocking.runs), blocking.seconds(request.chip)
+            yield Decision(Engine.KERNELS, "blocked", configuration, blocking.name, seconds, compiles=True)
 
 
 def varied(found: Iterable[Found], kind: Callable[[Found], Hashable]) -> list[Found]:
@@ -115,21 +121,32 @@ def varied(found: Iterable[Found], kind: Callable[[Found], Hashable]) -> list[Fo
     return chosen
 
 
-def _load(problem: Problem, request: Request, generate: Callable[[], KernelSource]) -> Executable:
+def build(problem: Problem, decision: Decision, request: Request) -> Executable:
+    problem, configuration = with_kernel_totals(problem), decision.configuration
+    match decision.family:
+        case "direct":
+            return _load(problem, direct.generate(problem, configuration), request)
+        case "crossed":
+            return _load(problem, crossed.generate(problem, configuration), request)
+        case "blocked":
+            return _load(problem, blocked.generate(blocked.Blocking(problem, *configuration)), request)
+    return _build_tiled(problem, configuration, request)
+
+
+def _load(problem: Problem, source: KernelSource, request: Request) -> Executable:
     from tensorops.engines.kernels.loaded import LoadedKernel  # Only loading needs CuPy.
 
-    return LoadedKernel(problem, generate(), request.device)
+    return LoadedKernel(problem, source, request.device)
 
 
-def _build_tiled(problem: Problem, request: Request, estimate: tiled_search.Estimate) -> Executable:
-    layout = estimate.layout
-    main = _load(
-        layout.problem, request, partial(tiled.generate, layout, request.chip.multiprocessors, estimate.resident)
-    )
-    if layout.tiling.splits == 1:
+def _build_tiled(problem: Problem, configuration: _TiledConfiguration, request: Request) -> Executable:
+    tiling, method, resident = configuration
+    layout = TileLayout(tiled_search.partial_problem(problem) if tiling.splits > 1 else problem, tiling, method)
+    main = _load(layout.problem, tiled.generate(layout, request.chip.multiprocessors, resident), request)
+    if tiling.splits == 1:
         return main
-    total = finishing_problem(problem, layout.problem.output, layout.tiling.splits)
-    finish = next(_direct(total, replace(request, workspace_limit=0, wanted=None))).build()
+    total = finishing_problem(problem, layout.problem.output, tiling.splits)
+    finish = request.plan_helper(total, "sum of the splits", Engine.KERNELS)
     links = [
         Link(main, (0, 1, WorkspaceOffset(0))),
         Link(finish, (WorkspaceOffset(0), *range(2, len(problem.tensors))), scalars=None),

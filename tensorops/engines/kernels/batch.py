@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorops.base.sizes import ceil_div, round_up
-from tensorops.engines.candidate import Request
+from tensorops.engines.decision import Request
 from tensorops.engines.kernels import compiler, costs, source
 from tensorops.engines.kernels.direct import WARP
 from tensorops.engines.kernels.source import EntryPoint, KernelSource, c_type

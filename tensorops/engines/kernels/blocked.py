@@ -37,7 +37,6 @@ _SLOTS_PER_STORE = 16
 @dataclass(frozen=True)
 class Blocking:
     problem: Problem
-    reduce: Reduce
     pairing: Pairing
     runs: int
     """Of rows, and of columns, in each thread's square."""
@@ -86,7 +85,7 @@ def blockings(problem: Problem) -> Iterator[Blocking]:
     widest = max(problem.dtype_of(reduce).itemsize, *(problem.inputs[index].dtype.itemsize for index in operands))
     for runs, most in _MOST_OPERATIONS.items():
         if problem.operations <= most and (runs == 1 or widest <= _REGISTER_BYTES):
-            yield Blocking(problem, reduce, pairing, runs)
+            yield Blocking(problem, pairing, runs)
 
 
 def generate(blocking: Blocking) -> KernelSource:
@@ -115,7 +114,8 @@ class _BlockedWriter:
 
     def program(self) -> KernelSource:
         blocking, problem, pairing = self.blocking, self.problem, self.blocking.pairing
-        reduce, across, down = blocking.reduce, blocking.tiles(pairing.columns), blocking.tiles(pairing.rows)
+        assert isinstance(problem.body, Reduce)
+        reduce, across, down = problem.body, blocking.tiles(pairing.columns), blocking.tiles(pairing.rows)
         names = {pairing.left: "left[m / RUN].item[m % RUN]", pairing.right: "right[n / RUN].item[n % RUN]"}
         term = source.expression(problem, reduce.arguments[0], names.__getitem__)
         whole, rest = divmod(self.terms, _DEPTH)

@@ -10,7 +10,7 @@ from cuda.bindings import nvrtc
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from tensorops.base.errors import DeviceError
-from tensorops.engines.candidate import DeclinedError
+from tensorops.engines.decision import DeclinedError
 from tensorops.runtime.device import missing_library
 from tensorops.runtime.files import CacheFolder
 

@@ -33,7 +33,6 @@ _SLOWDOWN, _RUN_START_BYTES = 1.12, 24
 class Crossing:
     """A reduction is shared among `splits` blocks, and a second kernel combines their totals."""
 
-    problem: Problem
     block: tuple[int, ...]
     leader: int
     crossed: tuple[int, ...]
@@ -43,10 +42,10 @@ class Crossing:
     def name(self) -> str:
         return f"crossed {'x'.join(map(str, self.block))}"
 
-    def seconds(self, chip: Chip) -> float:
-        run = min(_run_bytes(self.problem.tensors[index], self.block) for index in (self.leader, *self.crossed))
-        moving = self.problem.traffic * (_SLOWDOWN + _RUN_START_BYTES / run) / chip.rates.bytes_per_second
-        return moving + costs.LAUNCH_SECONDS * (2 if self.problem.reduced_modes else 1)
+    def seconds(self, problem: Problem, chip: Chip) -> float:
+        run = min(_run_bytes(problem.tensors[index], self.block) for index in (self.leader, *self.crossed))
+        moving = problem.traffic * (_SLOWDOWN + _RUN_START_BYTES / run) / chip.rates.bytes_per_second
+        return moving + costs.LAUNCH_SECONDS * (2 if problem.reduced_modes else 1)
 
 
 def _run_bytes(access: Access, block: Sequence[int]) -> int:
@@ -84,17 +83,17 @@ def search(problem: Problem, chip: Chip, workspace_limit: int) -> Iterator[Cross
         counts = list(map(ceil_div, problem.extents, tile))
         filling = chip.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR // math.prod(counts[: problem.kept])
         yield Crossing(
-            problem, tile, leader, crossed, max(1, min(math.prod(counts[problem.kept :]), filling, affordable_splits))
+            tile, leader, crossed, max(1, min(math.prod(counts[problem.kept :]), filling, affordable_splits))
         )
 
 
-def generate(crossing: Crossing) -> KernelSource:
-    return _CrossedWriter(crossing).program()
+def generate(problem: Problem, crossing: Crossing) -> KernelSource:
+    return _CrossedWriter(problem, crossing).program()
 
 
 class _CrossedWriter:
-    def __init__(self, crossing: Crossing) -> None:
-        self.crossing, self.problem, self.block = crossing, crossing.problem, crossing.block
+    def __init__(self, problem: Problem, crossing: Crossing) -> None:
+        self.crossing, self.problem, self.block = crossing, problem, crossing.block
         self.kept, self.reduced = self._tiles(self.problem.kept_modes), self._tiles(self.problem.reduced_modes)
         self.indexing = Indexing(self.problem, math.prod(self.problem.extents))
         self.reduce = tree.find_reduce(self.problem.formula)

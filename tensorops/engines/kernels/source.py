@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorops.base.dtypes import DType, Number, arithmetic, number_as
 from tensorops.base.layout import span
-from tensorops.engines.candidate import DeclinedError
+from tensorops.engines.decision import DeclinedError
 from tensorops.problem.problem import Problem
 from tensorops.scalar import formula as tree
 from tensorops.scalar.formula import WORD_BYTES, Apply, Constant, Formula, Load, Parameter, Position, Reduce, Scale

@@ -1,0 +1,69 @@
+"""What the planner asks of an engine (a `Request`), and what the engine answers (a list of `Decision`s)."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from tensorops.base.options import Engine, Options, Workspace
+from tensorops.problem.problem import Problem
+from tensorops.runtime.device import Chip, Device
+from tensorops.runtime.executable import Executable
+
+
+class DeclinedError(Exception):
+    """An engine cannot run a problem, or cannot build a decision. The message is the reason."""
+
+
+class Decision(NamedTuple):
+    """One way to run a problem, as plain data. Its engine's `build` turns it into an executable."""
+
+    engine: Engine
+    family: str
+    """The method within the engine, such as "tiled" or "matmul"."""
+    configuration: Any
+    """What `build` needs besides the problem. It is hashable and picklable, and has no function, problem or device."""
+    name: str
+    """Tells the decision apart from its engine's others. Plan files and the store hold it, so it must never change."""
+    seconds: float
+    """The engine's estimate of the time of one call."""
+    compiles: bool = False
+    """Whether building it runs a compiler, which may take a second."""
+    needs_timing: bool = False
+    """Whether the estimate assumes a rate that was never measured on this device, so that it must win by timing."""
+
+
+class PlanHelper(Protocol):
+    def __call__(self, problem: Problem, purpose: str, engine: Engine | None = None) -> Executable:
+        """Plan and build a helper problem, such as a packing copy. The executable needs no workspace.
+
+        `explain()` shows the `purpose`. If an `engine` is named, no other is asked.
+        """
+
+
+def _no_planner(problem: Problem, purpose: str, engine: Engine | None = None) -> Executable:
+    raise DeclinedError(f"its {purpose} needs a planner, and the request has none")
+
+
+@dataclass(frozen=True)
+class Request:
+    """The device and the limits under which a problem is to run."""
+
+    device: Device
+    options: Options
+    workspace_limit: int
+    wanted: str | None = None
+    """If set, only the decision of this name is needed, so an engine may skip its search."""
+    brief: bool = False
+    """Whether the problem is one of many, so that its search must be short."""
+    in_background: bool = False
+    """Whether timing will run beside the user's own code, so that no decision may change a process-wide setting."""
+    plan_helper: PlanHelper = field(default=_no_planner, compare=False)
+    """Lets `build` hand a helper problem back to the planner. The planner sets it for each build."""
+
+    @property
+    def chip(self) -> Chip:
+        """The description of the GPU. Only the GPU engines may ask for it."""
+        return self.device.chip  # type: ignore[attr-defined]
+
+    @property
+    def minimizes_workspace(self) -> bool:
+        return self.options.workspace is Workspace.MIN
