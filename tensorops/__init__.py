@@ -4,16 +4,10 @@ The examples in the docstrings assume `import numpy as np` and `import tensorops
 """
 
 from tensorops import compare, fill, indexing, linalg
-from tensorops.api.classes import (
-    ElementwiseBinary,
-    ElementwiseTrinary,
-    Nest,
-    Permutation,
-    Reduction,
-)
 from tensorops.api.contraction import Contraction
 from tensorops.api.defaults import defaults, set_defaults
 from tensorops.api.einsum import einsum, einsum_async
+from tensorops.api.elementwise import ElementwiseBinary, ElementwiseTrinary, Nest
 from tensorops.api.function_cache import clear_cache
 from tensorops.api.functions import (
     contract,
@@ -26,6 +20,8 @@ from tensorops.api.functions import (
 from tensorops.api.map_form import Coordinate
 from tensorops.api.mapping import Map, map
 from tensorops.api.ncon import ncon
+from tensorops.api.permutation import Permutation
+from tensorops.api.reduction import Reduction
 from tensorops.base.errors import TensorOpsError
 from tensorops.base.options import Algorithm, Autotune, Engine, Precision, Workspace
 from tensorops.base.spec import TensorSpec

@@ -11,8 +11,8 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from tensorops.api.addend import with_addend
 from tensorops.api.bound import BoundCall
-from tensorops.api.classes import with_addend
 from tensorops.api.copies import PLAIN_OPTIONS, copies_on
 from tensorops.api.in_parts import InParts, progress_bar
 from tensorops.api.lifecycle import Arguments, Operation, checking_arguments, while_open

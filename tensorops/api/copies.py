@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tensorops.api.classes import Permutation
+from tensorops.api.permutation import Permutation
 from tensorops.base.layout import ANYWHERE, HOST
 from tensorops.base.spec import RawTensor
 from tensorops.compiler.constants import Constants

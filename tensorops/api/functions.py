@@ -8,17 +8,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
-from tensorops.api.classes import (
-    ElementwiseBinary,
-    ElementwiseTrinary,
-    Permutation,
-    Reduction,
-    with_addend,
-)
+from tensorops.api.addend import with_addend
 from tensorops.api.contraction import Contraction
+from tensorops.api.elementwise import ElementwiseBinary, ElementwiseTrinary
 from tensorops.api.function_cache import operation_for
 from tensorops.api.lifecycle import Operation
 from tensorops.api.numbers import numbers_promoted
+from tensorops.api.permutation import Permutation
+from tensorops.api.reduction import Reduction
 from tensorops.api.signatures import (
     Array,
     BinaryKeywords,

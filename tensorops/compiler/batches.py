@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from tensorops.compiler.arena import Need, place
 from tensorops.compiler.memory import Job
 from tensorops.compiler.schedule import Buffer, Group, Step, count_reads
-from tensorops.engines.candidate import Request
+from tensorops.engines.decision import Request
 from tensorops.engines.kernels.batch import MOST_POINTERS, MOST_TURNS, WORKSPACE, Member, build_batch, turns_of
 
 _FEWEST_STEPS = 3

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 
 from tensorops.base.layout import HOST
 from tensorops.compiler.schedule import Buffer, Step, Storage, make_step
-from tensorops.engines.candidate import Request
 from tensorops.engines.chain import Chain, Link, WorkspaceOffset
+from tensorops.engines.decision import Request
 from tensorops.problem.problem import Problem
 from tensorops.scalar.formula import Factor
 from tensorops.tuning.planner import Selection

@@ -18,7 +18,7 @@ from tensorops.compiler.schedule import Schedule, Step
 from tensorops.compiler.select import select
 from tensorops.compiler.simplify import simplify
 from tensorops.compiler.target import ResultForm, Target
-from tensorops.engines.candidate import Request
+from tensorops.engines.decision import Request
 from tensorops.ir.computation import Computation
 from tensorops.paths.slicing import Slicing
 from tensorops.paths.tree import Network, Path, Tree

@@ -11,7 +11,7 @@ from tensorops.base.options import Engine
 from tensorops.compiler import joining
 from tensorops.compiler.memory import Job, arena_bytes, fixed_bytes, place_jobs, unseen_bytes
 from tensorops.compiler.schedule import Buffer, Group, Schedule, Stage, Step, Storage, count_reads
-from tensorops.engines.candidate import DeclinedError, Request
+from tensorops.engines.decision import DeclinedError, Request
 from tensorops.engines.offers import engines_for
 from tensorops.problem.problem import Problem
 from tensorops.runtime.device import import_gpu_module

@@ -20,7 +20,7 @@ from tensorops.compiler.constants import Constants
 from tensorops.compiler.pipeline import Plan
 from tensorops.compiler.target import CallSignature, ResultForm, Target
 from tensorops.distributed.parts import Part, PartRunner
-from tensorops.engines.candidate import Request
+from tensorops.engines.decision import Request
 from tensorops.ir.computation import Computation, Einsum
 from tensorops.paths.cost_model import PathCostModel
 from tensorops.paths.slicing import Slicing

@@ -14,7 +14,7 @@ from tensorops.base.printing import printable_logger
 from tensorops.compiler.constants import Constants
 from tensorops.compiler.pipeline import Plan, compile_plan
 from tensorops.compiler.target import CallSignature, Target
-from tensorops.engines.candidate import Request
+from tensorops.engines.decision import Request
 from tensorops.ir.computation import Computation
 from tensorops.paths.optimize import Finder, checked_path
 from tensorops.paths.tree import Path

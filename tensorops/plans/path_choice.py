@@ -5,7 +5,7 @@ import math
 from tensorops.base.forking import cached_property
 from tensorops.base.options import Autotune
 from tensorops.base.sizes import Share
-from tensorops.engines.candidate import Request
+from tensorops.engines.decision import Request
 from tensorops.paths.cost_model import PathCostModel
 from tensorops.paths.optimize import Finder, Given, checked_path
 from tensorops.paths.search import Budget, find_path

@@ -1,0 +1,25 @@
+"""Finding the C of a call that may add beta * C."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensorops.api.lifecycle import Arguments
+from tensorops.base.errors import InvalidValueError, concerning
+from tensorops.ir.notation import Subscripts, spell
+from tensorops.runtime.arrays import untracked
+from tensorops.runtime.recording import is_followed
+
+
+def with_addend(
+    expression: str | Subscripts, operands: Sequence[Any], alpha: Any, beta: Any, c: Any, out: Any
+) -> Arguments:
+    """The arguments of a call that may add beta * C."""
+    is_zero = getattr(beta, "ndim", 0) == 0 and (beta if type(beta) is int else untracked(beta)) == 0
+    if is_zero and (c is None or not is_followed(c)):  # Autograd is owed a gradient of zeros.
+        return operands, (alpha,)
+    if c is None and out is None:
+        with concerning(spell(expression)):
+            raise InvalidValueError(f"beta={beta!r} scales C, so pass c= or out=")
+    return (*operands, out if c is None else c), (alpha, beta)

@@ -1,0 +1,195 @@
+"""`Permutation`: a scaled copy with the modes in another order."""
+
+from __future__ import annotations
+
+from typing import Any, Unpack
+
+from tensorops.api.bound import BoundCall
+from tensorops.api.lifecycle import Arguments, Operation, checking_arguments
+from tensorops.api.signatures import Array, Description, Operand, OperatorLike, Result, Scalar, SharedOptions, Stream
+from tensorops.api.spec_builder import building_spec
+
+
+class Permutation(Operation):
+    """`D = alpha * op_a(A)`, as an operation to plan once and run many times.
+
+    The modes come in the result's order. `dtype` or `out` converts to any type, as `astype` does, and with
+    `device="cuda:N"` either array may be on the host.
+
+    Parameters
+    ----------
+    expr
+        An einsum string. In the interleaved form this is the first operand, each operand is followed by a list of its
+        labels, and a list of the result's labels may come last.
+    *operands
+        The operand A, as an array or a `TensorSpec`. Only its description is kept.
+    op_a
+        The operator on A: a name from `UnaryOperator` or a function to trace. The default is `"identity"`.
+    out
+        An array or `TensorSpec` that describes the result. By default the result is in C order.
+    dtype
+        The dtype of the result. The default is that of `out`, or else the operands' promoted dtype.
+    **options
+        The options `autotune`, `tune_seconds`, `workspace`, `engine`, `algorithm`, `jit`, `precision`, `deterministic`,
+        `blocking` and `device`, which `set_defaults` describes.
+
+    Raises
+    ------
+    ValueError
+        If the expression, a shape or an option is wrong.
+    TypeError
+        If a dtype, a scalar or the kind of an argument does not suit the operation.
+
+    Examples
+    --------
+    >>> a = np.array([[1, 2], [3, 4]])
+    >>> with to.Permutation("ij->ji", a) as op:
+    ...     op.execute(a, alpha=10).tolist()
+    [[10, 30], [20, 40]]
+    """
+
+    _scalar_names = ("alpha",)
+
+    def __init__(
+        self,
+        expr: Description,
+        /,
+        *operands: Description,
+        op_a: OperatorLike = "identity",
+        out: Description | None = None,
+        dtype: Any = None,
+        **options: Unpack[SharedOptions],
+    ) -> None:
+        with building_spec(expr, operands, count=1) as builder:
+            builder.converts = True
+            super().__init__(builder.spec(builder.term(0, "op_a", op_a), out=out, dtype=dtype, **options))
+
+    def execute(
+        self, a: Operand[Array], alpha: Scalar = 1, *, out: Result | None = None, stream: Stream = None
+    ) -> Result:
+        """Compute `D = alpha * op_a(A)`.
+
+        The arrays may have other strides or alignment than the constructor's, but not another shape or dtype. On a GPU,
+        the call returns once the work is queued.
+
+        Parameters
+        ----------
+        a
+            The operand A.
+        alpha
+            The factor of the first term. Zero makes that term zero, even if it holds a NaN.
+        out
+            The array to write, which may overlap an input. By default a new one is made.
+        stream
+            The CUDA stream to run on, or its raw handle. The default is the current stream of the arrays' library.
+
+        Returns
+        -------
+        array
+            `out`, or else a new array of the operands' library.
+
+        Raises
+        ------
+        ValueError
+            If the arrays differ in number, shape or device from those that the operation was built for.
+        TypeError
+            If a dtype differs, or a scalar does not fit the result.
+        RuntimeError
+            If the operation is closed.
+
+        Examples
+        --------
+        >>> a = np.array([[1, 2], [3, 4]])
+        >>> op = to.Permutation("ij->ji", a)
+        >>> op.execute(a, alpha=10).tolist()
+        [[10, 30], [20, 40]]
+        """
+        return self._execute(self._arguments(a, alpha, out=out), out, stream)
+
+    @checking_arguments
+    async def execute_async(
+        self, a: Operand[Array], alpha: Scalar = 1, *, out: Result | None = None, stream: Stream = None
+    ) -> Result:
+        """Compute the same as `execute`, and return once the result is complete.
+
+        The event loop runs meanwhile. Without `stream`, the work runs on a pooled stream, after the work already queued
+        on the current one. If the await is cancelled, `out` is unspecified until `synchronize`.
+
+        Parameters
+        ----------
+        a
+            The operand A.
+        alpha
+            The factor of the first term. Zero makes that term zero, even if it holds a NaN.
+        out
+            The array to write, which may overlap an input. By default a new one is made.
+        stream
+            The CUDA stream to run on, or its raw handle.
+
+        Returns
+        -------
+        array
+            `out`, or else a new array of the operands' library.
+
+        Raises
+        ------
+        ValueError
+            If the arrays differ in number, shape or device from those that the operation was built for.
+        TypeError
+            If a dtype differs, or a scalar does not fit the result.
+        RuntimeError
+            If the operation is closed.
+
+        Examples
+        --------
+        >>> import asyncio
+        >>> a = np.array([[1, 2], [3, 4]])
+        >>> op = to.Permutation("ij->ji", a)
+        >>> asyncio.run(op.execute_async(a, alpha=10)).tolist()
+        [[10, 30], [20, 40]]
+        """
+        return await self._execute_async(a, alpha, out=out, stream=stream)
+
+    @checking_arguments
+    def bind(
+        self, a: Operand[Array], alpha: Scalar = 1, *, out: Result | None = None, stream: Stream = None
+    ) -> BoundCall[Result]:
+        """Check and plan a call of `execute` once, so that repeating it only launches the work.
+
+        Parameters
+        ----------
+        a
+            The operand A.
+        alpha
+            The factor of the first term. Zero makes that term zero, even if it holds a NaN.
+        out
+            The array to write, which may overlap an input. By default a new one is made.
+        stream
+            The CUDA stream to run on, or its raw handle. The default is the current stream of the arrays' library.
+
+        Returns
+        -------
+        BoundCall
+            A callable that reads these arrays and writes the same result array each time.
+
+        Raises
+        ------
+        ValueError
+            If the arrays differ in number, shape or device from those that the operation was built for.
+        TypeError
+            If a dtype differs, a scalar does not fit the result, or the result would be a JAX array.
+        RuntimeError
+            If the operation is closed.
+
+        Examples
+        --------
+        >>> a = np.array([[1, 2], [3, 4]])
+        >>> op = to.Permutation("ij->ji", a)
+        >>> step = op.bind(a, alpha=10)
+        >>> step().tolist()
+        [[10, 30], [20, 40]]
+        """
+        return self._bind(a, alpha, out=out, stream=stream)
+
+    def _arguments(self, a: Any, alpha: Any = 1, *, out: Any) -> Arguments:
+        return (a,), (alpha,)
