@@ -5,7 +5,8 @@ from types import ModuleType
 
 from tensorops.base.forking import import_module
 from tensorops.base.options import Engine
-from tensorops.engines.decision import ADAPTED_FAMILY, Candidate, Decision, Request
+from tensorops.engines.candidate import ADAPTED_FAMILY, Candidate
+from tensorops.engines.decision import Decision, Request
 from tensorops.problem.problem import Problem
 from tensorops.runtime.device import import_gpu_module
 from tensorops.runtime.executable import Executable
