@@ -13,19 +13,23 @@ class WorkspaceOffset(NamedTuple):
 
 
 Place = int | WorkspaceOffset
-"""A position in the call's pointers, or a buffer."""
+"""Where a tensor is: at a position among the call's pointers, or in the workspace."""
 
 
 class Link(NamedTuple):
+    """One executable of a chain, with the place of each of its tensors."""
+
     executable: Executable
     places: tuple[Place, ...]
     scalars: Scalars | None = (1,)
-    """None for a link that gets the call's own."""
+    """None means that the executable gets the scalars of the call."""
     workspace: WorkspaceOffset | None = None
-    """Without a place of its own, it comes after the buffers, and is shared with the other links."""
+    """Where the executable's own workspace starts. With None, it shares one that follows the buffers."""
 
 
 class Chain:
+    """Runs its links in turn. The first `buffer_bytes` of its workspace hold the data that they pass on."""
+
     def __init__(self, links: Sequence[Link], buffer_bytes: int) -> None:
         self._links = tuple(links)
         self._shared = WorkspaceOffset(round_up(buffer_bytes, FULL_ALIGNMENT))

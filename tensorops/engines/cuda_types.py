@@ -1,4 +1,4 @@
-"""cudaDataType_t, which cuTENSOR and cuBLASLt share."""
+"""The codes of cudaDataType_t, which cuTENSOR and cuBLASLt both use."""
 
 from tensorops.base import dtypes
 

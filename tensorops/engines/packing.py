@@ -1,4 +1,4 @@
-"""Bringing a contraction within an engine's reach, by copying the tensors that it cannot address."""
+"""Running a contraction on copies of the tensors that an engine cannot address as they are."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -14,16 +14,16 @@ from tensorops.runtime.executable import Executable
 from tensorops.scalar.formula import Factor
 from tensorops.scalar.operators import UnaryOperator
 
-# A copy's time is estimated without planning it, as most candidates that need one are never built.
 _COPY_SLOWDOWN = 1.15
 
 
 def copy_seconds(problem: Problem, request: Request) -> float:
+    """Estimate a copy without planning it, since most of the decisions that need one are never built."""
     rates = request.device.rates
     return rates.launch_seconds / 2 + _COPY_SLOWDOWN * problem.traffic / rates.bytes_per_second
 
 
-def check_affordable(nbytes: int, request: Request) -> None:
+def check_workspace(nbytes: int, request: Request) -> None:
     if nbytes > request.workspace_limit or (request.minimizes_workspace and nbytes):
         raise DeclinedError(f"it needs {format_size(nbytes)} of copies, more than the workspace allows")
 
@@ -66,7 +66,7 @@ class Packing:
             product = product._replace(addend=Factor(addend.operand))
         (*inputs, output), self._places = zip(*tensors, strict=True)
         self.inner = canonical(problem.extents, problem.kept, inputs, output, product.node, inputs[0].dtype)
-        check_affordable(self.buffer_bytes, request)
+        check_workspace(self.buffer_bytes, request)
         self.inner_request = replace(request, workspace_limit=request.workspace_limit - self.buffer_bytes)
 
     def _buffer(self, access: Access) -> _PlacedTensor:

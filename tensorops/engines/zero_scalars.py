@@ -1,4 +1,7 @@
-"""A zero scalar hides NaNs and infinities. cuBLASLt does that only for beta: it multiplies them by a zero alpha."""
+"""Making a zero scalar hide the NaNs and infinities of its term.
+
+cuBLASLt does that for a zero beta, but it multiplies them by a zero alpha.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,7 +16,7 @@ from tensorops.scalar.formula import Constant, Formula, Scale
 
 
 def without_terms(problem: Problem, zeros: Sequence[int]) -> Problem | None:
-    """What is left to compute if the scalars at these positions are zero, or None if that still has a sum."""
+    """Return what is left to compute if the scalars at these positions are zero, or None if it still has a sum."""
 
     def dropped(node: Formula) -> Formula:
         is_zero = isinstance(node, Scale) and node.scalar in zeros

@@ -26,7 +26,7 @@ class Pairing(NamedTuple):
 
 
 def pairing_of(problem: Problem) -> Pairing | None:
-    """None unless two operands, at most conjugated, are summed over modes that both have."""
+    """Return None unless the problem sums a product of two operands, perhaps conjugated, over modes that both have."""
     product = problem.product
     if not product or len(product.factors) != 2 or not problem.reduced_modes:
         return None
@@ -36,7 +36,7 @@ def pairing_of(problem: Problem) -> Pairing | None:
 
 
 def pair_modes(problem: Problem, first: int, second: int) -> Pairing | None:
-    """Sort the modes by which of two operands have them, whatever the arithmetic. Both must have every reduced one."""
+    """Group the modes by which of two operands have them. Return None unless both have every reduced mode."""
     left, right = problem.inputs[first].strides, problem.inputs[second].strides
     if not all(left[mode] and right[mode] for mode in problem.reduced_modes):
         return None
@@ -47,7 +47,7 @@ def pair_modes(problem: Problem, first: int, second: int) -> Pairing | None:
 
 
 def in_pairs(problem: Problem) -> list[Problem]:
-    """A product of several factors as steps from left to right, over the same modes, with packed intermediates."""
+    """Split a product of several factors into pairwise problems, from left to right, with packed intermediates."""
     product = problem.product
     assert product is not None
     tensors = [problem.inputs[factor.operand] for factor in product.factors]

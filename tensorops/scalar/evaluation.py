@@ -1,4 +1,4 @@
-"""A traced function on the arrays of one tile, step by step."""
+"""Evaluating a traced function on the arrays of one tile, step by step."""
 
 from collections.abc import Callable
 
@@ -10,7 +10,7 @@ from tensorops.scalar.operators import Operator
 
 
 def numpy_form(action: Action) -> Callable[..., object]:
-    """A callable that takes the arguments and then the array to write."""
+    """Return a function that applies the action. It takes the arguments, and then the array to write."""
     return _Interpreter(action) if isinstance(action, Function) else action.numpy
 
 
@@ -21,7 +21,7 @@ class _Interpreter:
         # Dropping each value after its last use keeps the tile's working set in the cache.
         last_use = {place: number for number, step in enumerate(function.steps) for place in step.arguments}
         last_use.pop(function.result, None)
-        self._spent = [
+        self._last_used_by = [
             [place for place in step.arguments if last_use.get(place) == number and place >= first]
             for number, step in enumerate(function.steps)
         ]
@@ -30,11 +30,11 @@ class _Interpreter:
         function, (*arguments, out) = self._function, arrays
         held = map(arithmetic, function.parameters)
         values = dict(enumerate(array.astype(dtype, copy=False) for array, dtype in zip(arguments, held, strict=True)))
-        for place, (step, call, spent) in enumerate(
-            zip(function.steps, self._calls, self._spent, strict=True), start=len(arguments)
+        for place, (step, call, finished) in enumerate(
+            zip(function.steps, self._calls, self._last_used_by, strict=True), start=len(arguments)
         ):
             values[place] = call(*(values[argument] for argument in step.arguments))
-            for argument in spent:
+            for argument in finished:
                 values.pop(argument, None)
         out[...] = values[function.result]
 

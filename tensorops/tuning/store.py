@@ -36,11 +36,11 @@ class SavedDecision:
 class StoreEntry(Generic[Stored]):
     value: Stored
     tune_seconds: float
-    """The budget under which it was found. It does not stand in for a search with a larger one."""
+    """The budget under which it was found. A search with a larger budget is run again."""
 
 
 def environment(request: Request) -> dict[str, str]:
-    """Where a plan was made, as a plan file records it."""
+    """Return the device and the versions with which a plan is made, as a plan file records them."""
     return {"device": request.device.model, "tensorops": __version__, **_library_versions(request)}
 
 
@@ -57,7 +57,7 @@ def _file(subject: str, request: Request) -> Path:
 
 
 def read(subject: str, request: Request, parse: Callable[[Any], Stored]) -> StoreEntry[Stored] | None:
-    """The entry for a `subject`, which is text from `store_keys`. A damaged entry is a miss."""
+    """Return the entry for a `subject`, which is text from `store_keys`. A damaged entry is a miss."""
     try:
         fields = json.loads(_file(subject, request).read_bytes())
         if isinstance(fields, list):  # Release 0.2.0 stored a path by itself.

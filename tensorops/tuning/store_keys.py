@@ -9,7 +9,7 @@ from tensorops.problem.problem import Access, Problem
 from tensorops.scalar.stored_text import digest, dtype_text, formula_text, member_text, tuple_text
 
 _KEY_VERSION = "0.2.0"
-"""It stands in every key whatever the release, so that an upgrade keeps the store."""
+"""Every release puts this version in its keys, so that an upgrade keeps the store."""
 
 
 def problem_text(problem: Problem) -> str:

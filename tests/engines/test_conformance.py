@@ -32,8 +32,8 @@ def small_problems_count_as_large(backend, seed, monkeypatch):
 
         monkeypatch.setattr(gemm, "SMALLEST_POINTS", 0)
         monkeypatch.setattr(kernels, "SMALLEST_TILED_POINTS", 0)
-        monkeypatch.setattr(kernels, "NEAR_THE_FLOOR", 0)
-        monkeypatch.setattr(kernels, "HOPELESS", np.inf)
+        monkeypatch.setattr(kernels, "NEAR_LOWER_BOUND", 0)
+        monkeypatch.setattr(kernels, "PRUNING_RATIO", np.inf)
         treat_small_problems_as_large(backend, monkeypatch, seed)
     monkeypatch.setattr(cpu, "FOOTPRINTS", (2**28, 2**13, 2**11))
     monkeypatch.setattr(cpu, "SMALL_PROBLEM_POINTS", 0)

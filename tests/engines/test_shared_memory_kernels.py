@@ -22,7 +22,7 @@ BLOCKED = [("ik,kj->ij", [(261, 135), (135, 197)]), ("bki,bjk->jbi", [(3, 77, 13
 
 def check_family(family, expr, shapes, dtype, expected_of, monkeypatch, **keywords):
     gpu, rng, offered = Gpu(), np.random.default_rng(0), kernels.candidates
-    monkeypatch.setattr(kernels, "HOPELESS", np.inf)
+    monkeypatch.setattr(kernels, "PRUNING_RATIO", np.inf)
     monkeypatch.setattr(kernels, "candidates", lambda *given: [c for c in offered(*given) if family in c.name])
     operands = [rng.integers(-3, 4, shape).astype(dtype) for shape in shapes]
     placed, expected = list(map(gpu.put, operands)), expected_of(*operands)

@@ -27,8 +27,8 @@ def few_kernels(monkeypatch):
     from tensorops.engines import kernels
 
     monkeypatch.setattr(kernels, "SHORT_LIST", 1)
-    monkeypatch.setattr(kernels, "NEAR_THE_FLOOR", 0)
-    monkeypatch.setattr(kernels, "HOPELESS", np.inf)
+    monkeypatch.setattr(kernels, "NEAR_LOWER_BOUND", 0)
+    monkeypatch.setattr(kernels, "PRUNING_RATIO", np.inf)
 
 
 def results(a, b, engine, name):

@@ -13,4 +13,4 @@ def treat_small_problems_as_large(backend, monkeypatch, seed):
         from tensorops.engines import kernels
 
         monkeypatch.setattr(kernels.direct_search, "SMALL_PROBLEM_POINTS", 0)
-        monkeypatch.setattr(kernels, "varied", lambda found, _: found[seed % max(len(found), 1) :][:1])
+        monkeypatch.setattr(kernels, "diverse_short_list", lambda found, _: found[seed % max(len(found), 1) :][:1])

@@ -15,20 +15,21 @@ from tensorops.engines.cpu.blas import WithBlasThreads
 from tensorops.engines.cpu.products import EinsumLoops, Matmul, PackedTensors
 from tensorops.engines.cpu.script import PRIVATE, SHARED, Script
 from tensorops.engines.cpu.tiled import Method, ScratchBytes, ScriptWriter, Tiled, only_scales
-from tensorops.engines.cpu.tiling import Block, Tiler
+from tensorops.engines.cpu.tiling import Tiler, TileShape
 from tensorops.engines.decision import Decision, Request
 from tensorops.problem.problem import Problem
 from tensorops.runtime.executable import Executable, Launch, Scalars
 from tensorops.runtime.host import Host
 from tensorops.scalar.formula import Factor
 
-# Bytes of the tensors that one tile touches: for a core's own cache, for the shared one, and for BLAS.
+# The sizes of tile that are tried, as the bytes that one tile touches. The largest leaves the tiling to BLAS, and the
+# others suit the shared cache or a core's own.
 FOOTPRINTS = (2**28, 2**23, 2**21, 2**19)
 SMALL_PROBLEM_POINTS = 2**12
-"""Up to this size, comparing lowerings would cost more than any of them."""
+"""Up to this size only one way of packing is listed, because comparing more would take longer than running any."""
 
-_NEAR_THE_FLOOR, _PLANNING_SECONDS = 1.6, 30e-6
-"""A brief search ends at the first candidate within this factor of the floor, and these seconds."""
+_NEAR_LOWER_BOUND, _PLANNING_SECONDS = 1.6, 30e-6
+"""A brief search stops at the first estimate under this factor times the lower bound, plus these seconds."""
 _LEAST_SCRATCH = 2**14
 _LOOP_FOOTPRINT = 2**21
 _LOOP_POINTS = 2**17
@@ -37,12 +38,12 @@ _THREAD_EFFICIENCY = 0.7
 _FLOPS_WORTH_THREADS = 2**25
 _CACHED_BYTES = 2**21
 _ONE_BLAS_THREAD = ", one BLAS thread"
-"""Ends the names of the candidates that limit BLAS. A stored decision without it still runs as it was timed."""
+"""This ends the name of a decision that limits BLAS. One that was stored without it still runs without the limit."""
 
 
 class _CpuConfiguration(NamedTuple):
     method: Method
-    block: Block
+    block: TileShape
     threads: int
     scratch: ScratchBytes
     blas_may_use_threads: bool
@@ -59,7 +60,7 @@ def candidates(problem: Problem, request: Request) -> list[Decision]:
     brief = request.brief and request.wanted is None
     request = replace(request, workspace_limit=max(request.workspace_limit, _LEAST_SCRATCH), brief=brief)
     offered: dict[str, Decision] = {}
-    good_enough = _NEAR_THE_FLOOR * _floor(problem, host) + _PLANNING_SECONDS
+    good_enough = _NEAR_LOWER_BOUND * _lower_bound(problem, host) + _PLANNING_SECONDS
     for family, name, writer in _lowerings(problem, tiler, request):
         for threads in sorted({1, min(host.threads, writer.most_threads)}, reverse=brief):
             fits = writer.scratch.for_threads(threads) <= request.workspace_limit
@@ -98,7 +99,7 @@ def _safe_in_the_background(offered: Collection[Decision]) -> list[Decision]:
     return safe if best in safe else [best]
 
 
-def _floor(problem: Problem, host: Host) -> float:
+def _lower_bound(problem: Problem, host: Host) -> float:
     """Return the time that no method can beat: that of the memory traffic plus that of the arithmetic."""
     flops = host.rates.matrix_flops.get(dtypes.arithmetic(problem.dtype), host.rates.plain_flops)
     return problem.traffic / host.rates.bytes_per_second + problem.flops / flops
@@ -115,7 +116,7 @@ def build(problem: Problem, decision: Decision, request: Request) -> Executable:
 
 @dataclass
 class _WithOwnScratch:
-    """Accurate sums need a few partial results even if no workspace is allowed, as a kernel needs registers."""
+    """Allocates a little scratch for each call, since accurate sums need some even if no workspace is allowed."""
 
     tiled: Tiled
     workspace_bytes: int = 0
@@ -156,7 +157,7 @@ def _loop_footprint(request: Request) -> int:
 
 def _matmuls(
     problem: Problem, factors: tuple[Factor, ...], tiler: Tiler, request: Request
-) -> Iterator[tuple[str, Block, Matmul]]:
+) -> Iterator[tuple[str, TileShape, Matmul]]:
     host = cast(Host, request.device)
     rate = host.rates.matrix_flops[dtypes.arithmetic(problem.dtype)]
     for block, may_pack in _matmul_blocks(problem, tiler, request):
@@ -166,7 +167,7 @@ def _matmuls(
             map(PackedTensors._make, itertools.product((False, True)[: 1 + may_pack], repeat=3)), key=sum
         ):
             matmul = Matmul.lower(script, factors, packs, rate, host.threads)
-            if matmul and not any(_needless(matmul, simpler) for simpler in found):
+            if matmul and not any(_packs_needlessly(matmul, simpler) for simpler in found):
                 found.append(matmul)
                 if may_pack or only_scales(problem):
                     yield f"matmul {packs.name}", block, matmul
@@ -176,10 +177,10 @@ def _matmuls(
                     yield f"transposed matmul {transposed.packs.name}", block, transposed
 
 
-def _matmul_blocks(problem: Problem, tiler: Tiler, request: Request) -> Iterator[tuple[Block, bool]]:
-    """Packing is left out where no tile is small enough for it, but BLAS on the tensors themselves never is."""
-    briefly = FOOTPRINTS[1:] if problem.flops >= _FLOPS_WORTH_THREADS else FOOTPRINTS[1:2]
-    footprints = list(FOOTPRINTS[-1:] if request.minimizes_workspace else briefly if request.brief else FOOTPRINTS)
+def _matmul_blocks(problem: Problem, tiler: Tiler, request: Request) -> Iterator[tuple[TileShape, bool]]:
+    """Yield tile sizes, each with whether it is small enough to pack. Without packing, any size will do."""
+    if_brief = FOOTPRINTS[1:] if problem.flops >= _FLOPS_WORTH_THREADS else FOOTPRINTS[1:2]
+    footprints = list(FOOTPRINTS[-1:] if request.minimizes_workspace else if_brief if request.brief else FOOTPRINTS)
     if request.workspace_limit < footprints[-1]:
         footprints.append(request.workspace_limit // 2)
     if tiler.footprint(problem.extents) > footprints[0]:
@@ -194,7 +195,7 @@ def _matmul_blocks(problem: Problem, tiler: Tiler, request: Request) -> Iterator
             break
 
 
-def _needless(matmul: Matmul, simpler: Matmul) -> bool:
+def _packs_needlessly(matmul: Matmul, simpler: Matmul) -> bool:
     """Whether `matmul` packs more than `simpler`, only to arrive at the same matrices."""
     same = all(set(getattr(matmul, side)) == set(getattr(simpler, side)) for side in ("rows", "columns", "inner"))
     return same and all(more >= fewer for more, fewer in zip(matmul.packs, simpler.packs, strict=True))
@@ -206,7 +207,8 @@ def _estimate(script: Script, tiler: Tiler, threads: int, host: Host) -> float:
     spilled = 2 * tiles * script.nbytes[PRIVATE] if script.nbytes[PRIVATE] > _CACHED_BYTES else 0
     seconds = tiles * script.seconds[PRIVATE] + (tiler.traffic(block) + spilled) / host.rates.bytes_per_second
     if threads > 1:
-        # Beside large products, only they are counted as shared: one threaded BLAS call would share no more.
+        # If the products are large, only their time is divided among the threads. That keeps the comparison fair
+        # with one threaded BLAS call, which would divide no more.
         gemms = script.gemms
         shared = 0 if script.uses_blas_threads else tiles * gemms.seconds if gemms.are_worth_threads else seconds
         seconds += _THREAD_START_SECONDS - shared * (1 - 1 / (threads * _THREAD_EFFICIENCY))

@@ -17,7 +17,7 @@ from tensorops.engines.cpu.threads import despite_interrupts
 from tensorops.runtime.executable import Executable, Launch, Scalars
 
 _lock = new_lock()
-"""The number of BLAS threads belongs to the whole process, so one caller at a time changes it."""
+"""The number of BLAS threads is a setting of the whole process, so only one caller at a time may change it."""
 
 
 @cache
@@ -27,9 +27,10 @@ def _controller() -> Any:
 
 @dataclass(frozen=True)
 class WithBlasThreads:
-    """Runs `inner`, with BLAS on `one_thread` if that is asked for. A limit that another caller has set is shared.
+    """Runs `inner`, and limits BLAS to one thread meanwhile if `one_thread` is set.
 
-    The number of threads can change the last bits of a product, so a `deterministic` run waits for that caller.
+    If another caller has already set a limit, this call runs under it. But the number of threads can change the last
+    bits of a product, so a `deterministic` call waits until that caller has finished.
     """
 
     inner: Executable

@@ -16,7 +16,7 @@ Axes = tuple[int, ...]
 
 
 def fold_for(operator: Action) -> Callable[[Axes, DType, np.ndarray, np.ndarray], None]:
-    """The fold takes the axes, the type of the running total, the source and the target."""
+    """Return a function that reduces. It takes the axes, the type of the running total, the source and the target."""
     if isinstance(operator, Function):
         return partial(_by_halves, numpy_form(operator))
     return _log_sum_exp if operator is BinaryOperator.LOGADDEXP else partial(_by_ufunc, operator.numpy)
@@ -42,7 +42,7 @@ def _by_halves(function: Callable[..., object], axes: Axes, _: DType, source: np
 
 
 def _log_sum_exp(axes: Axes, dtype: DType, source: np.ndarray, target: np.ndarray) -> None:
-    """One `exp` for each term, where `logaddexp.reduce` takes a logarithm too and rounds after each."""
+    """Take one `exp` for each term. `logaddexp.reduce` would also take a logarithm, and round, after each term."""
     largest = source.max(axis=axes, keepdims=True)
     is_largest = source == largest
     smaller = np.where(is_largest, 0, np.exp(source - largest)).sum(axis=axes, dtype=dtype, keepdims=True)
@@ -52,8 +52,11 @@ def _log_sum_exp(axes: Axes, dtype: DType, source: np.ndarray, target: np.ndarra
 def locate(
     find: Callable[..., Any], steps: Mapping[int, int], source: np.ndarray, origin: np.ndarray, target: np.ndarray
 ) -> None:
-    """The (value, position) that `find` picks along the axes in `steps`, which says how far each moves the position."""
-    axes = sorted(steps, key=lambda axis: -steps[axis])  # So that the first of ties has the lowest position.
+    """Write the value and the position of the element that `find` picks.
+
+    `steps` maps each reduced axis to the change of position for one step along it.
+    """
+    axes = sorted(steps, key=lambda axis: -steps[axis])  # In this order, a tie goes to the lowest position.
     shape = [source.shape[axis] for axis in axes]
     rows = np.moveaxis(source, axes, range(-len(axes), 0)).reshape(-1, math.prod(shape))
     best = find(rows, axis=1)

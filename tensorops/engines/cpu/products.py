@@ -24,7 +24,7 @@ EINSUM_LABELS = 52
 
 
 class PackedTensors(NamedTuple):
-    """Which tensors go through a buffer, where any modes can be joined into rows or columns."""
+    """Says which tensors are copied through a buffer. In a buffer, any modes can be joined into rows or columns."""
 
     a: bool
     b: bool
@@ -59,7 +59,7 @@ class Matmul:
     def lower(
         cls, script: Script, factors: tuple[Factor, ...], packs: PackedTensors, rate: float, threads: int
     ) -> Self | None:
-        """Group the modes so that BLAS can address each tensor that is not packed. None if it cannot."""
+        """Group the modes so that BLAS can address each tensor that is not packed, or return None if it cannot."""
         problem = script.problem
         a, b, result = views = [
             script.tensor(index) for index in (*(factor.operand for factor in factors), len(problem.inputs))
@@ -92,11 +92,11 @@ class Matmul:
             not p and m.strides[axis] != m.dtype.itemsize for p, m, axis in zip(packs, matrices, (1, 0), strict=False)
         )
         if strided and not rows and not columns and matrices[0].size > ufuncs.LONGEST_PLAIN_SUM:
-            return None  # BLAS adds a strided dot product in turn.
+            return None  # BLAS adds the terms of a strided dot product one by one, which is less accurate.
         return cls(factors, packs, rows, columns, inner, lone, rate, threads)
 
     def with_long_rows(self, script: Script) -> Self | None:
-        """If the output's rows are short, the same product transposed: BLAS is faster along long ones."""
+        """Return the same product transposed if the output's rows are short, since BLAS is faster along long rows."""
         along_rows = _fastest(script.tensor(len(script.problem.inputs)), [*self.rows, *self.columns]) in self.rows
         sides = (self.rows, self.columns) if along_rows else (self.columns, self.rows)
         length, count = (math.prod(script.block[mode] for mode in side) for side in sides)
@@ -144,7 +144,7 @@ class Matmul:
 
 
 def _longest_run(block: Sequence[int], modes: list[int], leader: View, direct: Sequence[View]) -> tuple[int, ...]:
-    """The most of `modes` that all `direct` views step through as one, preferably with their unit stride."""
+    """Return the longest run of `modes` that all the `direct` views step through as one. A contiguous run wins."""
     ordered = sorted(modes, key=lambda mode: -abs(leader.strides[mode]))
     runs = fusable_runs(ordered, block, [view.strides for view in direct])
 
@@ -155,12 +155,12 @@ def _longest_run(block: Sequence[int], modes: list[int], leader: View, direct: S
 
 
 def _fastest(view: View, modes: Sequence[int]) -> int | None:
-    """By stride alone, so that a short last tile is laid out as the others are."""
+    """Return the mode of least stride. Extents are ignored, so that a short last tile is laid out like the others."""
     return min(modes, key=lambda mode: abs(view.strides[mode]) or math.inf, default=None)
 
 
 def _suits_blas(matrix: View) -> bool:
-    """Otherwise NumPy would make a hidden copy, or fall back on slow loops."""
+    """Whether NumPy can pass the matrix to BLAS. If not, it would make a hidden copy or fall back on slow loops."""
     size = matrix.dtype.itemsize
     axes = sorted((stride, extent) for stride, extent in zip(matrix.strides, matrix.shape, strict=True) if extent > 1)
     if any(not 0 < stride < 2**31 * size or extent >= 2**31 - 1 for stride, extent in axes):

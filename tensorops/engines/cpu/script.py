@@ -13,8 +13,8 @@ from tensorops.base.sizes import round_up
 from tensorops.problem.problem import Problem, fusable_runs
 from tensorops.scalar.formula import Position
 
-# Slots, besides the positions of the call's pointers. Scalar n is at FIRST_SCALAR - n.
-# An offset in the ABSOLUTE slot is an address.
+# A view's slot says which memory it lies in. Slots from 0 upwards are the call's pointers. PRIVATE is one thread's
+# scratch, and SHARED that of all threads. In ABSOLUTE, the offset is an address. Scalar n has slot FIRST_SCALAR - n.
 PRIVATE, SHARED, ABSOLUTE, FIRST_SCALAR = -1, -2, -3, -4
 
 _CACHE_LINE = 64
@@ -23,11 +23,11 @@ _WIDEST_ELEMENT = 256
 
 # Sizes of a BLAS call, in multiply-adds.
 _UNTHREADED_VECTOR, _UNTHREADED_GEMM = 2**13, 2**17
-"""BLAS surely runs these on one thread."""
+"""Up to these sizes, BLAS always runs on one thread."""
 _SMALLEST_THREADED_GEMM = 2**20
-"""From here on, its threads pay on an idle machine."""
+"""From this size on, BLAS's threads are a gain on an idle machine."""
 _LONG_GEMM = 2**29
-"""From here on, they pay on a busy one too."""
+"""From this size on, they are a gain on a busy machine too."""
 
 # NumPy's costs, in seconds. They only rank candidates.
 _CALL, _INNER_LOOP, _ELEMENT, _STRIDED_ELEMENT = 3e-6, 9e-9, 0.35e-9, 1.0e-9
@@ -44,7 +44,7 @@ class View(NamedTuple):
 
     @property
     def modes(self) -> list[int]:
-        """From slowest to fastest."""
+        """The modes that the view spans, from slowest to fastest."""
         return [mode for mode in slowest_first(self.strides) if self.shape[mode] > 1]
 
     @property
@@ -53,11 +53,11 @@ class View(NamedTuple):
 
     @property
     def live_strides(self) -> tuple[int, ...]:
-        """With 0 along the axes of extent 1."""
+        """The strides, with 0 along the axes of extent 1."""
         return tuple(stride if extent > 1 else 0 for extent, stride in zip(self.shape, self.strides, strict=True))
 
     def grouped(self, groups: Iterable[Sequence[int]]) -> "View":
-        """One axis for each group of modes, which this view must be able to step through as one."""
+        """Return a view with one axis for each group of modes. The modes of a group must be fusable in this view."""
         long = [[mode for mode in group if self.shape[mode] > 1] for group in groups]
         shape = tuple(math.prod(self.shape[mode] for mode in group) for group in long)
         return self._replace(shape=shape, strides=tuple(self.strides[group[-1]] if group else 0 for group in long))
@@ -73,7 +73,7 @@ class Gemms(NamedTuple):
 
     calls: int = 0
     multiply_adds: int = 0
-    """Of one call, in real numbers."""
+    """The real multiply-adds of one call."""
     is_vector: bool = False
     seconds: float = 0.0
 
@@ -110,7 +110,7 @@ class Script:
 
     @property
     def uses_blas_threads(self) -> bool:
-        """Whether BLAS's threads speed up its calls."""
+        """Whether BLAS's own threads will speed up the calls of this script."""
         return self.gemms.are_worth_threads and not self.repeats_short_gemms
 
     def tensor(self, index: int) -> View:
@@ -126,7 +126,7 @@ class Script:
         return self._element(ABSOLUTE, dtype, self._constants[-1].ctypes.data)
 
     def origin(self, position: Position) -> View:
-        """A position's value at the tile's first point. These stand at the start of the private scratch."""
+        """Return a position's value at the tile's first point. Such values lie at the start of the private scratch."""
         return self._element(PRIVATE, INT64, self.problem.positions.index(position) * INT64.itemsize)
 
     def _element(self, slot: int, dtype: DType, offset: int = 0) -> View:
@@ -138,7 +138,7 @@ class Script:
         return view._replace(shape=shape, strides=view.live_strides)
 
     def buffer(self, modes: Sequence[int], dtype: DType, source: View | None = None) -> View:
-        """A packed buffer over `modes`, slowest first. It is shared if made from a `source` that no tile moves."""
+        """Reserve a packed buffer over `modes`, slowest first. It is shared if all tiles have the same `source`."""
         shared = source is not None and self._is_fixed(source) and bool(self._tiled)
         slot = SHARED if shared else PRIVATE
         shape = tuple(extent if mode in modes else 1 for mode, extent in enumerate(self.block))
@@ -156,7 +156,7 @@ class Script:
         self.seconds[phase] += _CALL + seconds
 
     def apply(self, function: Callable[..., object], arguments: Sequence[View], out: View) -> None:
-        """An elementwise function. NumPy is slow on short inner loops, so a longer one is chosen for it."""
+        """Add an elementwise function. NumPy is slow on a short inner loop, so a longer axis is moved innermost."""
         views = [*arguments, out]
         runs = fusable_runs(out.modes, out.shape, [view.live_strides for view in views])
         views = [view.grouped(runs) for view in views]
@@ -179,7 +179,7 @@ class Script:
         size = source.dtype.itemsize
         contiguous = source.dtype == target.dtype and len(runs) > 1 and source.strides[-1] == target.strides[-1] == size
         if contiguous and (width := size * target.shape[-1]) <= _WIDEST_ELEMENT:
-            # Moving a short common run as one wide element takes a level off NumPy's loops.
+            # A short run that is contiguous in both is copied as one wide element, which saves NumPy a loop.
             wide = np.dtype(np.complex128 if width == 16 else (np.void, width))
             source, target = (View(v.slot, v.shape[:-1], v.strides[:-1], wide, v.offset) for v in (source, target))
         if len(target.shape) > 1 and target.shape[-1] <= _SHORT_LOOP // 2 and target.size > 512:
@@ -202,7 +202,7 @@ def _copy(source: np.ndarray, target: np.ndarray) -> None:
 
 
 def loop_seconds(views: Sequence[View], inner: int) -> float:
-    """The cost of a NumPy loop over `views`, with axis `inner` innermost."""
+    """Estimate a NumPy loop over `views`, with axis `inner` innermost."""
     shape: list[int] = [max(extents) for extents in zip(*(view.shape for view in views), strict=True)]
     if not shape:
         return 0.0

@@ -17,18 +17,18 @@ import numpy as np
 from tensorops.base.forking import at_fork
 
 Work = Callable[[Any, int], Iterator[None]]
-"""Given an item and the number of a thread, it computes the item's tiles and yields after each."""
+"""A function that takes an item and the number of a thread, computes the item's tiles, and yields after each."""
 
 
 def share_out(items: Iterator[Any], work: Work, threads: int) -> None:
-    """Do the `work` for each item. The caller is one of the `threads`, so busy helpers only slow it down.
+    """Do the `work` for each item. The caller is one of the `threads`, so it finishes even if the pool is busy.
 
     After an error or an interrupt, each thread finishes its present tile and no more.
     """
     team = _Team(items, work, threads, sys._getframe(1))
     try:
         for thread in range(1, threads):
-            _helpers().submit(partial(team.help, thread), threads - 1)
+            _pool().submit(partial(team.help, thread), threads - 1)
         team.take_work(0)
         team.wait()
     except BaseException:
@@ -76,14 +76,14 @@ class _Team:
                 self.stopped = True
 
     def wait(self) -> None:
-        """Wait for the helpers that have started. Those that start later find nothing to do."""
+        """Wait for the threads that have started. Those that start later find nothing to do."""
         for lock in self._busy:
             with lock:
                 pass
         self._caller = None
 
 
-class _Helpers:
+class _ThreadPool:
     """Threads that are started when they are first needed."""
 
     def __init__(self) -> None:
@@ -103,5 +103,5 @@ class _Helpers:
             self._tasks.get()()
 
 
-_helpers = cache(_Helpers)
-at_fork(after_in_child=_helpers.cache_clear)
+_pool = cache(_ThreadPool)
+at_fork(after_in_child=_pool.cache_clear)

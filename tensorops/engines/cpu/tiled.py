@@ -16,7 +16,7 @@ from tensorops.engines.cpu import ufuncs
 from tensorops.engines.cpu.products import EinsumLoops, Matmul
 from tensorops.engines.cpu.script import PRIVATE, SHARED, Instruction, Script, View
 from tensorops.engines.cpu.threads import share_out
-from tensorops.engines.cpu.tiling import Block, tile_count
+from tensorops.engines.cpu.tiling import TileShape, tile_count
 from tensorops.problem.problem import Problem
 from tensorops.runtime.arrays import host_view
 from tensorops.runtime.executable import Launch, Scalars, scalar_addresses
@@ -46,7 +46,7 @@ class ScratchBytes(NamedTuple):
 
 @dataclass(frozen=True)
 class _Piece:
-    """One tile's part of one mode."""
+    """The range of one mode that a tile covers, with its offset in each tensor."""
 
     mode: int
     extent: int
@@ -55,20 +55,20 @@ class _Piece:
 
 
 class _Stage(Enum):
-    """A tile's place in the reduction."""
+    """Says whether a tile is the whole of its reduction, or which part of it."""
 
     WHOLE = auto()
     FIRST = auto()
     NEXT = auto()
     LAST = auto()
     MERGE = auto()
-    """No tile: the threads' totals are combined and stored."""
+    """This stage has no tile. It combines the totals of the threads and stores the result."""
 
 
 class ScriptWriter:
     """Writes the scripts for the tiles of a problem. They are needed both to estimate a decision and to run it."""
 
-    def __init__(self, problem: Problem, block: Block, method: Method) -> None:
+    def __init__(self, problem: Problem, block: TileShape, method: Method) -> None:
         self.problem, self.block, self.method = problem, block, method
         self.tiled_modes = frozenset(mode for mode, extent in enumerate(problem.extents) if block[mode] < extent)
         self.reduced_tiles = tile_count(problem, block, problem.reduced_modes)
@@ -85,7 +85,7 @@ class ScriptWriter:
     def scratch(self) -> ScratchBytes:
         return ScratchBytes(self.largest.nbytes[SHARED], self.largest.nbytes[PRIVATE])
 
-    def write(self, block: Block, formula: Formula, stage: _Stage, other_threads: Sequence[int] = ()) -> Script:
+    def write(self, block: TileShape, formula: Formula, stage: _Stage, other_threads: Sequence[int] = ()) -> Script:
         """Write one tile's script. To merge, it needs the offset of each other thread's scratch from its own."""
         problem, script = self.problem, Script(self.problem, block, self.tiled_modes)
         output = script.tensor(len(problem.inputs))
@@ -139,7 +139,7 @@ class Tiled:
         slots = [*pointers, *addresses[::-1], 0, workspace, workspace + self._scratch.shared]
         return partial(self._run, slots, trivial)
 
-    def _script(self, block: Block, trivial: TrivialScalars, stage: _Stage) -> Script:
+    def _script(self, block: TileShape, trivial: TrivialScalars, stage: _Stage) -> Script:
         key = (block, trivial, stage)
         if key not in self._scripts:
             other_threads = [thread * self._scratch.private for thread in range(1, self._threads)]
@@ -224,7 +224,7 @@ def _fold_with_ufuncs(reduce: Reduce, script: Script, into: View | None) -> View
 
 
 def _simplified(problem: Problem, trivial: TrivialScalars) -> Formula:
-    """The formula without the scalars that are 0 or 1."""
+    """Return the formula without the scalars that are 0 or 1."""
 
     def rule(node: Formula) -> Formula:
         if not isinstance(node, Scale) or trivial[node.scalar] is None:

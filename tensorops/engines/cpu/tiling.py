@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from tensorops.base.sizes import ceil_div
 from tensorops.problem.problem import Problem
 
-Block = tuple[int, ...]
+TileShape = tuple[int, ...]
 
 # Starting a run of memory costs about as much as reading this many bytes of it.
 _RUN_START_BYTES = 400
 _STAYS_CACHED_BYTES = 2**17
 
 
-def tile_count(problem: Problem, block: Block, modes: Sequence[int]) -> int:
+def tile_count(problem: Problem, block: TileShape, modes: Sequence[int]) -> int:
     return math.prod(ceil_div(problem.extents[mode], block[mode]) for mode in modes)
 
 
@@ -21,16 +21,20 @@ class Tiler:
     def __init__(self, problem: Problem) -> None:
         self._extents = problem.extents
         self._tensors = [(access, access.fastest_first, problem.nbytes(access)) for access in problem.tensors]
-        self._measured: dict[Block, tuple[float, int]] = {}
+        self._measured: dict[TileShape, tuple[float, int]] = {}
 
-    def footprint(self, block: Block) -> int:
+    def footprint(self, block: TileShape) -> int:
+        """Return the bytes that one tile touches."""
         return self._measure(block)[1]
 
-    def traffic(self, block: Block) -> float:
-        """The bytes that all the tiles move, with a charge for each run. A small, uncut tensor is read once."""
+    def traffic(self, block: TileShape) -> float:
+        """Return the bytes that all the tiles move, plus a cost for starting each run of memory.
+
+        A small tensor that is not cut stays in the cache, so it counts only once.
+        """
         return self._measure(block)[0]
 
-    def _measure(self, block: Block) -> tuple[float, int]:
+    def _measure(self, block: TileShape) -> tuple[float, int]:
         if block not in self._measured:
             counts = list(map(ceil_div, self._extents, block))
             tiles, traffic, footprint = math.prod(counts), 0.0, 0
@@ -46,10 +50,10 @@ class Tiler:
             self._measured[block] = traffic, footprint
         return self._measured[block]
 
-    def shrinking(self, block: Block, modes: Sequence[int], towards: int | None = None) -> Iterator[Block]:
-        """`block`, and then ever smaller ones, each with the one of `modes` cut that costs least.
+    def shrinking(self, block: TileShape, modes: Sequence[int], towards: int | None = None) -> Iterator[TileShape]:
+        """Yield `block` and then ever smaller ones. Each step cuts the one of `modes` that adds the least traffic.
 
-        A cut halves its mode. While the footprint is far above `towards`, it takes a quarter.
+        A cut halves its mode, or quarters it while the footprint is far above `towards`.
         """
         while True:
             yield block
@@ -58,7 +62,5 @@ class Tiler:
             cut = [(*block[:m], ceil_div(block[m], parts), *block[m + 1 :]) for m in modes if block[m] > 1]
             if not cut:
                 return
-            cost_model = [
-                (more / traffic - 1) / max(1 - less / footprint, 1e-3) for more, less in map(self._measure, cut)
-            ]
-            block = cut[cost_model.index(min(cost_model))]
+            costs = [(more / traffic - 1) / max(1 - less / footprint, 1e-3) for more, less in map(self._measure, cut)]
+            block = cut[costs.index(min(costs))]

@@ -1,4 +1,4 @@
-"""Any formula as a sequence of ufunc calls."""
+"""Writing any formula as a sequence of ufunc calls."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -15,13 +15,16 @@ from tensorops.scalar.function import Action
 from tensorops.scalar.operators import BinaryOperator, Structural, UnnamedBinary
 
 LONGEST_PLAIN_SUM = 256
-"""How many terms may be added in turn before the error exceeds that of a BLAS."""
+"""How many terms may be added one by one before the error exceeds that of a BLAS."""
 
 
 def evaluate(
     script: Script, node: Formula, into: View | None = None, known: Mapping[Formula, View] | None = None
 ) -> View:
-    """Compute `node`, and say where. That is `into` if its type allows. `known` holds nodes already computed."""
+    """Add the instructions that compute `node`, and return the view that will hold it.
+
+    That may be `into`, if it has the right type. `known` holds the nodes that are already computed.
+    """
     if known and node in known:
         return known[node]
     dtype = script.problem.dtype_of(node)
@@ -65,7 +68,7 @@ def _applied(script: Script, operator: Action, views: Sequence[View], dtype: DTy
 
 
 def converted(script: Script, view: View, order: Sequence[int] | None = None, working: DType | None = None) -> View:
-    """An operand in the type of the arithmetic; given an `order` of modes, always as a copy laid out so."""
+    """Return an operand in the type of the arithmetic. Given an `order` of modes, always copy it into that order."""
     working = working or script.problem.dtype
     dtype = dtypes.arithmetic(working)
     if working != dtype and view.slot >= 0 and not dtypes.can_cast(view.dtype, working):
@@ -82,7 +85,7 @@ def _copied(script: Script, view: View, order: Sequence[int], dtype: DType) -> V
 
 
 def _located(script: Script, operator: Action, view: View, position: Position, dtype: DType) -> View:
-    """The best value of the tile and its position, without making a pair of every element."""
+    """Find the best value of the tile and its position, without making a pair of every element."""
     modes = script.problem.reduced_modes
     best, view = script.buffer([mode for mode in view.modes if mode not in modes], dtype), script.spread(view, modes)
     find = np.argmax if operator is UnnamedBinary.ARGMAX else np.argmin
@@ -98,7 +101,7 @@ def reduced(script: Script, operator: Action, view: View, modes: Sequence[int], 
         into = script.buffer(rest, view.dtype)
     view = script.spread(view, modes)
     fastest = next((mode for mode in reversed(view.modes) if view.strides[mode]), modes[-1])
-    # Along its fastest axis NumPy adds pairwise. Along others it adds in turn, which needs more digits.
+    # Along its fastest axis NumPy adds pairwise. Along others it adds one by one, which needs a wider total.
     in_turn = view.grouped([[mode for mode in modes if mode != fastest]]).size
     rounds = operator not in (BinaryOperator.MAX, BinaryOperator.MIN)
     single = view.dtype in (dtypes.FLOAT32, dtypes.COMPLEX64)
@@ -108,7 +111,7 @@ def reduced(script: Script, operator: Action, view: View, modes: Sequence[int], 
 
 
 def accumulator_dtype(dtype: DType) -> DType:
-    """A type with more digits, for long sums."""
+    """Return a type with more digits, for the total of a long sum."""
     if not dtypes.is_inexact(dtype):
         return dtype
     return dtypes.promote(

@@ -14,19 +14,19 @@ from tensorops.problem.pairing import in_pairs
 from tensorops.problem.problem import Problem
 from tensorops.runtime.executable import Executable
 
-# Later ranks were never the fastest on any contraction measured.
+# How many of each algorithm's kernels are offered. Later ones were never the fastest on any contraction measured.
 _RANKS = {Algorithm.TTGT: 3, Algorithm.TGETT: 6, Algorithm.GETT: 8}
 
 _LONGEST_UNSPLIT_SUM = 4096
 
-# Typical time over that of moving the bytes, and over that of the arithmetic.
+# How many times longer cuTENSOR typically takes than the memory traffic, or the arithmetic, would at peak rates.
 _MEMORY_SLOWDOWN = {Kind.CONTRACTION: 2.4, Kind.REDUCTION: 1.3}
 _ELEMENTWISE_SLOWDOWN = 1.1
 _ARITHMETIC_SLOWDOWN = 1.08
 _RANKED_SLOWDOWN = 1.45
 _TRINARY_SLOWDOWN = 1.1
 _ODD_SLOWDOWN = 1.15
-"""Where strides rule out wide accesses."""
+"""This applies where the strides rule out wide memory accesses."""
 
 
 def versions() -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Which cuTENSOR operation computes a problem, if one computes it rightly. Pure: nothing here calls cuTENSOR."""
+"""Finding the cuTENSOR operation that computes a problem correctly, if there is one. Nothing here calls cuTENSOR."""
 
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -44,7 +44,7 @@ class CutensorOperand(NamedTuple):
     pointer: int
     """Its position among the call's pointers."""
     scalar: int | None
-    """The position of its scalar; None if cuTENSOR takes none for it, or must be given zero."""
+    """The position of its scalar. It is None if cuTENSOR takes no scalar for this operand, or must be given zero."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Lowered:
     operators: tuple[Action, ...]
     compute: str
     for_real_alpha: "Lowered | None" = None
-    """A complex copy as a real one: multiplying by 1 + 0i would turn an infinity's other part into NaN."""
+    """The same complex copy as a copy of reals. Multiplying by 1 + 0i would turn an infinity's other part into NaN."""
 
 
 def addressable(problem: Problem, access: Access) -> bool:
@@ -146,7 +146,7 @@ def _lower_sum(problem: Problem, product: Product, options: Options) -> Lowered:
 
 
 def _has_elementwise_pair(problem: Problem) -> bool:
-    """Whether the first two factors share no mode that only they have, or any two have the same modes."""
+    """Whether the product of the first two factors sums over no mode, or any two factors have the same modes."""
     a, b, c = (frozenset(access.modes) for access in problem.inputs[:3])
     return not (a & b).difference(c, problem.kept_modes) or len({a, b, c}) < 3
 

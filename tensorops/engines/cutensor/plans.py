@@ -43,7 +43,7 @@ class Variant:
     rank: int | None = None
     patient: bool = False
     full_workspace: bool = False
-    """Offered all the workspace that the limit allows, not just cuTENSOR's moderate default."""
+    """Whether it is offered all the workspace that the limit allows, instead of cuTENSOR's moderate default."""
 
     @property
     def name(self) -> str:
@@ -99,7 +99,7 @@ class _CutensorPlan:
 
 
 class _ComplexCopy:
-    """With a real alpha, a second plan copies the parts as real numbers."""
+    """A complex copy. If alpha is real, it runs a second plan that copies the parts as real numbers."""
 
     def __init__(self, general: _CutensorPlan, real: _CutensorPlan) -> None:
         self._general, self._real = general, real
@@ -112,7 +112,7 @@ class _ComplexCopy:
 
 
 def _argument_order(lowered: Lowered) -> list[int]:
-    """Where the arguments before D stand in (the pointers, the scalars reversed, zero)."""
+    """Return an index for each argument before D, into the tuple (*pointers, *reversed(scalars), zero)."""
     order = []
     for position, operand in enumerate(lowered.operands):
         if operand.scalar is not None:

@@ -18,7 +18,7 @@ from tensorops.problem.problem import Problem
 from tensorops.runtime.executable import Executable
 
 SMALLEST_POINTS = 2**24
-"""Below this, other engines launch faster. Naming the engine lifts it."""
+"""Smaller problems are declined, since other engines launch faster, unless the user names this engine."""
 _RANKS = 2
 _LAYOUTS_OFFERED = 2
 _PADDED_FAMILIES = {product.name: product for product in (PaddedProduct, split.SplitProduct)}
@@ -56,7 +56,7 @@ def candidates(problem: Problem, request: Request) -> list[Decision]:
 
 
 def _on_tensor_cores(problem: Problem, pairing: Pairing, request: Request) -> Iterator[Decision]:
-    """Single precision at full accuracy: widened to double, or split into TF32 parts."""
+    """Yield the ways to run single precision at full accuracy: widened to double, or split into TF32 parts."""
     double, flops = dtypes.promote([problem.dtype, dtypes.FLOAT64]), request.device.rates.matrix_flops
     if flops[double] > flops[problem.dtype]:
         yield from _packed(problem, request, double)

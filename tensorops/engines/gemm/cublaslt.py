@@ -19,7 +19,7 @@ from tensorops.runtime.executable import Launch, Scalars, scalar_addresses
 
 DTYPES = tuple(TYPE_CODES)
 HALF_GRAIN = 8
-"""Half-precision columns of other lengths get kernels that are several times slower."""
+"""If the length of a half-precision column is not a multiple of this, cuBLASLt is several times slower."""
 _MOST_WORKSPACE = 2**25
 _TILE = 64
 _Layout, _Preference = cublasLt.MatrixLayoutAttribute, cublasLt.MatmulPreferenceAttribute
@@ -53,7 +53,7 @@ def seconds(gemm: Gemm, chip: Chip, tf32: bool) -> float:
 
 
 class CublasMatmul:
-    """Owns the descriptors of one product, and the algorithm that cuBLASLt ranks `rank`th for it."""
+    """Owns the descriptors of one product, and the algorithm at position `rank` in cuBLASLt's list for it."""
 
     def __init__(self, gemm: Gemm, request: Request, rank: int = 0, tf32: bool = False) -> None:
         self._gemm, self._handle = gemm, _handle(request.device)
@@ -67,7 +67,7 @@ class CublasMatmul:
             raise DeclinedError(str(error)) from error
         if len(self._results) <= rank:
             raise DeclinedError("cuBLASLt has no such algorithm")
-        self._algorithm = self._results[rank:].ctypes.data  # A result begins with its algorithm.
+        self._algorithm = self._results[rank:].ctypes.data  # The algorithm is the first field of a result.
         self.workspace_bytes = int(self._results[rank]["workspace_size"])
 
     def _describe_operation(self, tf32: bool) -> int:

@@ -1,4 +1,4 @@
-"""Seeing tensors as batches of matrices, and choosing layouts in which they can be. Pure."""
+"""Seeing tensors as batches of matrices, and choosing layouts that allow it. Nothing here calls cuBLASLt."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ _CACHE_LINE = 128
 
 
 class Matrix(NamedTuple):
-    """As BLAS takes it: column-major, in elements, before any transposition."""
+    """A matrix as BLAS takes it: column-major, measured in elements, and before any transposition."""
 
     rows: int
     columns: int
@@ -43,7 +43,7 @@ class Gemm:
 
 
 def as_gemm(problem: Problem) -> Gemm:
-    """One mode on each side makes the matrices, and one more may be the batch."""
+    """Describe the problem as a GEMM. It may have one mode each for the rows, the columns, the sum and the batch."""
     pairing, product = pairing_of(problem), problem.product
     if pairing is None or product is None or len(pairing.inner) > 1 or max(problem.extents) > _LARGEST_EXTENT:
         raise DeclinedError("it is not one batched matrix product")
@@ -85,7 +85,7 @@ def as_gemm(problem: Problem) -> Gemm:
 
 
 def _leading(problem: Problem, access: Access, down: Sequence[int], across: Sequence[int]) -> int | None:
-    """The leading dimension, if the tensor is contiguous `down` its columns. Each side is one run of modes."""
+    """Return the leading dimension, or None unless the tensor is contiguous along `down`. Each side must be fusable."""
     strides = access.element_strides
     if not access.is_regular or (down and strides[down[-1]] != 1):
         return None
@@ -94,7 +94,7 @@ def _leading(problem: Problem, access: Access, down: Sequence[int], across: Sequ
 
 
 def gemm_layouts(problem: Problem, dtype: DType) -> Iterator[tuple[Access, ...]]:
-    """Layouts of both factors and the result that make one GEMM. A tensor keeps its own where that serves."""
+    """Yield layouts of both factors and the result that make one GEMM. A tensor keeps its own layout if it can."""
     pairing, product = pairing_of(problem), problem.product
     assert pairing is not None and product is not None  # noqa: PT018
     a, b, d = *problem.inputs[:2], problem.output
@@ -105,7 +105,7 @@ def gemm_layouts(problem: Problem, dtype: DType) -> Iterator[tuple[Access, ...]]
     def target(
         access: Access, batch: Sequence[int], sides: Sequence[Sequence[int]], contiguous: Sequence[int] | None
     ) -> Access:
-        """`contiguous` is the side that must be so, if one must."""
+        """Return the layout for one tensor. If `contiguous` is given, that side must have the unit stride."""
         # cuBLASLt may round a half-precision product before it adds C.
         stored = arithmetic(dtype) if access is d and product.addend else dtype
         batch = batch if access is d or any(access.strides[mode] for mode in batch) else ()
@@ -130,7 +130,7 @@ def gemm_layouts(problem: Problem, dtype: DType) -> Iterator[tuple[Access, ...]]
         orders(pairing.batch, a, b, d),
     ):
         groupings = [(batch, rows, columns)]
-        if not batch:  # A side that is two runs in some tensor can lend one to the batch.
+        if not batch:  # If a side's modes cannot all be fused, its slower ones can serve as the batch.
             groupings += [(rows[:n], rows[n:], columns) for n in range(1, len(rows))]
             groupings += [(columns[:n], rows, columns[n:]) for n in range(1, len(columns))]
         for group, down, across in groupings:
@@ -144,7 +144,7 @@ def gemm_layouts(problem: Problem, dtype: DType) -> Iterator[tuple[Access, ...]]
 
 
 def _padded_access(problem: Problem, dtype: DType, groups: Sequence[Sequence[int]]) -> Access:
-    """Groups of modes, slowest first, each packed and starting where the fastest kernels want it."""
+    """Lay out groups of modes, slowest first. Each is packed, and padded to the alignment of the fastest kernels."""
     strides, stride = [0] * len(problem.extents), dtype.itemsize
     for group in filter(None, reversed(groups)):
         for mode in reversed(group):

@@ -1,4 +1,4 @@
-"""A product on copies whose extents are padded too: cuBLASLt's fastest kernels refuse odd ones.
+"""A product on copies whose extents are padded, because cuBLASLt's fastest kernels refuse odd extents.
 
 A complex product is a real one of twice the length, in which each row z of the left operand becomes two:
 conj(z), which gives the real part, and z with its parts swapped, which gives the imaginary part.
@@ -16,7 +16,7 @@ from tensorops.engines.chain import Chain, Link, Place, WorkspaceOffset
 from tensorops.engines.decision import Decision, Request
 from tensorops.engines.gemm import cublaslt
 from tensorops.engines.gemm.matrices import Gemm, Matrix
-from tensorops.engines.packing import check_affordable, copy_seconds
+from tensorops.engines.packing import check_workspace, copy_seconds
 from tensorops.problem.pairing import Pairing
 from tensorops.problem.partial_sums import finishing_problem
 from tensorops.problem.problem import Access, Problem, canonical, copy_problem
@@ -25,11 +25,11 @@ from tensorops.scalar.formula import Apply, Constant, Scale
 from tensorops.scalar.operators import Operator
 
 GRAIN = 64
-"""Rows and their lengths are multiples of this."""
+"""The number of rows and the length of each are padded to multiples of this."""
 _PACKING_SLOWDOWN = 1.3
 
 ElementPart = Operator | None
-"""What a copy holds of each element: None for all of it."""
+"""The operator that picks what a copy holds of each element. None means the whole element."""
 
 
 class _Expansion(Operator):
@@ -38,7 +38,11 @@ class _Expansion(Operator):
 
 
 class PaddedProduct:
-    """The buffers hold the left operand's parts, the right one's, and the sum in float32. Sizes count reals."""
+    """Copies both operands into padded buffers, multiplies them there, and copies the result out.
+
+    The workspace holds the left operand's parts, then the right one's, and then the sum in float32. All sizes count
+    real numbers, so a complex element counts twice.
+    """
 
     name = "padded"
     parts: Sequence[ElementPart] = (None,)
@@ -59,15 +63,15 @@ class PaddedProduct:
         self._finish = finishing_problem(problem, self._access(dtypes.arithmetic(problem.dtype), groups))
 
     def products(self) -> Iterator[tuple[ElementPart, ElementPart, range, Scalars]]:
-        """The GEMMs that make the sum: which parts, over which terms, and with which alpha and beta."""
+        """Yield each GEMM of the sum, as its left part, its right part, its range of terms, and its alpha and beta."""
         yield None, None, range(self.pitch), (1, 0)
 
     def decision(self, request: Request) -> Decision:
-        check_affordable(self._buffer_bytes, request)
+        check_workspace(self._buffer_bytes, request)
         return Decision(Engine.GEMM, self.name, self._pairing, self.name, self._seconds(request), compiles=True)
 
     def _access(self, dtype: DType, groups: Sequence[tuple[Sequence[int], int]]) -> Access:
-        """Each group of modes packed, from its own stride upwards."""
+        """Lay out groups of modes. Each group is packed, and comes with the stride of its fastest mode."""
         strides, size = [0] * len(self._problem.extents), dtypes.real_part(dtype).itemsize
         for modes, stride in groups:
             for place, mode in enumerate(modes):

@@ -17,9 +17,9 @@ from tensorops.runtime.executable import Scalars
 from tensorops.scalar.operators import Operator
 
 _LOW_SCALE = 2.0**10
-"""Keeps the low parts of tiny numbers clear of TF32's coarse subnormals. The kernels' prelude uses it too."""
+"""Low parts are scaled by this, so that tiny ones do not become subnormal. The kernels' prelude has the same factor."""
 _SHORTEST_SUM, _LONGEST_SUM = 2048, 100_000
-"""The lengths over which the accuracy promise is tested. Longer sums need over 7 GB of copies."""
+"""The accuracy of this method is tested for sums between these lengths. Longer sums need over 7 GB of copies."""
 _SHORTEST_SIDE = 128
 _RESULTS_PER_MULTIPROCESSOR = 4 * 128 * 128
 
@@ -36,7 +36,7 @@ def can_split(problem: Problem, pairing: Pairing, chip: Chip) -> bool:
     return (
         _SHORTEST_SUM <= problem.volume(pairing.inner) <= _LONGEST_SUM
         and min(problem.volume(pairing.rows), problem.volume(pairing.columns)) >= _SHORTEST_SIDE
-        # With fewer results, cuBLAS splits its own sums and is more accurate than the ranges allow for.
+        # With fewer results cuBLAS splits its own sums, and becomes too accurate for this method to match.
         and problem.volume(problem.kept_modes) >= chip.multiprocessors * _RESULTS_PER_MULTIPROCESSOR
     )
 
@@ -49,7 +49,8 @@ class SplitProduct(PaddedProduct):
         whole = range(self.pitch)
         yield _Tf32Part.LOW, _Tf32Part.FINITE_HIGH, whole, (1 / _LOW_SCALE, 0)
         yield _Tf32Part.FINITE_HIGH, _Tf32Part.LOW, whole, (1 / _LOW_SCALE, 1)
-        # The bias of a range grows with its length, and SGEMM's error with the root of the whole sum's.
+        # The bias of a range grows with its length. SGEMM's error grows with the square root of the number of terms,
+        # so ranges in proportion to that root keep the two errors in step.
         length = round_up(int(4 * math.sqrt(self.terms)), GRAIN)
         for start in whole[::length]:
             yield _Tf32Part.HIGH, _Tf32Part.HIGH, whole[start : start + length], (1, 1)

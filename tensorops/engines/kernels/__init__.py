@@ -20,13 +20,14 @@ from tensorops.runtime.executable import Executable
 Found = TypeVar("Found")
 
 SHORT_LIST = 6
-"""Candidates from each family."""
+"""How many decisions each family may offer."""
 SMALLEST_TILED_POINTS = 2**20
 _FIRST_TILED_ARCHITECTURE = 80
 _TRANSPOSING_SLOWDOWN = 1.25
-HOPELESS = 2.0
-NEAR_THE_FLOOR = 1.02
-"""If a direct kernel comes this close, the slower search for a tiled one is skipped."""
+PRUNING_RATIO = 2.0
+"""A decision is not offered if its estimate is more than this many times the best."""
+NEAR_LOWER_BOUND = 1.02
+"""If an estimate is within this factor of the memory traffic's time, the slow search for a tiled kernel is skipped."""
 
 
 class _TiledConfiguration(NamedTuple):
@@ -48,12 +49,12 @@ def candidates(problem: Problem, request: Request) -> list[Decision]:
     problem = with_kernel_totals(problem)
     offered = [] if request.wanted and not request.wanted.startswith("direct") else list(_direct(problem, request))
     offered = sorted([*offered, *_crossed(problem, request)], key=lambda decision: decision.seconds)
-    floor = problem.traffic / request.device.rates.bytes_per_second + request.device.rates.launch_seconds
-    if not offered or offered[0].seconds > NEAR_THE_FLOOR * floor:
+    lower_bound = problem.traffic / request.device.rates.bytes_per_second + request.device.rates.launch_seconds
+    if not offered or offered[0].seconds > NEAR_LOWER_BOUND * lower_bound:
         offered += _tiled(problem, request)
     offered += _blocked(problem, request)
     best = min((decision.seconds for decision in offered if not decision.needs_timing), default=math.inf)
-    return [decision for decision in offered if decision.seconds <= HOPELESS * best]
+    return [decision for decision in offered if decision.seconds <= PRUNING_RATIO * best]
 
 
 def _workspace_limit(request: Request) -> int:
@@ -66,7 +67,7 @@ def _direct(problem: Problem, request: Request) -> Iterator[Decision]:
         all(access.strides) and access.strides[-1:] > problem.output.strides[-1:] for access in problem.inputs
     )
     slowdown = _TRANSPOSING_SLOWDOWN if transposes else 1
-    for seconds, arrangement in varied(found, lambda pair: pair[1].box):
+    for seconds, arrangement in diverse_short_list(found, lambda pair: pair[1].box):
         yield Decision(Engine.KERNELS, "direct", arrangement, arrangement.name, seconds * slowdown, compiles=True)
 
 
@@ -95,11 +96,12 @@ def _tiled(problem: Problem, request: Request) -> Iterator[Decision]:
     if dtypes.real_part(problem.dtype) == dtypes.FLOAT32 and not request.options.reduced_precision:
         method = "PLAIN" if request.options.precision is Precision.STRICT else "SPLIT"
     found = tiled_search.search(problem, pairing, method, chip, _workspace_limit(request), request.wanted)
-    # A split takes three products. That is surely quick enough only where plain multiply-adds could do them in time.
+    # Splitting into TF32 takes three products. On a card whose tensor cores were not measured, an estimate is trusted
+    # only if plain multiply-adds could do those products in the same time.
     safe_seconds = (
         3 * problem.flops / chip.rates.plain_flops if method == "SPLIT" and not chip.rates_are_measured else 0
     )
-    for estimate in varied(found, lambda estimate: estimate.layout.tiling.block):
+    for estimate in diverse_short_list(found, lambda estimate: estimate.layout.tiling.block):
         tiling, seconds = estimate.layout.tiling, estimate.seconds
         configuration, unsure = _TiledConfiguration(tiling, method, estimate.resident), seconds < safe_seconds
         yield Decision(Engine.KERNELS, "tiled", configuration, tiling.name, seconds, compiles=True, needs_timing=unsure)
@@ -112,8 +114,8 @@ def _blocked(problem: Problem, request: Request) -> Iterator[Decision]:
             yield Decision(Engine.KERNELS, "blocked", configuration, blocking.name, seconds, compiles=True)
 
 
-def varied(found: Iterable[Found], kind: Callable[[Found], Hashable]) -> list[Found]:
-    """The best few, with no more than two of a kind, because estimates err together for similar kernels."""
+def diverse_short_list(found: Iterable[Found], kind: Callable[[Found], Hashable]) -> list[Found]:
+    """Return the first few, with at most two of a kind, because the estimates of similar kernels err together."""
     chosen: list[Found] = []
     for one in found:
         if len(chosen) < SHORT_LIST and sum(kind(other) == kind(one) for other in chosen) < 2:

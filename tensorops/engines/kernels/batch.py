@@ -22,11 +22,11 @@ from tensorops.scalar.formula import Apply, Scale
 from tensorops.scalar.operators import BinaryOperator
 
 MOST_POINTERS = 252
-"""They travel as kernel parameters, so that a call on other arrays needs no copy to the device."""
+"""Pointers are passed as kernel parameters, so that a call on other arrays needs no copy to the device."""
 WORKSPACE = MOST_POINTERS
 """The slot of the batch's own workspace."""
 MOST_TURNS = 256
-"""A step with more is faster on the whole GPU. A turn is one warp's round of loads."""
+"""A turn is one round of loads by one warp. A step with more turns than this is faster in a launch of its own."""
 
 _TERMS_A_TURN = 8
 _THREADS, _CLUSTER_BLOCKS, _FIRST_CLUSTER_ARCHITECTURE = 512, 8, 90
@@ -36,21 +36,23 @@ _LONGEST_OFFSET = 2**30
 
 
 class Member(NamedTuple):
+    """One step of a batch. The steps of a wave run side by side, after those of all earlier waves."""
+
     problem: Problem
     addresses: Sequence[tuple[int, int]]
     """For each tensor, a slot among the pointers and an offset from it."""
     wave: int
 
 
-class _Split(NamedTuple):
+class _WorkSplit(NamedTuple):
     sharing_lanes: int
     items: int
     turns: int
 
 
 @lru_cache(maxsize=1024)
-def _split(problem: Problem) -> _Split:
-    """Lanes share a sum for as long as that brings idle warps to work."""
+def _split(problem: Problem) -> _WorkSplit:
+    """Divide a step among warps. More lanes share each sum for as long as that puts idle warps to work."""
     outputs, lanes = problem.volume(problem.kept_modes), 1
     turns = ceil_div(problem.volume(problem.reduced_modes), _TERMS_A_TURN)
     while lanes < min(turns, WARP) and (
@@ -58,12 +60,12 @@ def _split(problem: Problem) -> _Split:
     ):
         lanes *= 2
     items = ceil_div(outputs * lanes, WARP)
-    return _Split(lanes, items, items * ceil_div(turns, lanes))
+    return _WorkSplit(lanes, items, items * ceil_div(turns, lanes))
 
 
 @lru_cache(maxsize=1024)
 def turns_of(problem: Problem) -> int | None:
-    """A step's work, or None if it is too large for a batch or is more than a product."""
+    """Return a step's work in turns, or None if it is too large for a batch or is not a plain product."""
     split = _split(problem)
     if not isinstance(problem.formula, Scale) or len(problem.inputs) > 2:
         return None
@@ -72,7 +74,7 @@ def turns_of(problem: Problem) -> int | None:
 
 
 def _kind(problem: Problem) -> str:
-    """The body of a struct that says what a step computes, whatever its shape."""
+    """Return the body of a C++ struct that says what a step computes, whatever its shape."""
     reduce, body = tree.find_reduce(problem.formula), problem.formula.arguments[0]
     term = reduce.arguments[0] if reduce else body
     dtype, stored = problem.dtype_of(term), c_type(problem.output.dtype)
@@ -88,7 +90,7 @@ def _kind(problem: Problem) -> str:
 
 
 def _offsets(problem: Problem, modes: Sequence[int]) -> np.ndarray:
-    """A row for each point of `modes`: its offset in the first input, in the last, and in the output."""
+    """Return a row for each point of `modes`, with its offsets in the first input, the last input and the output."""
     strides = np.array([access.strides for access in (problem.inputs[0], problem.inputs[-1], problem.output)])
     rows = np.zeros((1, 4), np.int32)
     for mode in modes:
@@ -98,7 +100,7 @@ def _offsets(problem: Problem, modes: Sequence[int]) -> np.ndarray:
 
 
 def _lane_order(problem: Problem) -> Sequence[int]:
-    """The order of the outputs, slowest mode first, in which neighbouring lanes touch the fewest cache lines."""
+    """Order the kept modes, slowest first, so that neighbouring lanes touch the fewest cache lines."""
 
     def lines(order: Sequence[int]) -> float:
         fastest = next((order[n:] for n in reversed(range(len(order))) if problem.volume(order[n:]) >= WARP), order)
@@ -110,7 +112,10 @@ def _lane_order(problem: Problem) -> Sequence[int]:
 
 
 class _Table:
-    """Rows of four ints: the head, a schedule entry for each step, the offsets of each problem, and the steps."""
+    """The table that the kernel reads, in rows of four ints.
+
+    It holds a header, a schedule entry for each step, the offsets of each distinct problem, and then the steps.
+    """
 
     def __init__(self, members: Sequence[Member], kinds: Sequence[int], warps: int) -> None:
         self._pieces: list[np.ndarray] = []
@@ -146,7 +151,7 @@ class _Table:
 def generate(
     members: Sequence[Member], workspace_bytes: int, architecture: int
 ) -> tuple[Problem, KernelSource, np.ndarray]:
-    """A problem that has the batch's pointers and operators, the kernel, and its table."""
+    """Return a stand-in problem that has the batch's pointers and operators, the kernel's source, and its table."""
     members = sorted(members, key=lambda member: member.wave)
     problems = {problem: with_kernel_totals(problem) for problem in dict.fromkeys(m.problem for m in members)}
     bodies = {problem: _kind(totalled) for problem, totalled in problems.items()}

@@ -1,6 +1,6 @@
 """The blocked kernel: a matrix product under any arithmetic, which tensor cores cannot help with.
 
-Slabs of both operands pass through shared memory, while the next ones are on their way to registers. Each thread
+Slabs of both operands pass through shared memory, while the next slabs are being loaded into registers. Each thread
 keeps a square of totals, so that every element it reads serves a whole row or column of them.
 """
 
@@ -21,14 +21,14 @@ from tensorops.scalar.formula import Reduce
 
 SMALLEST_POINTS = 2**18
 _SIDE = 16
-"""A block is a square of this many threads."""
+"""A thread block is a square with this many threads on each side."""
 _THREADS = _SIDE * _SIDE
 _RUN = 4
-"""A thread's rows, and its columns, come in runs that one access to shared memory reads."""
+"""A thread's rows and columns come in runs of this length, each of which takes one access to shared memory."""
 _DEPTH = 8
 _REGISTER_BYTES = 4
 _MOST_OPERATIONS = {2: 8, 1: 48}
-"""By the runs in a square. Its steps are all unrolled, and should fit the instruction cache."""
+"""The most operators in a term, for each number of runs. The unrolled loop should fit the instruction cache."""
 _LANES = 128
 _OTHER_SLOTS_PER_SLAB = 60
 _SLOTS_PER_STORE = 16
@@ -39,7 +39,7 @@ class Blocking:
     problem: Problem
     pairing: Pairing
     runs: int
-    """Of rows, and of columns, in each thread's square."""
+    """How many runs of rows, and as many of columns, each thread's square has."""
 
     @property
     def square(self) -> int:
@@ -72,7 +72,7 @@ class Blocking:
 
 
 def blockings(problem: Problem) -> Iterator[Blocking]:
-    """None unless a function of two operands is reduced, and each has modes of the result to itself."""
+    """Yield nothing unless a function of two operands is reduced, and each has kept modes that the other lacks."""
     if math.prod(problem.extents) < SMALLEST_POINTS or (problem.product and dtypes.is_inexact(problem.dtype)):
         return  # Sums of products of floats have the tiled kernel.
     reduce = tree.find_reduce(problem.formula)
@@ -180,7 +180,7 @@ extern "C" __global__ void __launch_bounds__({_THREADS}, 2) blocked(const Argume
         return lines((spec.format(**side._asdict()) for side in self.sides), indent)
 
     def _address(self, index: int, **counters: Sequence[int]) -> str:
-        """Each counter runs over some modes."""
+        """Return the address of a tensor's element. Each keyword names a counter and gives its modes."""
         strides, extents = self.problem.tensors[index].strides, self.problem.extents
         offsets = (
             self.indexing.offset(counter, [Digit(mode, extents[mode], 1) for mode in modes], strides)

@@ -1,4 +1,4 @@
-"""CUDA C++ to machine code, through NVRTC. This needs no GPU."""
+"""Compiling CUDA C++ to machine code with NVRTC. This needs no GPU."""
 
 import hashlib
 import logging
@@ -56,7 +56,7 @@ def check_architecture(architecture: int) -> None:
 
 
 def binary_for(source: str, architecture: int) -> bytes:
-    """From the cache folder if it is there and whole. A checksum stands before each binary."""
+    """Return the binary from the cache folder, or compile it. Each file starts with a checksum that reveals damage."""
     entry = CacheFolder.KERNELS.entry(f"{version()} {architecture} {source}")
     with suppress(OSError):
         content = entry.read_bytes()

@@ -19,10 +19,10 @@ from tensorops.problem.problem import Access
 class _Axis(NamedTuple):
     length: int
     strides: tuple[int, ...]
-    """In bytes: in shared memory, in the tensor, and in any companion."""
+    """The strides in bytes: in shared memory, in the tensor, and in the companion if there is one."""
     mode: int
     per_index: int = 1
-    """Positions for each index of `mode`: the modes fused below it are whole."""
+    """How many positions of the axis make one index of `mode`. It exceeds 1 if faster modes are fused into the axis."""
 
 
 class Copier:
@@ -35,7 +35,7 @@ class Copier:
         threads: int,
         companion: Access | None = None,
     ) -> None:
-        """`companion` is a tensor whose offsets are wanted too."""
+        """`companion` is a second tensor, such as an addend, whose offsets are computed alongside."""
         self._extents, self._block, self._threads = extents, block, threads
         self.axes: list[_Axis] = []
         tensors = [shared, access, *([companion] if companion else [])]
@@ -67,7 +67,7 @@ class Copier:
         self.axes.append(_Axis(self._block[mode], strides, mode))
 
     def without_gathering(self) -> "Copier":
-        """For copies that do not pass through registers."""
+        """Narrow the accesses to what is contiguous in shared memory too, for copies that bypass the registers."""
         self.elements = self.shared_elements
         return self
 
@@ -126,7 +126,7 @@ class Copier:
 
     @cached_property
     def cycles(self) -> float:
-        """What one tile costs the first-level cache and shared memory, which are one unit."""
+        """The cycles that one tile takes in the first-level cache and shared memory, which are the same hardware."""
         shared, tensor = (
             _lane_offsets(self.spread, tuple(self._step(n) * axis.strides[side] for n, axis in enumerate(self.axes)))
             for side in (0, 1)
@@ -147,7 +147,10 @@ def _lane_offsets(spread: tuple[int, ...], strides: tuple[int, ...]) -> tuple[in
 
 @lru_cache(maxsize=2**16)
 def _spread(counts: tuple[int, ...], threads: int, first: bool = True) -> tuple[int, tuple[int, ...]]:
-    """The fewest turns in which `threads` cover a box, and how they lie. They crowd towards its fastest axis."""
+    """Return the fewest turns in which `threads` cover a box, and how many of them lie along each axis.
+
+    Among equals, the choice with the most threads along the fastest axis wins.
+    """
     if not counts:
         return 1, ()
     most = min(counts[0], threads)

@@ -18,7 +18,7 @@ LAUNCH_SECONDS = 2.5e-6
 
 
 def overlapped(*seconds: float) -> float:
-    """The time of units that work side by side: that of the slowest, and more if others are nearly as slow."""
+    """Combine the times of units that work side by side. The result is the longest, or more if others come close."""
     return sum(part**4 for part in seconds) ** 0.25
 
 
@@ -45,7 +45,7 @@ def bank_cycles(addresses: tuple[int, ...], width: int) -> int:
 
 
 def multiply_add_slots(problem: Problem, chip: Chip) -> float:
-    """The issue slots that one multiply-add takes outside the tensor cores, or what stands in its place."""
+    """Return the issue slots that one term takes outside the tensor cores, be it a multiply-add or other operators."""
     real = dtypes.real_part(dtypes.arithmetic(problem.dtype))
     slowdown = chip.double_slowdown if real == dtypes.FLOAT64 else 2 if real.kind != "f" else 1
     operations = max(1, len(problem.product.factors) - 1 if problem.product else problem.operations)

@@ -21,7 +21,7 @@ from tensorops.scalar import formula as tree
 from tensorops.scalar.formula import Position, Reduce
 
 _RUN_BYTES = ((256, 256), (256, 128), (128, 128))
-"""Of the leader, and of the crossed inputs."""
+"""The lengths of contiguous run that are tried: for the leader, and for the crossed inputs."""
 _MOST_TILE_BYTES = 2**15
 _MOST_TURNS = 16
 _SHORTEST_SUM = 256
@@ -31,7 +31,10 @@ _SLOWDOWN, _RUN_START_BYTES = 1.12, 24
 
 @dataclass(frozen=True)
 class Crossing:
-    """A reduction is shared among `splits` blocks, and a second kernel combines their totals."""
+    """A configuration of the crossed kernel. `leader` and `crossed` are positions among the problem's tensors.
+
+    A reduction is shared among `splits` thread blocks, and a second kernel combines their totals.
+    """
 
     block: tuple[int, ...]
     leader: int
@@ -56,13 +59,13 @@ def _run_bytes(access: Access, block: Sequence[int]) -> int:
 
 
 def search(problem: Problem, chip: Chip, workspace_limit: int) -> Iterator[Crossing]:
-    """Tiles that span a run of each tensor that has every mode."""
+    """Yield tiles that cover a contiguous run of each tensor that has every mode."""
     reduce = tree.find_reduce(problem.formula)
     total_size = problem.dtype_of(reduce).itemsize if reduce else 0
     affordable_splits = workspace_limit // (problem.volume(problem.kept_modes) * total_size) if reduce else 1
     whole = [index for index, access in enumerate(problem.tensors) if access.modes and all(access.strides)]
     leader = max(whole, default=None, key=lambda index: (index == len(problem.inputs), -index))
-    # Short reductions suit the direct kernel, as here a whole warp finishes each.
+    # This kernel spends a whole warp on finishing each sum, so short sums are left to the direct kernel.
     if leader is None or not affordable_splits or (reduce and problem.volume(problem.reduced_modes) < _SHORTEST_SUM):
         return
     fastest = {index: problem.tensors[index].fastest_first[0] for index in whole}
@@ -100,13 +103,13 @@ class _CrossedWriter:
         self.turns = ceil_div(math.prod(self.block), THREADS)
 
     def _tiles(self, modes: range) -> list[Digit]:
-        """Tiles that share cache lines come close together in time."""
+        """Order the tiles so that those that share cache lines run close together in time."""
         large = [self.problem.tensors[index] for index in (self.crossing.leader, *self.crossing.crossed)]
         ordered = sorted(modes, key=lambda mode: -min(abs(a.strides[mode]) * self.block[mode] for a in large))
         return [Digit(m, ceil_div(self.problem.extents[m], self.block[m]), self.block[m]) for m in ordered]
 
     def _within(self, index: int) -> list[Digit]:
-        """Counts the tile's elements in the order of one tensor."""
+        """Return the digits that count the tile's elements in the order of one tensor."""
         modes = reversed(self.problem.tensors[index].fastest_first)
         return [Digit(mode, self.block[mode], 1) for mode in modes if self.block[mode] > 1]
 
@@ -120,7 +123,7 @@ class _CrossedWriter:
         )
 
     def _staged_strides(self, index: int) -> tuple[int, ...]:
-        """An odd pitch keeps the readers of one column on different banks."""
+        """Return strides in shared memory. An odd pitch keeps the threads that read one column on different banks."""
         order = [digit.mode for digit in self._within(index)]
         shape = [size | 1 if mode == order[-1] else size for mode, size in enumerate(self.block)]
         return packed_strides(shape, 1, order)
@@ -145,7 +148,7 @@ class _CrossedWriter:
         }}"""
 
     def _tile(self) -> Iterator[str]:
-        """All the loads come first, so that they are in flight together."""
+        """Yield the statements for one tile. All the loads come first, so that they are in flight together."""
         problem, leader, crossed = self.problem, self.crossing.leader, self.crossing.crossed
         for index, access in enumerate(problem.tensors):
             yield f"char* const origin{index} = arguments.tensor[{index}] + {self._origin(access.strides)};"

@@ -27,6 +27,8 @@ Point = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Teams:
+    """How a reduction is shared: among `size` threads of a block, and among `splits` blocks."""
+
     size: int = 1
     adjacent: bool = False
     """Whether a team's threads are neighbours, which suits an input whose fastest mode is reduced."""
@@ -39,7 +41,11 @@ class Teams:
 
 @dataclass(frozen=True)
 class Arrangement:
-    """`box` divides every extent. The digits, slowest first, count the boxes, and may overshoot an extent."""
+    """A configuration of the direct kernel.
+
+    Each thread computes a `box`, whose sides divide the extents. The digits in `kept` and `reduced`, slowest first,
+    count the boxes. They may count past the end of a mode.
+    """
 
     box: Point
     kept: tuple[Digit, ...]
@@ -156,7 +162,7 @@ extern "C" __global__ void __launch_bounds__({THREADS}) elementwise(const Argume
         return sum(map(math.prod, zip(point, self.problem.tensors[index].strides, strict=True)))
 
     def _elements(self, names: dict[tuple[int, int], str], point: Point) -> list[object]:
-        """What fills a template at one point of the box: each input's element, and then each position's shift."""
+        """Return a template's arguments at one point of the box: each input's element, then each position's shift."""
         shifts = [sum(map(math.prod, zip(point, node.steps, strict=True))) for node in self.problem.positions]
         return [*(names.get((index, self._offset(index, point))) for index in range(len(self.problem.inputs))), *shifts]
 
@@ -166,7 +172,7 @@ extern "C" __global__ void __launch_bounds__({THREADS}) elementwise(const Argume
         return f"{kept} + {inner} + {{{len(self.problem.inputs) + self.problem.positions.index(node)}}}"
 
     def _finish(self, total: str) -> str:
-        """Everything outside the reduction. All loads come before any store, as the last input may be the output."""
+        """Write all that is outside the reduction. Loads come before stores, as the last input may be the output."""
         problem, result = self.problem, len(self.problem.inputs)
         inside = tree.loaded(self.reduce) if self.reduce else []
         names: dict[tuple[int, int], str] = {}
@@ -189,7 +195,10 @@ extern "C" __global__ void __launch_bounds__({THREADS}) elementwise(const Argume
         )
 
     def _accumulate(self, reduce: Reduce) -> tuple[str, int]:
-        """One box of terms, and its number of loads. Once inlined, what `element` fixes leaves the loop."""
+        """Write the function that adds one box of terms, and return it with its number of loads.
+
+        Once it is inlined, the compiler moves what depends only on `element` out of the loop.
+        """
         problem, names = self.problem, dict[tuple[int, int], str]()
         bases = [self._base(index, reduced=True) for index in tree.loaded(reduce)]
         loads = [s for index in tree.loaded(reduce) for s in self._loads(index, range(len(problem.extents)), names)]

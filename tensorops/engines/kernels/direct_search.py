@@ -30,7 +30,7 @@ _PATCH = 8
 def search(
     problem: Problem, chip: Chip, workspace_limit: int, wanted: str | None = None
 ) -> list[tuple[float, Arrangement]]:
-    """Arrangements with their estimated seconds, best first; or just the one named `wanted`."""
+    """Return arrangements with their estimated seconds, best first. If `wanted` is given, return only that one."""
     finder = _DirectSearch(problem, chip, workspace_limit)
     found = (one for one in dict.fromkeys(finder.arrangements()) if wanted is None or one.name == wanted)
     return sorted(((finder.seconds(one), one) for one in found), key=lambda pair: pair[0])
@@ -100,7 +100,7 @@ class _DirectSearch:
         return tuple(grown)
 
     def _lengthened(self, box: Point) -> Point:
-        """More work for each thread, from a mode too slow to affect how neighbours coalesce."""
+        """Give each thread more work, along a mode whose stride is too large to affect the coalescing of accesses."""
         problem = self.problem
         room = 4 * WIDEST_ACCESS // self._bytes_in(box, self.large[0])
         for mode in problem.kept_modes if box[problem.kept :] == problem.extents[problem.kept :] else ():
@@ -125,7 +125,7 @@ class _DirectSearch:
     # Orders and teams
 
     def _orders(self, box: Point, modes: range) -> Iterator[tuple[Digit, ...]]:
-        """The largest tensor's order; and where another disagrees on the fastest mode, patches of both."""
+        """Yield the largest tensor's order. If another has a different fastest mode, also yield patches of both."""
         counts = {mode: self.problem.extents[mode] // box[mode] for mode in modes}
         order = [mode for mode in modes if counts[mode] > 1]
         if self.large[0] is not self.problem.output:
@@ -155,12 +155,12 @@ class _DirectSearch:
             return
         beside = boxes if boxes <= 2 * WARP else WARP
         shapes = [(size, True) for size in (4, 8, WARP, THREADS)] + [(1, False), (THREADS // beside, False)]
-        affordable = self.workspace_limit // (boxes * math.prod(box[: self.problem.kept]) * self.total_size)
+        most_splits = self.workspace_limit // (boxes * math.prod(box[: self.problem.kept]) * self.total_size)
         for size, adjacent in dict.fromkeys((size, adjacent or size == THREADS) for size, adjacent in shapes):
             if size <= positions:
                 threads = ceil_div(boxes, THREADS // size) * THREADS
                 filling = 2 * self.chip.multiprocessors * costs.THREADS_PER_MULTIPROCESSOR // threads
-                splits = max(1, min(filling, positions // (size * _LEAST_TURNS), affordable))
+                splits = max(1, min(filling, positions // (size * _LEAST_TURNS), most_splits))
                 yield Teams(size, adjacent, splits)
                 in_turn = positions // size * math.prod(box[self.problem.kept :])
                 if in_turn <= _LONGEST_SUM_IN_TURN:

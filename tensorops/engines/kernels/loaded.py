@@ -1,4 +1,4 @@
-"""A generated program, loaded on a GPU."""
+"""A generated kernel, loaded on a GPU."""
 
 import ctypes
 import struct
@@ -28,7 +28,7 @@ class _Module:
 
 @lru_cache(maxsize=256)
 def _module(source: str, gpu: Gpu) -> _Module:
-    """Unloading waits for the whole device, so modules outlive their plans for a while."""
+    """Load a module. Unloading one waits for the whole device, so this cache keeps modules beyond their plans."""
     return _Module(binary_for(source, gpu.chip.architecture))
 
 
@@ -47,7 +47,7 @@ class LoadedKernel:
             driver.funcSetAttribute(function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, entry.shared_bytes)
             self._launches.append((function, entry.blocks, 1, 1, entry.threads, 1, 1, entry.shared_bytes))
         self._scalar_dtype = problem.scalar_dtype
-        # The driver wants an array of pointers to the parameters. It stands first, then `Arguments`.
+        # The driver wants an array of pointers to the parameters. The buffer holds that array, and then `Arguments`.
         scalar_bytes = round_up(problem.scalar_count * problem.scalar_dtype.itemsize, 16)
         self._fields = struct.Struct(f"=Q{scalar_bytes}s{len(problem.tensors) + 1}Q8x")
         self._parameters = ctypes.c_char * self._fields.size

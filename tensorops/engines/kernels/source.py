@@ -1,4 +1,4 @@
-"""The pieces of CUDA C++ that every kernel family shares. Only numbers and our own names reach the source."""
+"""The pieces of CUDA C++ that every kernel family shares. No text from the user reaches the source."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -142,7 +142,7 @@ def expression(
     total: str = "total",
     position: Callable[[Position], str] = _no_positions,
 ) -> str:
-    """A formula in C++, with no braces in it.
+    """Write a formula as a C++ expression. It has no braces, so it can be part of a format string.
 
     `load` gives an operand's stored element, `total` stands for the `Reduce`, and `position` gives an integer.
     """
@@ -154,7 +154,7 @@ def expression(
     dtype = problem.dtype_of(node)
     match node:
         case Load(index, stated) if problem.inputs[index].dtype == (stated or problem.dtype) == dtype:
-            return load(index)  # In an unrolled kernel, idle conversions can double the time to compile.
+            return load(index)  # Needless conversions can double the compile time of an unrolled kernel.
         case Load(index, stated):
             return f"convert<{c_type(dtype)}>(convert<{c_type(stated or problem.dtype)}>({load(index)}))"
         case Constant(value):
@@ -229,7 +229,7 @@ def load_from(problem: Problem, index: int, address: str) -> str:
 
 
 def store_function(problem: Problem) -> str:
-    """Writes one element of the output. It takes the address and the value."""
+    """Name the C++ function that writes one element of the output. It takes the address and the value."""
     return f"store<{c_type(problem.output.dtype)}, {int(problem.output.is_regular)}>"
 
 
@@ -239,7 +239,7 @@ def stored_value(
     total: str = "total",
     position: Callable[[Position], str] = _no_positions,
 ) -> str:
-    """The whole formula, in the type of the output."""
+    """Write the whole formula, converted to the type of the output."""
     return f"convert<{c_type(problem.output.dtype)}>({expression(problem, problem.formula, load, total, position)})"
 
 

@@ -1,7 +1,7 @@
 """The tiled kernel: a contraction on tensor cores that gathers its operands and scatters its result in place.
 
 A tile is a box of the iteration space, so it can span the fastest modes of all three tensors at once.
-Copies into a ring of stages run ahead of the products, from one tile into the next. The result passes
+Operands are copied into a ring of buffers (stages) ahead of the products, even across tiles. The result passes
 through shared memory, and is written in its own order.
 """
 
@@ -75,7 +75,7 @@ extern "C" __global__ void __launch_bounds__({tiling.threads}, {resident}) contr
 
 
 def _left_over(layout: TileLayout, indexing: Indexing, counter: str, digits: Sequence[Digit]) -> dict[str, str]:
-    """For each ragged mode, how much of it lies at or beyond the origin, capped so that it fits an int."""
+    """For each mode that the tiles do not divide, write how much is left from the tile's origin, capped at a tile."""
     extents = layout.problem.extents
     return {
         f"left{mode}": f"min(Offset({extents[mode]} - ({indexing.coordinate(counter, digits, mode)})), Offset({step}))"

@@ -37,22 +37,23 @@ class Estimate(NamedTuple):
     seconds: float
     layout: TileLayout
     resident: int
-    """Blocks on each multiprocessor."""
+    """How many thread blocks each multiprocessor holds at once."""
 
 
 @lru_cache(maxsize=16)
 def search(
     problem: Problem, pairing: Pairing, method: str, chip: Chip, workspace_limit: int, wanted: str | None = None
 ) -> list[Estimate]:
-    """Kernels with their estimated seconds, best first; or just the one named `wanted`."""
+    """Return kernels with their estimated seconds, best first. If `wanted` is given, return only that one."""
     finder = _TiledSearch(problem, method, chip, workspace_limit)
     if wanted is not None:
         tiling = Tiling.named(wanted, problem, pairing)
         return list(finder.estimates(finder.layout(tiling))) if tiling and finder.allows(tiling) else []
-    outlines = sorted(
-        itertools.chain(finder.outlines(pairing), finder.outlines(pairing.transposed())), key=lambda pair: pair[0]
+    ranked = sorted(
+        itertools.chain(finder.rough_tilings(pairing), finder.rough_tilings(pairing.transposed())),
+        key=lambda pair: pair[0],
     )
-    found = [estimate for _, outline in outlines[:_EXAMINED] for estimate in finder.completions(outline)]
+    found = [estimate for _, rough in ranked[:_EXAMINED] for estimate in finder.refinements(rough)]
     return sorted(found, key=lambda estimate: estimate.seconds)
 
 
@@ -75,7 +76,7 @@ class _TiledSearch:
         self.sum_words = dtypes.arithmetic(problem.dtype).itemsize // 4
         self.parts = 2 if problem.dtype.kind == "c" else 1
         self.partial = partial_problem(problem)
-        self._affordable_splits = workspace_limit // round_up(problem.nbytes(self.partial.output), FULL_ALIGNMENT)
+        self._most_splits = workspace_limit // round_up(problem.nbytes(self.partial.output), FULL_ALIGNMENT)
         real, flops = dtypes.real_part(problem.dtype), chip.rates.matrix_flops
         if method == "PLAIN":
             rate = chip.rates.plain_flops * _SHARE_OF_PEAK[method]
@@ -92,7 +93,7 @@ class _TiledSearch:
     # Boxes
 
     def _waste(self, access: Access, block: Sequence[int]) -> float:
-        """Bytes moved for each one wanted. A run costs a little to start, and more if it ends within a sector."""
+        """Return the bytes moved for each useful byte. Each run adds a cost, more if it ends within a sector."""
         run, extents = access.dtype.itemsize, self.problem.extents
         for mode in _fastest_first(access.strides):
             if abs(access.strides[mode]) == run:
@@ -103,7 +104,7 @@ class _TiledSearch:
         return 1 + (3 * costs.SECTOR - 2 * aligned) / run + (0.15 if aligned < WIDEST_ACCESS else 0)
 
     def _side_options(self, modes: Sequence[int], holders: Sequence[Access], most: int) -> Iterator[Blocks]:
-        """Boxes over the modes that are fastest in either tensor, and over others only to make up the size."""
+        """Yield boxes over the modes that are fastest in either tensor. Other modes serve only to make up the size."""
         ranked = [sorted(modes, key=lambda mode: abs(access.strides[mode])) for access in holders]
         chosen = list(dict.fromkeys(itertools.chain(*zip(*ranked, strict=True))))
         extents, grain = self.problem.extents, max(1, WIDEST_ACCESS // self.size)
@@ -140,8 +141,8 @@ class _TiledSearch:
         best = (min(self._side_options(modes, holders, n), key=lambda blocks: cost(blocks, n)) for n in limits)
         return list({tuple(sorted((m, n) for m, n in blocks.items() if n > 1)): blocks for blocks in best}.values())
 
-    def outlines(self, pairing: Pairing) -> Iterator[tuple[float, Tiling]]:
-        """Boxes and warps, under a rough estimate."""
+    def rough_tilings(self, pairing: Pairing) -> Iterator[tuple[float, Tiling]]:
+        """Yield tilings in which only the box and the warps are chosen, each with a rough estimate."""
         problem = self.problem
         left, right, output = problem.inputs[pairing.left], problem.inputs[pairing.right], problem.output
         depths = sorted({max(self.depth, nbytes // self.size) for nbytes in (128, 192, 256, 512)} | {24})
@@ -157,7 +158,7 @@ class _TiledSearch:
                     yield seconds, tiling
 
     def allows(self, tiling: Tiling) -> bool:
-        return self._holds_sums(*tiling.blocks_per_warp) and tiling.splits <= max(1, self._affordable_splits)
+        return self._holds_sums(*tiling.blocks_per_warp) and tiling.splits <= max(1, self._most_splits)
 
     def _holds_sums(self, m: int, n: int) -> bool:
         return 4 * m * n * self.sum_words <= _MOST_SUM_REGISTERS
@@ -197,8 +198,8 @@ class _TiledSearch:
 
     def _splits(self, tiling: Tiling, resident: int) -> int:
         tiles, steps = self._counts(tiling)
-        affordable = self._affordable_splits
-        splits = max(1, min(self.chip.multiprocessors * resident // tiles, steps // _LEAST_STEPS_A_SPLIT, affordable))
+        most_splits = self._most_splits
+        splits = max(1, min(self.chip.multiprocessors * resident // tiles, steps // _LEAST_STEPS_A_SPLIT, most_splits))
         return ceil_div(steps, ceil_div(steps, splits))
 
     def _rough_seconds(self, tiling: Tiling) -> float:
@@ -213,10 +214,10 @@ class _TiledSearch:
             *self._parts(tiling, resident, copying, 3 * rows * columns * self.size / costs.LINE, copying)
         )
 
-    def completions(self, outline: Tiling) -> Iterator[Estimate]:
-        problem, steps = self.problem, self._counts(outline)[1]
+    def refinements(self, rough: Tiling) -> Iterator[Estimate]:
+        problem, steps = self.problem, self._counts(rough)[1]
         orders = (False, True) if 4 * problem.nbytes(problem.output) > problem.traffic else (False,)
-        layouts = [TileLayout(problem, replace(outline, follows_result=order), self.method) for order in orders]
+        layouts = [TileLayout(problem, replace(rough, follows_result=order), self.method) for order in orders]
         base = min(layouts, key=self._copying)
         for persistent, stages in itertools.product((True, False), (2, 3, 4)):
             if persistent or stages <= max(2, steps):
@@ -231,7 +232,7 @@ class _TiledSearch:
         return TileLayout(self.partial if tiling.splits > 1 else self.problem, tiling, self.method)
 
     def estimates(self, layout: TileLayout) -> Iterator[Estimate]:
-        """One, unless the tiling does not fit a multiprocessor."""
+        """Yield the layout's estimate, or nothing if it does not fit a multiprocessor."""
         tiling = layout.tiling
         if resident := self._resident(tiling, layout.shared_bytes):
             loads = list(zip(layout.loaders, layout.reloads, strict=True))
@@ -254,7 +255,7 @@ class _TiledSearch:
         copies: float,
         reloads: Sequence[float] = (1, 1),
     ) -> tuple[float, ...]:
-        """The seconds that each unit is busy. `copying` and `staging` are cycles of the first-level cache."""
+        """Return how long each hardware unit is busy. `copying` and `staging` count first-level cache cycles."""
         problem, chip, pairing = self.problem, self.chip, tiling.pairing
         (m, n), warps = tiling.blocks_per_warp, math.prod(tiling.warps)
         tiles, steps = self._counts(tiling)

@@ -37,13 +37,13 @@ class Tiling:
     pairing: Pairing
     block: tuple[int, ...]
     warps: tuple[int, int]
-    """Along the rows and the columns."""
+    """How many warps lie along the rows, and how many along the columns."""
     stages: int
     persistent: bool
     """Whether a block takes many tiles. If not, the result can reuse the stages' memory."""
     splits: int = 1
     follows_result: bool = False
-    """Whose order a side takes in shared memory, where an operand and the result want different ones."""
+    """Whether shared memory takes the result's order of modes, where that differs from an operand's."""
 
     @property
     def name(self) -> str:
@@ -56,7 +56,7 @@ class Tiling:
 
     @classmethod
     def named(cls, name: str, problem: Problem, pairing: Pairing) -> Self | None:
-        """The tiling of this name, if it is one that `problem` can have. Names come from files too."""
+        """Return the tiling of this name, or None if `problem` cannot have it. A name from a file may be invalid."""
         if not (match := _NAME.match(name)):
             return None
         block, (left, *warps, stages) = tuple(map(int, match[1].split("x"))), map(int, match.groups()[1:5])
@@ -79,17 +79,20 @@ class Tiling:
         return ceil_div(rows, BLOCK_ROWS * self.warps[0]), ceil_div(columns, BLOCK_COLUMNS * self.warps[1])
 
 
-class _Matrix(NamedTuple):
+class _SharedMatrix(NamedTuple):
     """A padded matrix in shared memory."""
 
     access: Access
     strides: tuple[int, int]
-    """In elements."""
+    """The strides of the rows and the columns, in elements."""
     nbytes: int
 
 
 class TileLayout:
-    """With splits, the output holds one packed partial result after another."""
+    """Where a tiling puts the operands and the result in shared memory, and in which order it visits the tiles.
+
+    If the sum is split, the problem's output holds one packed partial result after another.
+    """
 
     def __init__(self, problem: Problem, tiling: Tiling, method: str) -> None:
         self.problem, self.tiling, self.method = problem, tiling, method
@@ -114,25 +117,25 @@ class TileLayout:
         largest = max(map(problem.nbytes, problem.tensors))
         self._large = [access for access in problem.tensors if 8 * problem.nbytes(access) >= largest]
         self.takes_runs = tiling.persistent and self._large == [problem.output]
-        """Whether each block takes consecutive tiles. Else they take turns, which reads memory more evenly."""
+        """Whether each block takes consecutive tiles. Otherwise blocks take turns, which reads memory more evenly."""
         self.tile_digits = self._digits(problem.kept_modes)
         self.step_digits = self._digits(problem.reduced_modes)
         self.steps = ceil_div(counter_size(self.step_digits), tiling.splits)
         self.work = counter_size(self.tile_digits) * tiling.splits
 
     def pipelined(self, tiling: Tiling) -> "TileLayout":
-        """For a tiling that differs only in its stages and persistence, and so has the same copiers."""
+        """Return the layout of a tiling that differs only in its stages and persistence. It shares the copiers."""
         other = TileLayout(self.problem, tiling, self.method)
         other.loaders, other.staging = self.loaders, self.staging
         return other
 
     def _order(self, modes: Sequence[int], first: Access, second: Access) -> list[int]:
-        """Slowest first, by the tensor that has its fastest mode among them."""
+        """Sort the modes, slowest first, by the strides of the tensor whose fastest mode is among them."""
         leader = second if _fastest(second) in modes and _fastest(first) not in modes else first
         return sorted(modes, key=lambda mode: -abs(leader.strides[mode]))
 
     def _digits(self, modes: range) -> list[Digit]:
-        """Tiles that share cache lines or an operand come close together in time."""
+        """Order the tiles so that those that share cache lines or an operand run close together in time."""
         problem, block = self.problem, self.tiling.block
 
         def distance(mode: int) -> float:
@@ -140,7 +143,7 @@ class TileLayout:
 
         ordered = sorted(modes, key=distance, reverse=True)
         if self.takes_runs:
-            # Then a block can keep one operand for many tiles: that on the side of the result's fastest mode.
+            # A block can then keep one operand for many tiles. It keeps the one that has the result's fastest mode.
             kept = self._left if _fastest(problem.output) in self.tiling.pairing.rows else self._right
             ordered.sort(key=lambda mode: not kept.strides[mode] or distance(mode) < 2 * costs.LINE)
         return [
@@ -149,18 +152,18 @@ class TileLayout:
 
     def _matrix(
         self, dtype: DType, orders: Sequence[list[int]], sizes: Sequence[int], contiguous: int, pitch: int
-    ) -> _Matrix:
+    ) -> _SharedMatrix:
         strides = (1, pitch) if contiguous == 0 else (pitch, 1)
         by_mode = [0] * len(self.tiling.block)
         for order, stride in zip(orders, strides, strict=True):
             for place, mode in enumerate(order):
                 by_mode[mode] = stride * self.tiling.size(order[place + 1 :]) * dtype.itemsize
-        return _Matrix(
+        return _SharedMatrix(
             Access(dtype, tuple(by_mode)), strides, round_up(pitch * sizes[1 - contiguous] * dtype.itemsize, 16)
         )
 
-    def _operand(self, access: Access, free: list[int], size: int) -> _Matrix:
-        """Contiguous along the same side as in global memory, with the pitch that avoids bank conflicts."""
+    def _operand(self, access: Access, free: list[int], size: int) -> _SharedMatrix:
+        """Lay out an operand along the same side as in global memory, with a pitch that avoids bank conflicts."""
         contiguous, itemsize = int(_fastest(access) not in free), access.dtype.itemsize
         length = (size, self.depth)[contiguous]
         unit = {2: 8, 4: 4 if contiguous else 8, 8: 4, 16: 4 if contiguous else 2}[itemsize]
@@ -197,8 +200,8 @@ class TileLayout:
         return dtypes.arithmetic(self.problem.dtype) if self.product.addend else self.problem.output.dtype
 
     @cached_property
-    def staging(self) -> tuple[float, _Matrix, Copier]:
-        """The result's matrix in shared memory, and its copier, for the pitch that takes the fewest cycles."""
+    def staging(self) -> tuple[float, _SharedMatrix, Copier]:
+        """The cycles, the matrix in shared memory and the copier for the result, at the pitch that is fastest."""
         problem, dtype = self.problem, self._staged_dtype
         contiguous = int(_fastest(problem.output) not in self._row_order)
         sizes = (self.rows, self.columns)

@@ -1,4 +1,4 @@
-"""Reductions that a kernel runs on another running total than the formula states."""
+"""Rewriting the reductions for which a kernel keeps a different kind of running total than the formula states."""
 
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -16,14 +16,14 @@ from tensorops.scalar.specialising import specialise
 from tensorops.scalar.tracing import applied, pair, parts
 
 
-class _Total(NamedTuple):
+class _Accumulator(NamedTuple):
     start: Function
     merge: Function
     finish: Function
 
 
 def with_kernel_totals(problem: Problem) -> Problem:
-    """The same problem, with a reduction that has a value to start from and is quick."""
+    """Return an equivalent problem whose reduction has an identity to start from, and is cheap for each term."""
     reduce = tree.find_reduce(problem.formula)
     if reduce and reduce.operator is BinaryOperator.LOGADDEXP:
         total = _scaled_exponentials(problem.dtype_of(reduce))
@@ -41,8 +41,8 @@ def with_kernel_totals(problem: Problem) -> Problem:
 
 
 @lru_cache
-def _scaled_exponentials(dtype: DType) -> _Total:
-    """The largest term, and the sum of exp(term - largest) over the others. Only the last step takes a logarithm."""
+def _scaled_exponentials(dtype: DType) -> _Accumulator:
+    """Keep the largest term, and the sum of exp(term - largest) over the others. Take one logarithm, at the end."""
 
     def merge(x: Any, y: Any) -> Any:
         (x_top, x_rest), (y_top, y_rest) = parts(x), parts(y)
@@ -52,12 +52,12 @@ def _scaled_exponentials(dtype: DType) -> _Total:
 
     start = specialise(lambda x: pair(x, dtype.type(0)), [dtype])
     finish = specialise(lambda total: parts(total)[0] + np.log1p(parts(total)[1]), [start.dtype])
-    return _Total(start, specialise(merge, [start.dtype] * 2, identity=(-np.inf, 0)), finish)
+    return _Accumulator(start, specialise(merge, [start.dtype] * 2, identity=(-np.inf, 0)), finish)
 
 
 @lru_cache
-def _maybe_empty(function: Function) -> _Total:
-    """A value, and whether there is one yet."""
+def _maybe_empty(function: Function) -> _Accumulator:
+    """Keep a value and a flag that says whether there is one yet, for a function that has no identity."""
 
     def merge(x: Any, y: Any) -> Any:
         (x_value, has_x), (y_value, has_y) = parts(x), parts(y)
@@ -66,4 +66,4 @@ def _maybe_empty(function: Function) -> _Total:
 
     start = specialise(lambda x: pair(x, True), [dtypes.arithmetic(function.dtype)])
     finish = specialise(lambda total: parts(total)[0], [start.dtype])
-    return _Total(start, specialise(merge, [start.dtype] * 2, identity=(0, False)), finish)
+    return _Accumulator(start, specialise(merge, [start.dtype] * 2, identity=(0, False)), finish)
