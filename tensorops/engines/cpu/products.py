@@ -61,9 +61,8 @@ class Matmul:
     ) -> Self | None:
         """Group the modes so that BLAS can address each tensor that is not packed, or return None if it cannot."""
         problem = script.problem
-        a, b, result = views = [
-            script.tensor(index) for index in (*(factor.operand for factor in factors), len(problem.inputs))
-        ]
+        tensors = factors[0].operand, factors[1].operand, len(problem.inputs)
+        a, b, result = views = [script.tensor(index) for index in tensors]
         lone = (
             tuple(mode for mode in problem.reduced_modes if not b.strides[mode]),
             tuple(mode for mode in problem.reduced_modes if b.strides[mode] and not a.strides[mode]),

@@ -12,11 +12,12 @@ import numpy as np
 
 from tensorops.base.dtypes import INT64
 from tensorops.base.forking import cached_property
+from tensorops.base.sizes import ceil_div
 from tensorops.engines.cpu import ufuncs
 from tensorops.engines.cpu.products import EinsumLoops, Matmul
 from tensorops.engines.cpu.script import PRIVATE, SHARED, Instruction, Script, View
 from tensorops.engines.cpu.threads import share_out
-from tensorops.engines.cpu.tiling import TileShape, tile_count
+from tensorops.engines.cpu.tiling import TileShape
 from tensorops.problem.problem import Problem
 from tensorops.runtime.arrays import host_view
 from tensorops.runtime.executable import Launch, Scalars, scalar_addresses
@@ -70,9 +71,9 @@ class ScriptWriter:
 
     def __init__(self, problem: Problem, block: TileShape, method: Method) -> None:
         self.problem, self.block, self.method = problem, block, method
-        self.tiled_modes = frozenset(mode for mode, extent in enumerate(problem.extents) if block[mode] < extent)
-        self.reduced_tiles = tile_count(problem, block, problem.reduced_modes)
-        self.kept_tiles = tile_count(problem, block, problem.kept_modes)
+        counts = list(map(ceil_div, problem.extents, block))
+        self.tiled_modes = frozenset(mode for mode, count in enumerate(counts) if count > 1)
+        self.kept_tiles, self.reduced_tiles = math.prod(counts[: problem.kept]), math.prod(counts[problem.kept :])
         self.most_threads = self.kept_tiles if self.kept_tiles > 1 else self.reduced_tiles
         self.final_stage = _Stage.WHOLE if self.reduced_tiles == 1 else _Stage.LAST
 

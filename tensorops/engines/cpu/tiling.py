@@ -13,10 +13,6 @@ _RUN_START_BYTES = 400
 _STAYS_CACHED_BYTES = 2**17
 
 
-def tile_count(problem: Problem, block: TileShape, modes: Sequence[int]) -> int:
-    return math.prod(ceil_div(problem.extents[mode], block[mode]) for mode in modes)
-
-
 class Tiler:
     def __init__(self, problem: Problem) -> None:
         self._extents = problem.extents
