@@ -13,6 +13,8 @@ def _plain(name: str) -> str:
 
 
 class NamedChoice(StrEnum):
+    """An enum of strings whose members can be looked up by a loosely spelled name."""
+
     @classmethod
     def parse(cls, value: object, argument: str) -> Self:
         """Return the member named `value`, whatever its letter case, spaces and underscores."""

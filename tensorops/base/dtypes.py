@@ -12,7 +12,7 @@ from tensorops.base.errors import InvalidTypeError, ScalarOverflowError
 
 DType = np.dtype[Any]
 Number = complex | tuple[float, float]
-"""A value without a type. A tuple is the value of a `pair`."""
+"""A constant that has no dtype yet. A tuple is a value of a `pair` dtype."""
 
 BOOL = np.dtype(np.bool_)
 BYTE = np.dtype(np.uint8)
@@ -62,7 +62,7 @@ def native(dtype: DType) -> DType:
 
 
 def promote(dtypes: Iterable[DType]) -> DType:
-    """NumPy's promotion. What it does with bfloat16 depends on the version of ml_dtypes, so that is settled here."""
+    """Promote as NumPy does, but with our own rule for bfloat16, which ml_dtypes versions treat differently."""
     distinct = {native(dtype) for dtype in dtypes}
     if len(distinct) == 1:
         return distinct.pop()
@@ -109,24 +109,24 @@ def widened(dtype: DType, requested: DType | None) -> DType:
 
 
 def pair(first: DType, second: DType) -> DType:
-    """Two values that a reduction carries together. It is no smaller than a C++ struct of them."""
+    """Return the dtype of two values that are reduced together. It is at least as large as their C++ struct."""
     formats = [arithmetic(first), arithmetic(second)]
     half = max(dtype.itemsize for dtype in formats)
     return np.dtype({"names": ["first", "second"], "formats": formats, "offsets": [0, half], "itemsize": 2 * half})
 
 
 def is_integer(value: Any) -> bool:
-    """Python's or NumPy's, but not a bool."""
+    """Whether `value` is a Python or NumPy integer, and not a bool."""
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
 def is_weak(scalar: Any) -> bool:
-    """Whether it is a Python number, which yields in promotion to any array of its kind."""
+    """Whether `scalar` is a Python number, which takes the dtype of any array of its kind in promotion."""
     return not isinstance(scalar, np.generic | bool)
 
 
 def yielded(weak: DType, strong: DType) -> DType:
-    """The type that a Python number takes beside arrays."""
+    """The dtype that a Python number of dtype `weak` takes when it meets arrays of dtype `strong`."""
     if keeps_kind(weak, strong):
         return strong
     return promote([strong, COMPLEX64]) if is_inexact(strong) else weak
@@ -162,7 +162,7 @@ def fitted(scalar: Any, dtype: DType, name: str) -> np.ndarray:
 
 
 def number_as(number: Any, dtype: DType) -> np.ndarray:
-    """Convert one of our own constants. An infinity stands for that end of the type's order."""
+    """Convert an internal constant. In a dtype without infinities, they become its lowest and highest values."""
     if dtype.names:
         return np.array(tuple(number_as(part, dtype[n]) for n, part in enumerate(number)), dtype)
     if number not in (math.inf, -math.inf) or kind(dtype) == "f":

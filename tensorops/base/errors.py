@@ -30,7 +30,7 @@ def concerning(expression: str) -> Iterator[None]:
         error.concerning(expression)
         raise
     except RecursionError as error:
-        # Any message that quotes a wrong argument can end so. Other recursion is not the argument's fault.
+        # Quoting a deeply nested argument in a message overflows in `repr`. Any other overflow is not the user's.
         if "while getting the repr" not in str(error):
             raise
         refusal = InvalidValueError("an argument has too many levels of nesting")

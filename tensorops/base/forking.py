@@ -16,7 +16,7 @@ Value = TypeVar("Value")
 
 _locks: weakref.WeakSet[Any] = weakref.WeakSet()
 _fork_delays: dict[int, threading.RLock] = {}
-"""By thread."""
+"""One lock per thread id. A fork first acquires them all, and so waits for every `delaying_forks` block."""
 _forking = threading.RLock()
 
 
@@ -33,7 +33,7 @@ def new_lock() -> threading.RLock:
 
 
 def delaying_forks() -> threading.RLock:
-    """A context for work that a fork must not cut through, such as an import. Any number of threads may be inside."""
+    """Return a context that makes forks wait, for work such as an import. Many threads may be inside at once."""
     thread = threading.get_ident()
     if thread not in _fork_delays:
         with _forking:
@@ -47,7 +47,7 @@ def import_module(name: str) -> ModuleType:
 
 
 class cached_property(functools.cached_property[Value]):  # noqa: N801 - it stands in for the standard one.
-    """Before Python 3.12, the standard one holds a lock that all instances share while it computes."""
+    """A `cached_property` without the lock that, before Python 3.12, all instances share while one computes."""
 
     def __init__(self, function: Callable[[Any], Value]) -> None:
         super().__init__(function)

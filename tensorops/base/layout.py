@@ -14,7 +14,7 @@ from tensorops.base.errors import InvalidValueError
 
 HOST = "cpu"
 ANYWHERE = "any"
-"""The device of lists and scalars: they follow the other operands."""
+"""The device of lists and scalars, which go to whichever device the other operands are on."""
 
 FULL_ALIGNMENT = 256
 
@@ -28,7 +28,7 @@ class Layout(NamedTuple):
     device: str
     alignment: int = FULL_ALIGNMENT
     pending: tuple[str, ...] = ()
-    """Unary operators that the array's library has put off, such as PyTorch's lazy conjugate."""
+    """Unary operators that the array's library has yet to apply, such as PyTorch's lazy conjugate."""
 
     @property
     def nbytes(self) -> int:
@@ -36,7 +36,7 @@ class Layout(NamedTuple):
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
-        """With each broadcast axis cut to its one stored element."""
+        """The shape with each broadcast axis cut to its one stored element."""
         return tuple(n if stride else min(n, 1) for n, stride in zip(self.shape, self.strides, strict=True))
 
     def repacked(self, device: str) -> "Layout":
@@ -90,7 +90,7 @@ def is_nested(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bo
 def overlaps_itself(layout: Layout) -> bool:
     if 0 in layout.shape or is_nested(layout.shape, layout.strides, layout.dtype.itemsize):
         return False
-    # Two clashing indices first differ on some axis. The view is never read.
+    # Two indices with the same address first differ on some axis, so test each axis. The view is never read.
     view = as_strided(np.empty(1, layout.dtype), layout.shape, layout.strides)
     slabs = (view[(0,) * axis] for axis in range(view.ndim))
     return any(np.shares_memory(slab[:1], slab[1:]) for slab in slabs)

@@ -1,4 +1,4 @@
-"""The largest input that is accepted. Beyond these, a mistake would cost minutes or all the memory."""
+"""Limits on the size of input. Beyond them, a mistake would cost minutes or all the memory."""
 
 from typing import Any, NamedTuple
 
@@ -6,6 +6,8 @@ from tensorops.base.errors import InvalidValueError
 
 
 class Limit(NamedTuple):
+    """The largest count that is accepted, and the unit that the error message names."""
+
     most: int
     unit: str
 
@@ -16,7 +18,7 @@ class Limit(NamedTuple):
 
 OPERANDS = Limit(100_000, "operands")
 MODES = Limit(256, "modes")
-"""Of one operand or result."""
+"""The most modes that one operand or result may have."""
 ELEMENTS = Limit(2**56, "elements")
 EXPRESSION = Limit(2_000_000, "characters")
 PLAN_FILE = Limit(2**26, "bytes")
@@ -28,7 +30,7 @@ _CONTAINERS = (list, tuple, dict, set, frozenset)
 def check_nesting(value: Any, name: str) -> None:
     """Refuse an argument that would exhaust the stack when it is hashed, compared or shown in a message."""
     level, depth = [value], 0
-    # Each container counts once in a level, or a list that holds itself twice would double at each.
+    # Visit a container once per level. Otherwise a list that holds itself twice would double every level.
     while containers := {id(item): item for item in level if isinstance(item, _CONTAINERS)}:
         NESTING.check(depth := depth + 1, name)
         level = [item for one in containers.values() for item in (one.values() if isinstance(one, dict) else one)]

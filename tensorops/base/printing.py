@@ -9,7 +9,7 @@ def printable(text: str) -> str:
 
 
 def printable_logger(name: str) -> logging.Logger:
-    """The logger of this name, with every message escaped. A filter on a parent logger would not see them."""
+    """Return the named logger, set to escape every message. A filter on a parent logger would miss them."""
     logger = logging.getLogger(name)
     logger.addFilter(_escape)
     return logger

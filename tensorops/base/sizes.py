@@ -12,7 +12,7 @@ _AMOUNT = re.compile(r"(\d{1,20}(?:\.\d*)?|\.\d+)\s*(%|[a-z]*)")
 
 
 class Share(NamedTuple):
-    """A part of a device's memory."""
+    """A fraction of a device's memory, such as "50%"."""
 
     fraction: float
 

@@ -12,7 +12,9 @@ from tensorops.base.layout import HOST, Layout, alignment_of, packed_strides, pa
 from tensorops.base.limits import check_nesting
 
 
-class _Packing(NamedChoice):
+class _MemoryOrder(NamedChoice):
+    """The values of `order`: row-major or column-major."""
+
     C = "c"
     F = "f"
 
@@ -44,7 +46,7 @@ class TensorSpec:
         if any(extent < 0 for extent in shape):
             raise InvalidValueError(f"shape {shape} has a negative extent")
         axes = range(len(shape))
-        packed = packed_strides(shape, 1, axes if _Packing.parse(order, "order") is _Packing.C else axes[::-1])
+        packed = packed_strides(shape, 1, axes if _MemoryOrder.parse(order, "order") is _MemoryOrder.C else axes[::-1])
         strides = packed if strides is None else _integers(strides, "strides")
         if len(strides) != len(shape):
             raise InvalidValueError(f"strides {strides} do not give one stride for each axis of shape {shape}")

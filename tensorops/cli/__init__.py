@@ -16,6 +16,8 @@ _INTERRUPTED = 130
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser that escapes unprintable characters in its errors."""
+
     def error(self, message: str) -> NoReturn:
         super().error(printable(message))
 

@@ -26,11 +26,11 @@ _PACKAGES = {
     "pip install torch": ["torch"],
     "pip install jax": ["jax"],
 }
-"""By the command that installs them."""
+"""The packages to report, keyed by the command that installs them."""
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    """It takes none."""
+    """This command takes no arguments."""
 
 
 def run(arguments: Namespace) -> None:
@@ -76,7 +76,7 @@ def _engines() -> Iterator[tuple[str, str]]:
 
 
 def _reason(error: DeviceError) -> str:
-    """Without the install command, which stands beside each package that is missing."""
+    """The error's message without its install command, which the list of packages already shows."""
     cause = error.__cause__
     return f"needs {cause.name}" if isinstance(cause, ModuleNotFoundError) else str(error).partition(". In a clone")[0]
 

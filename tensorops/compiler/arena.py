@@ -14,6 +14,8 @@ _LONG_LIFE, _GRAINS_A_LIFE = 128, 16
 
 
 class Need(NamedTuple):
+    """A buffer's size, and the steps during which it is live."""
+
     nbytes: int
     life: range
     last: bool = False
@@ -21,7 +23,7 @@ class Need(NamedTuple):
 
 
 def place(needs: Mapping[Key, Need]) -> tuple[dict[Key, range], int]:
-    """The bytes of each buffer, and the size of the block. The largest choose first, and take the lowest gap."""
+    """Return each buffer's byte range and the block's size. The largest go first, into the lowest gap that fits."""
     sizes = {key: round_up(max(need.nbytes, 1), FULL_ALIGNMENT) for key, need in needs.items()}
     bundles = defaultdict[object, list[Key]](list)
     for key, need in needs.items():
@@ -44,9 +46,10 @@ def place(needs: Mapping[Key, Need]) -> tuple[dict[Key, range], int]:
 
 
 def _shared_life(need: Need) -> range | None:
-    """Buffers that agree in this are placed as one, since the time to place n live ones grows as n squared.
+    """Return a lifetime by which to bundle this buffer with others, or None to place it alone.
 
-    Batches make thousands of tiny buffers with one life, and a backward pass as many long lives that differ little.
+    Placing n live buffers takes time in n squared. Batches make thousands of tiny buffers with the same lifetime, and a
+    backward pass makes as many with long lifetimes that differ little.
     """
     if need.last:
         return None

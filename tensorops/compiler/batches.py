@@ -12,7 +12,7 @@ from tensorops.engines.kernels.batch import MOST_POINTERS, MOST_TURNS, WORKSPACE
 
 _FEWEST_STEPS = 3
 _WORTH_A_LAUNCH = 4 * MOST_TURNS
-"""Branches with this much work each run side by side."""
+"""A branch of the tree with this much work gets its own launch, so that branches can run side by side."""
 _TURNS_A_FULL_WAVE = 2 * MOST_TURNS
 
 
@@ -23,10 +23,10 @@ class _OpenGroup:
     steps: list[int] = field(default_factory=list)
     pointers: set[Buffer] = field(default_factory=set)
     unread: set[Buffer] = field(default_factory=set)
-    """What it writes that has readers still to come, or none at all."""
+    """The buffers that the group writes and that have readers still to come, or no readers at all."""
     turns: int = 0
     early: bool = True
-    """Whether it waits for no other launch."""
+    """Whether the group depends on no other launch."""
     waves: int = 0
 
     @property
@@ -47,7 +47,7 @@ class _OpenGroup:
 
 
 def gather(steps: Sequence[Step]) -> Sequence[Step | Group]:
-    """The launches in an order that works: each is a step on its own, or a group of tiny ones."""
+    """Return the launches in a valid order. Each is a single step, or a group of tiny ones."""
     turns = [None if step.takes_scalars else turns_of(step.problem) for step in steps]
     if len(steps) - turns.count(None) < _FEWEST_STEPS:
         return steps
@@ -60,7 +60,7 @@ def gather(steps: Sequence[Step]) -> Sequence[Step | Group]:
 
 
 class _Gatherer:
-    """A group stays open until a step outside it reads from it, so open groups never wait for each other."""
+    """Groups steps as they arrive. A group closes when an outside step reads it, so open groups are independent."""
 
     def __init__(self, reads: Counter[Buffer]) -> None:
         self._reads_left = reads
@@ -132,7 +132,10 @@ class _Gatherer:
 
 
 def build(group: Group, all_reads: Mapping[Buffer, int], request: Request) -> Job:
-    """Each step runs in the wave after its last input's. What only the batch reads lies in its workspace."""
+    """Build a group's launch. Each step runs in the wave after the last one that writes its inputs.
+
+    Buffers that are read only within the group lie in its workspace.
+    """
     steps, waves = group.steps, dict[Buffer, int]()
     inner: dict[Hashable, Need] = {}
     own_reads = count_reads(steps)

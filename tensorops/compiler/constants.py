@@ -14,7 +14,7 @@ from tensorops.runtime.executable import Executable, Launch, Scalars
 
 
 class Constants:
-    """Room on a device for tensors of these layouts, which have no gaps, by position. The caller fills it."""
+    """Device memory for the constant operands, whose packed layouts are given by position. The caller fills it."""
 
     def __init__(self, layouts: Mapping[int, Layout], device: Device) -> None:
         self.layouts, self._device = layouts, device
@@ -27,7 +27,10 @@ class Constants:
         self._folded: WeakValueDictionary[Hashable, Block] = WeakValueDictionary()
 
     def bound_to(self, executable: Executable, schedule: Schedule, folding: Executable) -> Executable:
-        """Give `executable` the pointers that follow the call's. Plans for other strides share the results."""
+        """Return `executable` with the constants and the folded results appended to each call's pointers.
+
+        `folding` computes those results once, and plans for other strides share them.
+        """
         folded = schedule.buffers_in(Storage.FOLDED)
         steps = [(step.problem, *(view.buffer for view in (*step.inputs, step.output))) for step in schedule.folding]
         key = (*folded, *steps)
@@ -46,6 +49,8 @@ class Constants:
 
 @dataclass(frozen=True)
 class _WithConstants:
+    """An executable that appends the constants' pointers to each call's, and keeps their memory alive."""
+
     inner: Executable
     pointers: Sequence[int]
     blocks: tuple[Block, ...]

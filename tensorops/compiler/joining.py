@@ -24,7 +24,7 @@ def join_steps(
     request: Request,
     contest: Callable[[Problem, Selection], Selection],
 ) -> dict[Step, Planned]:
-    """What runs in place of each step. One that has become part of a later step is left out."""
+    """Map each step to what runs in its place. A step that has been joined into a later one is left out."""
     joined = dict(planned)
     writers = {
         buffer: step
@@ -45,13 +45,16 @@ def join_steps(
 
 
 def _is_promising(first: Step, second: Step, seconds: float, request: Request) -> bool:
-    """If timed, any three factors are, for the sake of cuTENSOR's trinary contraction."""
+    """Whether joining two steps is worth trying.
+
+    When tuning, any three factors qualify, as cuTENSOR can contract three.
+    """
     between, factors = first.output.layout.nbytes, len(first.inputs) + len(second.inputs) - second.problem.scalar_count
     saves_time = 2 * between / request.device.rates.bytes_per_second >= _LEAST_SHARE_SAVED * seconds
     return (
         between >= _SMALLEST_SAVED
         and (saves_time or (factors == 3 and not request.brief))
-        and between <= request.workspace_limit  # Else the steps apart cannot enter the contest.
+        and between <= request.workspace_limit  # Otherwise the separate steps cannot be a candidate.
         and factors <= _MOST_FACTORS
         and None not in (first.problem.product, second.problem.product)
         and first.problem.dtype == second.problem.dtype
@@ -60,7 +63,7 @@ def _is_promising(first: Step, second: Step, seconds: float, request: Request) -
 
 
 def _joined(first: Step, second: Step) -> Step:
-    """The factors stand in the order in which the steps multiply them."""
+    """Merge two steps into one, with the factors in the order in which the steps multiply them."""
     earlier, later = first.problem.product, second.problem.product
     assert earlier is not None
     assert later is not None
@@ -74,7 +77,7 @@ def _joined(first: Step, second: Step) -> Step:
 
 
 def _apart(joined: Step, first: Planned, second: Planned) -> Selection:
-    """The two steps as they were, with the pointers of the joined one."""
+    """The candidate that runs the two steps separately, but takes the same pointers as the joined step."""
     positions = {view.buffer: position for position, view in enumerate((*joined.inputs, joined.output))}
     links = []
     for (step, selection), scalars in ((first, (1,)), (second, None)):

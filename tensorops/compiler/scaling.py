@@ -14,11 +14,11 @@ from tensorops.scalar.operators import BinaryOperator, Operator, UnaryOperator
 _DIGITS = 40
 _PIECE = 2**12
 _HEADROOM = 24
-"""Two largest elements multiply to twice this many bits below overflow, which leaves room for any sum."""
+"""The product of two scaled elements stays twice this many bits below overflow, which leaves room for any sum."""
 
 
 def _bounds(dtype: Any) -> tuple[int, int]:
-    """The exponent that a largest element is given, and the most by which one factor can move it."""
+    """The exponent to which a tensor's largest element is scaled, and the largest shift that one factor can make."""
     return np.finfo(dtype).maxexp // 2 - _HEADROOM, -np.finfo(dtype).minexp
 
 
@@ -33,13 +33,15 @@ def _cuda_shift(dtype: Any) -> str:
 
 
 class _Scaling(Operator):
+    """The internal operator that computes a scaling factor."""
+
     FACTOR = (
         "scaling_factor",
         _factor,
         f"ldexp(T(x != 0), sizeof x == 4 ? {_cuda_shift(np.float32)} : {_cuda_shift(np.float64)})",
         "f",
     )
-    """Brings x high in the range, so that much smaller elements survive. It is 0 for 0, which has no exponent."""
+    """The power of two that moves x high in the range, so that far smaller elements do not underflow. It is 0 for 0."""
 
 
 def normalising_steps(tensor: TensorView, factor: TensorView) -> list[Step]:
@@ -58,7 +60,7 @@ def exponent_of(factors: Array) -> float:
 
 
 def times_power_of_two(values: Array, exponent: float) -> Array:
-    """`exponent` is not positive."""
+    """Return values * 2**exponent, for an `exponent` that is not positive."""
     one = np.promote_types(values.real.dtype, np.float64).type(1)
     return values * np.ldexp(one, int(max(exponent, -(2**20))))
 

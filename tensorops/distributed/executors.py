@@ -20,12 +20,12 @@ def check_executor(executor: Any) -> None:
 
 
 def spread(job: RemoteJob, ranges: Iterable[range], executor: Any) -> Parts:
-    """Each range with its sum, as they come in."""
+    """Run the ranges of slices on `executor`, and yield each with its sum as it finishes."""
     return _on_dask(job, ranges, executor) if hasattr(executor, "scatter") else _on_futures(job, ranges, executor)
 
 
 def _on_dask(job: RemoteJob, ranges: Iterable[range], client: Any) -> Parts:
-    """Every worker gets a copy, so Dask can give a lost worker's tasks to any other."""
+    """Run on Dask. Every worker gets a copy of the job, so any of them can take over a lost worker's tasks."""
     from distributed import as_completed
 
     if not client.nthreads():
@@ -43,10 +43,10 @@ def _on_dask(job: RemoteJob, ranges: Iterable[range], client: Any) -> Parts:
 
 
 def _on_futures(job: RemoteJob, ranges: Iterable[range], executor: Any) -> Parts:
-    """These executors cannot address a worker, or say how many there are.
+    """Run on a concurrent.futures executor, which can neither address a worker nor say how many there are.
 
-    So tasks go out without the operands, one more at a time than workers have been seen. A worker that
-    lacks them says so, and as it is then idle, it gets the same task again with them.
+    Tasks are sent without the operands, and one more is kept running than the number of workers seen so far. A worker
+    that lacks the operands says so. The task is then sent again with them, and that worker is idle to take it.
     """
     waiting, running = deque(ranges), dict[Future[Answer], range]()
     seen: set[tuple[str, int]] = set()
@@ -68,4 +68,4 @@ def _on_futures(job: RemoteJob, ranges: Iterable[range], executor: Any) -> Parts
                     running[deliveries[process]] = numbers
     finally:
         wait([future for future in running if not future.cancel()])
-        workers.forget(job.token)  # Threads of this process keep it here.
+        workers.forget(job.token)  # A thread pool's workers have cached the job in this process.

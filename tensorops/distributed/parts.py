@@ -23,13 +23,13 @@ _RANGES = 256
 
 
 class Part(NamedTuple):
-    """The sum of some slices is `values` times two to the `exponent`."""
+    """The sum of some slices, stored as `values` * 2**`exponent`."""
 
     values: Array
     exponent: float = 0
 
     def plus(self, other: "Part", contraction: Einsum) -> "Part":
-        """Add as a loop on a device does, for a total of any number of parts."""
+        """Add two parts as the slice loop on a device would, in a dtype that suits any number of terms."""
         reduce, exponent = contraction.body, max(self.exponent, other.exponent)
         assert isinstance(reduce, Reduce)
         formula = with_epilogue(Load(0), partial_sums.accumulating(reduce, 1))
@@ -37,7 +37,7 @@ class Part(NamedTuple):
         return Part(evaluate(formula, [other.at(exponent), self.at(exponent)], dtype, (1, 1)), exponent)
 
     def at(self, exponent: float) -> Array:
-        """The values for an exponent that is no smaller."""
+        """The values, rescaled to an `exponent` that is at least this part's own."""
         same = exponent == self.exponent
         return self.values if same else np.asarray(scaling.times_power_of_two(self.values, self.exponent - exponent))
 
@@ -47,7 +47,7 @@ Parts = Generator[tuple[range, Part], None, None]
 
 
 def ranges_of(slicing: Slicing) -> Iterator[range]:
-    """The slices in a few hundred ranges, each within one part of the result."""
+    """Split the slices into a few hundred ranges, each within one part of the result."""
     length = max(1, slicing.count // _RANGES)
     for first in range(0, slicing.count, slicing.terms):
         terms = range(first, first + slicing.terms)
@@ -61,7 +61,7 @@ def _window(contraction: Einsum, slicing: Slicing, number: int) -> tuple[range, 
 
 
 class PartRunner:
-    """Does the work common to all slices at once, and holds it in its own workspace. For one thread at a time."""
+    """Runs ranges of slices for one thread. The steps that all slices share run once, when it is created."""
 
     def __init__(self, contraction: Einsum, loop: Executable, device: Device, operands: Sequence[int]) -> None:
         assert isinstance(loop, LinkedLoop)
@@ -95,7 +95,7 @@ class PartRunner:
 
 
 class Collector:
-    """Takes parts in any order, and adds them in the order of their slices, so that the sum can be repeated."""
+    """Takes parts in any order, and adds them in the order of their slices, so that the sum is reproducible."""
 
     def __init__(self, contraction: Einsum, slicing: Slicing) -> None:
         self._contraction, self._slicing, self._next = contraction, slicing, 0

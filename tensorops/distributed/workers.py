@@ -45,7 +45,7 @@ class RemoteSpec:
     path: Path
     memory_limit: float
     lengths: Mapping[int, int] = field(default_factory=dict)
-    """Those of the `Slicing`, on which all the workers must agree."""
+    """The lengths of the `Slicing`, on which all the workers must agree."""
 
     @property
     def contraction(self) -> Einsum:
@@ -78,7 +78,7 @@ class RemoteSpec:
 class RemoteJob:
     """A `RemoteSpec` with its operands, as contiguous host arrays."""
 
-    remote: RemoteSpec
+    spec: RemoteSpec
     operands: Sequence[Array]
     needs_gpu: bool | None
     """None if a worker may use a GPU, but need not."""
@@ -89,33 +89,35 @@ class RemoteJob:
         self._plans: dict[Device, tuple[Plan, Sequence[int], object]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RemoteJob, (self.remote, self.operands, self.needs_gpu, self.token)
+        return RemoteJob, (self.spec, self.operands, self.needs_gpu, self.token)
 
     def sum(self, numbers: range) -> Part:
-        """A worker's threads share the operands and the plan for a device, and each has its own workspace."""
+        """Sum a range of slices. Threads share the operands and the plan for a device, but not the workspace."""
         if not hasattr(self._thread, "runner"):
             device = _own_device(self.needs_gpu)
             with self._lock:
                 if device not in self._plans:
                     self._plans[device] = self._plan(device)
             plan, pointers, _ = self._plans[device]
-            self._thread.runner = PartRunner(self.remote.contraction, plan.executable, device, pointers)
+            self._thread.runner = PartRunner(self.spec.contraction, plan.executable, device, pointers)
         part: Part = self._thread.runner.sum(numbers)
         return part
 
     def _plan(self, device: Device) -> tuple[Plan, Sequence[int], object]:
         layouts = [packed_layout(array.shape, array.dtype, device.name) for array in self.operands]
-        remote = replace(self.remote, options=replace(self.remote.options, device=None))
+        spec = replace(self.spec, options=replace(self.spec.options, device=None))
         if device.name == HOST:
-            return remote.plan(layouts, device), [array.ctypes.data for array in self.operands], None
+            return spec.plan(layouts, device), [array.ctypes.data for array in self.operands], None
         copies = Constants(dict(enumerate(layouts)), device)
         pointers = [tensor.pointer for tensor in copies.tensors.values()]
         for pointer, array in zip(pointers, self.operands, strict=True):
             device.write(pointer, array)
-        return remote.plan(layouts, device), pointers, copies
+        return spec.plan(layouts, device), pointers, copies
 
 
 class Answer(NamedTuple):
+    """A worker's reply: which process and thread it is, and the sum that it computed."""
+
     process: str
     thread: int
     part: Part | None
@@ -127,7 +129,7 @@ _jobs_lock = new_lock()
 
 
 def answer(token: str, numbers: range, job: RemoteJob | None = None) -> Answer:
-    """A task for any executor. The worker keeps the job, so that later tasks need only name it."""
+    """Run one task on a worker. The worker caches the job, so that later tasks need only send its token."""
     job = _keep(token, job)
     part = job.sum(numbers) if job else None
     _keep(token, job)
@@ -154,7 +156,7 @@ _claims = threading.local()
 
 
 def _own_device(needs_gpu: bool | None) -> Device:
-    """A worker locks a file for the first GPU that no other has taken. Beyond their number, workers share them."""
+    """Choose this worker's device. It claims the first free GPU with a file lock, or shares one if none is free."""
     if needs_gpu is False:
         return get_device(HOST)
     try:

@@ -10,7 +10,8 @@ from tensorops.runtime.recording import Invocation, Recorder
 
 def _record(invocation: Invocation) -> Any:
     if sys.modules["torch"].compiler.is_compiling():
-        import tensorops.interop.torch_calls as torch_calls  # torch.compile follows a statement, but not importlib.
+        # torch.compile can trace an import statement, but not importlib.
+        import tensorops.interop.torch_calls as torch_calls
 
         return torch_calls.run(invocation)
     return _eager_calls().run(invocation)

@@ -1,4 +1,4 @@
-"""JAX's arrays, eagerly. JAX shares no stream, so a call waits for its operands and then for its own work."""
+"""JAX's arrays, in eager mode only. JAX exposes no stream, so a call waits for its operands and its own work."""
 
 from functools import lru_cache
 from typing import Any
@@ -25,7 +25,7 @@ def _name_of(device: Any) -> str:
 
 @lru_cache(_BUFFER_MAKERS_KEPT)
 def _buffer_maker(shape: tuple[int, ...], dtype: DType, device: str) -> Any:
-    """Compiled ahead of time, so that it gives a new and real buffer even while JAX is tracing."""
+    """Return a function that allocates an array. It is precompiled, so it gives a real buffer even during tracing."""
     place = next(
         one for one in jax.local_devices(backend="cpu" if device == HOST else "gpu") if _name_of(one) == device
     )
@@ -34,6 +34,8 @@ def _buffer_maker(shape: tuple[int, ...], dtype: DType, device: str) -> Any:
 
 
 class _Jax(Library):
+    """The adapter for JAX arrays."""
+
     name = "JAX"
     is_immutable = sums_ellipsis = True
 
@@ -56,7 +58,7 @@ class _Jax(Library):
         return False
 
     def empty(self, layout: Layout) -> tuple[Any, int]:
-        """Nobody else has seen the array yet, so it may still be written."""
+        """Allocate a result. JAX arrays are immutable, but this one may be written because nobody has seen it yet."""
         shape, strides, dtype, device, *_ = layout
         if jax.dtypes.canonicalize_dtype(dtype) != dtype:
             raise InvalidTypeError(f"the result is {dtype}, which JAX has only under jax_enable_x64")

@@ -39,13 +39,13 @@ def in_torch_terms(
 
 @torch._disable_dynamo  # type: ignore[untyped-decorator]
 def refuse_tangent(tensor: torch.Tensor) -> None:
-    """It is kept from the compiler, whose stand-in for a tensor lacks the tangent."""
+    """Refuse a forward-mode tangent. torch.compile must not trace this, as its fake tensors have no tangents."""
     if forward_ad.unpack_dual(tensor).tangent is not None:
         raise InvalidTypeError("a tensor has a forward-mode tangent, but tensorops differentiates only in reverse")
 
 
 def _refuse_tracers() -> None:
-    """A tracer sees only PyTorch's own operators, so it would miss whatever is written through a pointer.
+    """Refuse to run under a tracer, which sees only PyTorch's operators and would miss writes through a pointer.
 
     Dispatch modes that only watch, as FlopCounterMode and activation checkpointing do, are harmless.
     """
@@ -64,10 +64,12 @@ def _refuse_tracers() -> None:
 
 def _mark_written(tensor: torch.Tensor) -> None:
     _refuse_tracers()
-    torch.autograd.graph.increment_version(tensor)  # Else autograd trusts a saved tensor.
+    torch.autograd.graph.increment_version(tensor)  # Lets autograd notice that a saved tensor has changed.
 
 
 class _PyTorch(Library):
+    """The adapter for PyTorch tensors."""
+
     name = "PyTorch"
     sums_ellipsis = True
     mark_written = staticmethod(_mark_written)
@@ -100,7 +102,7 @@ class _PyTorch(Library):
             return self.describe(array)[0]
 
     def storage(self, array: torch.Tensor) -> object:
-        return array.untyped_storage()  # Assigning to `.data` takes it away from the tensor.
+        return array.untyped_storage()  # The tensor is not enough, as assigning to `.data` replaces its storage.
 
     def empty(self, layout: Layout) -> tuple[torch.Tensor, int]:
         _refuse_tracers()

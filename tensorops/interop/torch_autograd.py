@@ -1,4 +1,4 @@
-"""A contraction as one node of PyTorch's autograd graph. Forwards, it runs the same plan as without a gradient."""
+"""A contraction as one node of PyTorch's autograd graph. The forward pass runs the usual plan."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,10 +24,10 @@ def run(invocation: Invocation) -> Any:
             "use `with torch.cuda.stream(...)` in place of stream="
         )
     refuse_function_transforms()
-    for scalar in invocation.scalars:  # Inside the node, autograd is off and would not tell.
+    for scalar in invocation.scalars:  # Check now, as autograd is off inside the node.
         untracked(scalar)
     invocation.inputs = _with_literals_as_tensors(invocation.inputs)
-    return _Node.apply(invocation, *invocation.inputs)
+    return _EagerContractNode.apply(invocation, *invocation.inputs)
 
 
 def refuse_function_transforms() -> None:
@@ -36,7 +36,7 @@ def refuse_function_transforms() -> None:
 
 
 def prepare(invocation: Invocation) -> tuple[Any, Call]:
-    """The operation, and its checked call."""
+    """Return the operation for `invocation`, and its checked call."""
     operation, call = invocation.source, Call(invocation.inputs, invocation.out)
     if isinstance(operation, type):
         operation = operation_for(operation, invocation.expression, call, invocation.operand_count, invocation.keywords)
@@ -44,13 +44,13 @@ def prepare(invocation: Invocation) -> tuple[Any, Call]:
 
 
 def execute(invocation: Invocation) -> Any:
-    """Without recording."""
+    """Run the call without recording it for autograd."""
     operation, call = prepare(invocation)
     return operation._run(call, invocation.stream)
 
 
 def backward_of(operation: Any) -> Backward:
-    """The operation keeps it, and so does each node, whose backward pass may come after `close`."""
+    """Return the operation's `Backward`. Each node holds it too, since a backward pass may come after `close`."""
     backward: Backward = operation._backward or operation._activity.call(_add_backward, operation)
     return backward
 
@@ -60,25 +60,30 @@ def _add_backward(operation: Any) -> Backward:
     return backward
 
 
-class _Node(torch.autograd.Function):  # type: ignore[misc]
-    # With `setup_context`, which torch.func needs, every call would have to inspect a signature.
+class _EagerContractNode(torch.autograd.Function):  # type: ignore[misc]
+    """The autograd node of an eager contraction."""
+
+    # `setup_context`, which torch.func needs, is not defined: it would make every call inspect a signature.
     @staticmethod
     def forward(context: Any, invocation: Invocation, *inputs: torch.Tensor) -> Any:
         operation, call = prepare(invocation)
         context.backward_pass, context.scalars = backward_of(operation), call.scalars
-        context.save_for_backward(*_as_far_as_read(inputs, context.needs_input_grad[1:][: invocation.operand_count]))
+        context.save_for_backward(*_tensors_to_save(inputs, context.needs_input_grad[1:][: invocation.operand_count]))
         return operation._run(call, None)
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> Any:
         wanted = context.needs_input_grad[1:]
-        if gradient._is_zerotensor():  # Autograd's zeros that take no memory.
+        if gradient._is_zerotensor():  # Autograd's lazy zeros have no memory to read.
             gradient = gradient + torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
         return None, *context.backward_pass.gradients(context.saved_tensors, context.scalars, gradient, wanted)
 
 
-def _as_far_as_read(inputs: Sequence[torch.Tensor], wanted: Sequence[bool]) -> list[torch.Tensor]:
-    """Only the other operands' gradients read an operand, and none reads C. What is not saved may change, or go."""
+def _tensors_to_save(inputs: Sequence[torch.Tensor], wanted: Sequence[bool]) -> list[torch.Tensor]:
+    """Replace each input that the backward pass will not read with a placeholder, so it may change or be freed.
+
+    An operand is read only for the gradients of the other operands, and C is never read.
+    """
     total = sum(wanted)
     return [
         x if n < len(wanted) and total > wanted[n] else x.new_empty(()).expand(x.shape) for n, x in enumerate(inputs)

@@ -18,14 +18,15 @@ def run(invocation: Invocation) -> Any:
             versions.require_version("torch", torch.__version__, versions.TORCH_AUTOCAST, "autocast")
         invocation.inputs = _autocast(invocation.inputs, _contracts(invocation.expression, invocation.inputs))
     if torch.compiler.is_compiling():
-        from tensorops.interop import torch_operator  # It loads the compiler, which takes a second or two.
+        # Imported late, as it loads the compiler, which takes a second or two.
+        from tensorops.interop import torch_operator
 
         return torch_operator.trace(invocation)
     return torch_autograd.run(invocation)
 
 
 def _leaves_dtype_open(invocation: Invocation) -> bool:
-    """Autocast is for products whose type the caller has not fixed, as with PyTorch's own."""
+    """Whether autocast applies: as in PyTorch, only to products whose dtype the caller has not fixed."""
     keywords = invocation.keywords
     is_product = invocation.operand_count > 1 and keywords.get("semiring") is None
     is_function = isinstance(invocation.source, type)
@@ -33,7 +34,7 @@ def _leaves_dtype_open(invocation: Invocation) -> bool:
 
 
 def _contracts(expression: str | Subscripts, operands: Sequence[Any]) -> bool:
-    """Whether a mode of two operands is summed. The compiler cannot trace the parser."""
+    """Whether a mode that two operands share is summed. This avoids our parser, which torch.compile cannot trace."""
     terms: Sequence[Sequence[Any]]
     kept: Sequence[Any]
     if isinstance(expression, str):
@@ -51,7 +52,7 @@ def _contracts(expression: str | Subscripts, operands: Sequence[Any]) -> bool:
 
 
 def _autocast(inputs: Sequence[Any], contracts: bool) -> list[Any]:
-    """As in torch.einsum, outer and elementwise products are cast on a GPU and not on the CPU."""
+    """Cast the inputs for autocast. As in torch.einsum, products that sum nothing are cast only on a GPU."""
 
     def is_eligible(x: Any) -> bool:
         is_single_or_half = isinstance(x, torch.Tensor) and x.is_floating_point() and x.dtype != torch.float64

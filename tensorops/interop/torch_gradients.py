@@ -26,7 +26,7 @@ _UNIT = -1
 
 
 class Backward:
-    """Holds all that it needs of the operation, and no reference to it."""
+    """The backward pass of a contraction. It holds no reference to the operation, so it can outlive it."""
 
     def __init__(self, operation: Contraction) -> None:
         _check_differentiable(operation)
@@ -53,7 +53,7 @@ class Backward:
             elif beta == 0:
                 results += _zeros_like([c], [gradient])
             else:
-                results.append(_suited((gradient * beta.conjugate()).sum_to_size(c.shape), c))
+                results.append(_cast_like((gradient * beta.conjugate()).sum_to_size(c.shape), c))
         return results
 
     def _operand_gradients(
@@ -66,14 +66,14 @@ class Backward:
             error.concerning(self._spec.expression)
             raise
         return [
-            _suited(self._spread(found, position), tensor, position in self._conjugated)
+            _cast_like(self._spread(found, position), tensor, position in self._conjugated)
             for found, position, tensor in zip(compact, positions, compress(operands, wanted), strict=True)
         ]
 
     def _compact_gradients(
         self, operands: Sequence[torch.Tensor], gradient: torch.Tensor, alpha: Any, positions: tuple[int, ...]
     ) -> Sequence[torch.Tensor]:
-        """Each has only its `shared_modes`."""
+        """The gradients of the operands at `positions`, each with only its `shared_modes`."""
         if not positions:
             return []
         tensors = [x if x.device == self._device else x.to(self._device) for x in (*operands, gradient)]
@@ -84,7 +84,7 @@ class Backward:
     def _step_by_step(
         self, operands: Sequence[torch.Tensor], gradient: torch.Tensor, alpha: Any, positions: tuple[int, ...]
     ) -> list[torch.Tensor]:
-        """Under `create_graph` autograd records each step in its turn, which gives derivatives of any order."""
+        """Compute the gradients by one `contract` per step. Autograd can record those, for derivatives of any order."""
         known, options = self._last_recorded, vars(self._spec.options)
         if known is None or known[0] != positions:
             self._last_recorded = known = positions, self._plans.computation(positions)
@@ -135,21 +135,22 @@ class Backward:
 
 
 def _zeros_like(tensors: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """The gradients under a zero scalar. They are not computed as products, as zero times a NaN is a NaN.
+    """Return the zero gradients that a zero scalar gives. A product would not do, as zero times NaN is NaN.
 
-    Under `create_graph` they must still depend on their `sources`. A sum of no elements does, and reads no value.
+    Under `create_graph` they must still depend on their `sources`. Adding an empty sum of each source creates that
+    dependency without reading a value.
     """
     zeros = [x.new_zeros(x.shape) for x in tensors]
     is_recorded = bool(zeros) and torch.is_grad_enabled()
-    links = [_suited(x[None][:0].sum(), zeros[0]) for x in sources if is_recorded and x.requires_grad]
+    links = [_cast_like(x[None][:0].sum(), zeros[0]) for x in sources if is_recorded and x.requires_grad]
     if not links:
         return zeros
     link = sum(links)
-    return [x + _suited(link, x) for x in zeros]
+    return [x + _cast_like(link, x) for x in zeros]
 
 
-def _suited(gradient: torch.Tensor, tensor: torch.Tensor, conjugate: bool = False) -> torch.Tensor:
-    """In the dtype and on the device of the tensor that it belongs to."""
+def _cast_like(gradient: torch.Tensor, tensor: torch.Tensor, conjugate: bool = False) -> torch.Tensor:
+    """Convert `gradient` to the dtype and device of `tensor`."""
     if conjugate:
         gradient = gradient.conj_physical()
     if gradient.dtype is tensor.dtype and gradient.device == tensor.device:

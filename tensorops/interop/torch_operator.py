@@ -1,7 +1,7 @@
 """The custom operators `tensorops::contract` and `tensorops::contract_backward`, which torch.compile traces.
 
-Eager calls do not go through them, because their dispatch costs more than a small contraction.
-An operator cannot take a Python object, so the rest of a call travels as a recipe in JSON.
+Eager calls do not go through them, because their dispatch costs more than a small contraction. An operator cannot take
+a Python object, so the expression and options travel as JSON in its `recipe` argument.
 """
 
 import json
@@ -33,7 +33,7 @@ from tensorops.runtime.recording import Invocation, caller_keeps_arrays
 versions.require_version("torch", torch.__version__, versions.TORCH_COMPILE, "torch.compile and torch.export")
 
 _CLASSES = {"contract": Contraction, "einsum": TorchEinsum}
-"""By the names that saved exports hold."""
+"""The operation classes, keyed by the names that saved exports contain."""
 _FIRST_IDEOGRAPH = 0x4E00
 
 
@@ -42,7 +42,7 @@ class SecondOrderError(TensorOpsError, RuntimeError):
 
 
 def trace(invocation: Invocation) -> Any:
-    """What the operator cannot express breaks the graph, and runs eagerly."""
+    """Record a call as the custom operator. A call that the operator cannot express breaks the graph instead."""
     source, expression, scalars = invocation.source, invocation.expression, invocation.scalars
     if (
         invocation.out is None
@@ -59,7 +59,7 @@ def trace(invocation: Invocation) -> Any:
 
 
 def _specialised(value: Any) -> Any:
-    """The compiler makes symbols of numbers that vary, but labels and options must be constants."""
+    """Turn symbolic numbers back into constants, which labels and options must be."""
     if isinstance(value, dict):
         return {name: _specialised(part) for name, part in value.items()}
     if isinstance(value, (list, tuple)):
@@ -76,7 +76,7 @@ _run_eagerly = torch.compiler.disable(
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _write_recipe(name: str, expression: str | tuple[Any, Any], keywords: Mapping[str, Any]) -> str | None:
-    """`name` is that of a function's class, or the token of an operation."""
+    """Encode a call as JSON, or return None if it cannot be. `name` is in `_CLASSES` or is an operation's token."""
     if name not in _CLASSES:
         return json.dumps([name, "", {}])
     if "order" in keywords and not (name == "einsum" and keywords["order"] in (None, "K", "k", "C", "c")):
@@ -107,11 +107,13 @@ def _as_text(expression: str | tuple[Any, Any]) -> str:
 
 @dataclass
 class _Recipe:
+    """The decoded `recipe` argument of the custom operators."""
+
     name: str
     expression: str
     keywords: dict[str, Any]
     defaults: Settings = ()
-    """Those of the last forward call. A backward pass may run after their block has ended, or on another thread."""
+    """The defaults of the last forward call. Its backward pass may run outside their block or on another thread."""
 
 
 @lru_cache(CAPACITY)
@@ -166,7 +168,7 @@ def _fake_result(inputs: Sequence[torch.Tensor], recipe: str, scalars: Sequence[
 
 
 def _result_shape(expression: str | Subscripts, shapes: Sequence[tuple[Any, ...]]) -> list[Any]:
-    """Symbolic extents are left to PyTorch, as comparing them would tie the graph to their present values."""
+    """The result's shape. PyTorch broadcasts the extents, as comparing symbols would fix their current values."""
     known = [tuple(n if type(n) is int else 1 for n in shape) for shape in shapes]
     equation = resolve(expression, known, sums_ellipsis=True)
     extents: dict[int, torch.Size] = {}
@@ -193,7 +195,7 @@ def _fake_gradients(
 
 
 def _is_differentiated(tensors: Sequence[torch.Tensor]) -> bool:
-    """Whether autograd must record a call. It refuses every other way of differentiating."""
+    """Whether autograd must record a call. Raises for forward mode and for torch.func's transforms."""
     if forward_ad._current_level >= 0:
         for tensor in tensors:
             refuse_tangent(tensor)
@@ -209,6 +211,8 @@ def _below_autograd(overload: Any, keys: Any, *arguments: Any) -> Any:
 
 
 class _ContractNode(torch.autograd.Function):  # type: ignore[misc]
+    """The autograd node of `tensorops::contract`."""
+
     @staticmethod
     def forward(context: Any, keys: Any, recipe: str, scalars: Sequence[Any], *inputs: torch.Tensor) -> Any:
         context.recipe, context.scalars = recipe, scalars
@@ -224,7 +228,7 @@ class _ContractNode(torch.autograd.Function):  # type: ignore[misc]
 
 
 class _BackwardNode(torch.autograd.Function):  # type: ignore[misc]
-    """It lets `create_graph=True` pass, and refuses only if the gradients are then differentiated."""
+    """The autograd node of the backward operator. It allows `create_graph=True`, but refuses a second derivative."""
 
     @staticmethod
     def forward(context: Any, run: Callable[[], Any], *tensors: torch.Tensor) -> Any:
@@ -259,7 +263,7 @@ def _contract_backward_autograd(
 def _define(
     name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], autograd: Callable[..., Any]
 ) -> None:
-    """`torch.library.custom_op` is not used, as its autograd kernel drops forward-mode tangents without a word."""
+    """Register an operator. We avoid `torch.library.custom_op`, which silently drops forward-mode tangents."""
     _OPERATORS.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
     _OPERATORS.impl(name, torch.compiler.disable(kernel), "CompositeExplicitAutograd")
     _OPERATORS.impl(name, torch.compiler.disable(autograd), "Autograd", with_keyset=True)

@@ -5,17 +5,17 @@ import re
 from tensorops.base.errors import MissingExtraError
 
 JAX = (0, 7)
-"""The first whose arrays have `format.layout`, which gives the order of their axes in memory."""
+"""The first release whose arrays have `format.layout`, which gives the order of their axes in memory."""
 TORCH = (2, 3)
-"""The first that works with NumPy 2, and has `torch.compiler.is_compiling`."""
+"""The first release that works with NumPy 2 and has `torch.compiler.is_compiling`."""
 TORCH_AUTOCAST = (2, 4)
-"""The first whose autocast state can be read by device type."""
+"""The first release whose autocast state can be read by device type."""
 TORCH_COMPILE = (2, 8)
-"""The first whose `torch.compiler.disable` takes a reason."""
+"""The first release whose `torch.compiler.disable` takes a reason."""
 
 
 def is_older(found: str, needed: tuple[int, ...]) -> bool:
-    """A nightly or local build counts as its release, and a version that cannot be read gets the benefit of doubt."""
+    """Whether `found` is older than `needed`. A nightly counts as its release, and an unreadable version as new."""
     release = re.match(r"\d+(\.\d+)*", found)
     return release is not None and tuple(map(int, release[0].split("."))) < needed
 

@@ -59,7 +59,7 @@ def split_arguments(arguments: tuple[Any, ...]) -> tuple[str | Subscripts, tuple
 
 
 def _is_compiling() -> bool:
-    """A warning would break torch.compile's graph, so `interop` gives it while it writes the operator's trace."""
+    """Whether torch.compile is tracing. A warning would break its graph, so `interop` issues the warning instead."""
     try:
         return "torch" in sys.modules and sys.modules["torch"].compiler.is_compiling()
     except AttributeError:  # This PyTorch is too old to ask.
@@ -67,7 +67,7 @@ def _is_compiling() -> bool:
 
 
 def warn_of_negative_labels(inputs: Sequence[Term]) -> None:
-    """An implicit result is sorted upwards, as -2, -1, which is the reverse of what the ncon convention means."""
+    """Warn that an implicit result sorts negative labels as -2, -1, the reverse of the ncon convention."""
     negative = _negative(chain.from_iterable(inputs))
     if len(negative) > 1 and len(kept := sorted(label for label, n in Counter(negative).items() if n == 1)) > 1:
         warnings.warn(
@@ -91,12 +91,12 @@ def _level_of_caller() -> int:
 
 
 def read_labels(labels: Any) -> Term:
-    """One list of labels. torch.compile traces this, and not all its versions follow `islice` or a union of types."""
+    """Read one list of labels. torch.compile traces this, and some versions cannot trace `islice` or type unions."""
     try:
         if isinstance(labels, (set, frozenset)):
             raise TypeError
         term = tuple(labels if isinstance(labels, (list, tuple)) else islice(labels, limits.MODES.most + 1))
-        dict.fromkeys(term)  # It hashes each label, as torch.compile can follow.
+        dict.fromkeys(term)  # Checks that the labels are hashable, in a way that torch.compile can trace.
     except TypeError:
         raise InvalidTypeError(
             "the first argument is not a string, so each operand must be followed by a list of "

@@ -14,15 +14,15 @@ _HALF_SPEED_SIDE = 4
 
 
 class PathCostModel(NamedTuple):
-    """In seconds."""
+    """The time in seconds of each basic cost of a step, for one device and dtype."""
 
     itemsize: int
     element: float
-    """To read or write one."""
+    """The time to read or write one element."""
     multiply_add: float
     step: float
     wait: float
-    """More for each step that cannot overlap the one before."""
+    """The extra time of a step that cannot overlap the one before."""
     on_host: bool
 
     @classmethod
@@ -34,7 +34,7 @@ class PathCostModel(NamedTuple):
 
     @property
     def objective(self) -> str:
-        """These cost_model in the path finders' terms. An intermediate is written once and read once."""
+        """This model as an objective for the path finders. An intermediate is written once and read once."""
         return f"combo-{max(1, round(2 * self.element / self.multiply_add))}"
 
     def work(self, tree: Tree, node: int, extents: Sequence[int]) -> float:

@@ -1,4 +1,4 @@
-"""cuTensorNet's path finder, through its bindings: its Python interface would copy every operand to the GPU."""
+"""cuTensorNet's path finder. We call its bindings, as its Python interface copies every operand to the GPU."""
 
 import threading
 from collections.abc import Callable
@@ -15,12 +15,15 @@ from tensorops.paths.tree import Network, Path
 from tensorops.runtime.device import Device
 
 _FLOAT64 = 1
-"""As a `cudaDataType`."""
+"""The `cudaDataType` code of float64."""
 _MEMORY_RANGE = 2**30, 2**50
 
 
 def find(network: Network, memory: float, on_ready: Callable[[], object] = lambda: None, **settings: int) -> Path:
-    """`settings` are the optimizer's attributes, such as `seed`. After `on_ready`, the search runs without the GIL."""
+    """Find a path with cuTensorNet. `settings` are the optimizer's attributes, such as `seed`.
+
+    `on_ready` is called when the setup is done. From then on, the search runs without the GIL.
+    """
     library, pairs = _bindings(), np.empty((len(network.terms) - 1, 2), np.int32)
     try:
         with ExitStack() as owned:  # A handle may be used only on the thread that made it.
@@ -38,15 +41,15 @@ def find(network: Network, memory: float, on_ready: Callable[[], object] = lambd
             library.contraction_optimizer_info_get_attribute(
                 handle, info, library.ContractionOptimizerInfoAttribute.PATH, path.ctypes.data, path.nbytes
             )
-    except Exception as error:  # Its layers share no narrower type.
+    except Exception as error:  # cuTensorNet's errors share no narrower base class.
         raise InvalidPathError(f"cuTensorNet found no path: {error}") from error
     return checked_path(pairs.tolist(), len(network.terms))
 
 
 def start(network: Network, memory: float, device: Device, seed: int) -> Future[Path]:
-    """One sample on another thread.
+    """Start a search of one sample on another thread.
 
-    Returns once that is set up, since each of its many short calls would wait its turn for the GIL of a busy caller.
+    This returns only after the setup, whose many short calls would each wait for the GIL if the caller were busy.
     """
     _bindings()
     ready = threading.Event()

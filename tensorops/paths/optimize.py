@@ -16,6 +16,8 @@ from tensorops.paths.tree import Network, Path
 
 
 class Finder(NamedChoice):
+    """The path finders that `optimize` can name."""
+
     AUTO = "auto"
     AUTO_HQ = "auto-hq"
     GREEDY = "greedy"
@@ -35,6 +37,8 @@ class Finder(NamedChoice):
 
 
 class Given(NamedTuple):
+    """A path that the user supplied."""
+
     path: Path
     sliced: tuple[tuple[int, int], ...] = ()
     """Modes that must be sliced, each as an operand and its axis."""
@@ -58,7 +62,7 @@ def parse_optimize(optimize: Any, shapes: Sequence[tuple[int, ...]]) -> Optimize
         if optimize[0] == "einsum_path":
             return Given(checked_path(optimize[1:], len(shapes)))
         if len(optimize) == 2 and isinstance(optimize[1], Real):
-            # NumPy keeps to this size of intermediate by leaving the rest unoptimised, which we never do.
+            # Ignore the size limit. NumPy meets it by leaving the rest unoptimised, which we never do.
             return _named(optimize[0])
     return Given(checked_path(optimize, len(shapes)))
 
@@ -71,7 +75,7 @@ def _named(name: str) -> Optimize:
         return cast(Optimize, opt_einsum.paths.get_path_fn(name))
     with suppress(InvalidValueError):
         return Finder.parse(name, "optimize")
-    import_module("cotengra")  # It registers its presets, which must not depend on an earlier search.
+    import_module("cotengra")  # Importing cotengra registers its presets, whether or not a search has run.
     with suppress(KeyError):
         return cast(Optimize, opt_einsum.paths.get_path_fn(name))
     raise InvalidValueError(
@@ -111,7 +115,10 @@ def input_order(count: int) -> Path:
 
 
 def input_order_from_both_ends(count: int) -> Path:
-    """The two halves can run side by side. The first is a whole number of pairs, as bras and kets come in."""
+    """Contract from both ends towards the middle, so that the two halves can run side by side.
+
+    The first half has an even number of operands, because bras and kets come in pairs.
+    """
     first = count // 4 * 2
     forwards = ((0, 1), *((0, count - done) for done in range(2, first)))
     left = count - first
@@ -125,7 +132,7 @@ def ask(finder: Callable[..., Any], network: Network) -> Path:
     inputs = [frozenset(map(symbol, term)) for term in network.terms]
     extents = {symbol(mode): network.extents[mode] for mode in network.uses()}
     try:
-        no_limit = [] if hasattr(finder, "search") else [None]  # Not all of cotengra's take one.
+        no_limit = [] if hasattr(finder, "search") else [None]  # Some cotengra optimizers take no memory limit.
         found = finder(inputs, frozenset(map(symbol, network.output)), extents, *no_limit)
     except (ValueError, RuntimeError) as error:
         raise InvalidPathError(f"the path finder failed: {error}") from error

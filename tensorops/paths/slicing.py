@@ -1,4 +1,4 @@
-"""Cutting modes into ranges, so that a network's intermediates fit in memory. Pure."""
+"""Cutting modes into ranges, so that a network's intermediates fit in memory."""
 
 import itertools
 import math
@@ -14,13 +14,13 @@ from tensorops.paths.tree import Modes, Network, Tree, volume
 
 YEAR_SECONDS = 365 * 24 * 3600
 _MOST_RAGGED_MODES = 2
-"""Each doubles the shapes that a slice can have, and all of them are planned."""
+"""Each mode that is cut unevenly doubles the number of slice shapes, and every shape needs a plan."""
 _SLICE_SECONDS, _SLICE_STEP_SECONDS = 50e-6, 5e-6
 
 
 @dataclass(frozen=True)
 class Slicing:
-    """Slices are numbered so that those of one part of the result are consecutive."""
+    """How a network's modes are cut. Slices that add up to the same part of the result have consecutive numbers."""
 
     network: Network
     lengths: Mapping[int, int] = field(default_factory=dict)
@@ -42,7 +42,7 @@ class Slicing:
 
     @cached_property
     def extents(self) -> list[int]:
-        """Those of the largest slice."""
+        """The extents of the largest slice."""
         return [self.lengths.get(mode, extent) for mode, extent in enumerate(self.network.extents)]
 
     def ranges(self, number: int) -> dict[int, range]:
@@ -82,7 +82,7 @@ class SlicingEstimate:
     """The memory and time that a tree would take under a slicing."""
 
     def __init__(self, tree: Tree, slicing: Slicing, cost_model: PathCostModel, in_parts: bool = False) -> None:
-        """If `in_parts`, or if there are slices, the result goes through buffers of its own."""
+        """Count separate buffers for the result if there are slices, or if it is computed `in_parts`."""
         self.tree, self.slicing, self._cost_model, self._in_parts = tree, slicing, cost_model, in_parts
         varying = slicing.varying(tree)
         order = sorted(tree.steps, key=lambda node: node in varying)
@@ -139,7 +139,7 @@ class SlicingEstimate:
         return SlicingEstimate(self.tree, slicing, self._cost_model, self._in_parts)
 
     def _cheapest_cut(self, nbytes: float, spared: Modes) -> int | None:
-        """The mode that frees the most memory while there is too little, for the work that it repeats."""
+        """The mode whose cut frees the most memory, at the times when the limit is exceeded, per unit of added work."""
         tree, extents = self.tree, self.slicing.extents
         excess = [0.0, *itertools.accumulate(max(0.0, live - nbytes) for live in self._live_bytes)]
         freed, divided = defaultdict[int, float](float), defaultdict[int, float](float)

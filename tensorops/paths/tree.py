@@ -1,4 +1,4 @@
-"""A network as sets of modes, and the tree of steps that a path makes of it. Pure."""
+"""A network as sets of modes, and the tree of steps that a path makes of it."""
 
 import copy
 import math
@@ -17,7 +17,7 @@ Modes = frozenset[int]
 
 @dataclass(frozen=True)
 class Network:
-    """An operand that broadcasts along a mode does not have it here."""
+    """The modes of each operand and of the result. A mode along which an operand broadcasts is left out of it."""
 
     terms: tuple[Modes, ...]
     output: Modes
@@ -41,14 +41,14 @@ class Network:
 
 
 def volume(modes: Iterable[int], extents: Sequence[int]) -> float:
-    """A float, because a poor path's sizes run to thousands of digits."""
+    """The number of elements. It is a float, because a poor path's sizes run to thousands of digits."""
     return math.prod(map(extents.__getitem__, modes), start=1.0)
 
 
 class Tree:
-    """The operands are the first nodes. Every other node is a step on one or two others.
+    """A contraction tree. The operands are the first nodes, and every other node is a step on one or two others.
 
-    Among three operands or more, a mode that only one has is summed in a step of its own.
+    With three operands or more, a mode that only one operand has is summed in a step of its own.
     """
 
     def __init__(self, network: Network, path: Path, copies_operands: bool = False) -> None:
@@ -63,11 +63,11 @@ class Tree:
         for positions in path:
             taken = [pool.pop(position) for position in sorted(positions, reverse=True)][::-1]
             pool.append(self._step(*taken) if len(taken) != 1 else taken[0])
-        # The last step runs in every call, so it must not be one that constants settle.
+        # The last step runs in every call, so it must not be an operand or be folded with the constants.
         self.root = self._step(*pool) if pool[0] < count or len(network.constants) == count > 1 else pool[0]
         self.modes[self.root] = network.output
         self.steps = self._leanest_order()
-        """Those that are left to do, children first."""
+        """The steps that remain to be run, children first."""
 
     def _step(self, *children: int, sums: bool = True) -> int:
         seen = self._seen.pop(children[0]) if children else {}
@@ -81,7 +81,7 @@ class Tree:
         return node
 
     def _leanest_order(self) -> list[int]:
-        """Depth first, starting with the child that needs most memory beyond its own."""
+        """Order the steps depth first to save memory. The child whose peak most exceeds its result goes first."""
         size, peak, ordered = dict[int, float](), dict[int, float](), {}
         for node, children in self.children.items():
             size[node] = volume(self.modes[node], self.network.extents)
@@ -114,5 +114,5 @@ class Tree:
         return reached
 
     def last_steps(self) -> Mapping[int, int]:
-        """For each mode, the place in `steps` of the last one that has it."""
+        """For each mode, the index in `steps` of the last step that has it."""
         return {mode: place for place, node in enumerate(self.steps) for mode in self.spanned(node)}

@@ -34,6 +34,8 @@ _SHORTCUTS_KEPT = 64
 
 @dataclass(slots=True)
 class CachedPlan:
+    """A plan, the signature that it serves, and the number of calls left before it is tuned."""
+
     signature: CallSignature
     plan: Plan
     calls_until_tuning: float = math.inf
@@ -47,7 +49,7 @@ class PlanCache:
         self.paths = PathChooser(spec, self.request)
         self.constants: Constants | None = None
         self.shortcuts: dict[Hashable, CachedPlan] = {}
-        """The plans by the raw layouts of calls that have been checked. Calls read this without the lock."""
+        """The plans, keyed by the raw layouts of calls that passed the checks. Calls read this without the lock."""
         self.first: CachedPlan | None = None
         self.last_used: CachedPlan | None = None
         self.promotion: Future[None] | None = None
@@ -86,7 +88,7 @@ class PlanCache:
             return cached
 
     def _promote(self, cached: CachedPlan) -> None:
-        """Runs on the tuner's thread, while calls carry on with the first plan. `close` waits for it."""
+        """Tune `cached` on the tuner's thread, while calls carry on with its current plan. `close` waits for this."""
         try:
             self._activity.call(self._tune, cached)
         except ClosedError:
@@ -113,7 +115,7 @@ class PlanCache:
                     cached.plan, self._path, self.path_is_hurried = plan, path, False
 
     def replan_with_less_memory(self, cached: CachedPlan) -> bool:
-        """Called when a plan's workspace is not free. Replace it with a leaner one, if there is one."""
+        """Replace a plan whose workspace does not fit with a leaner one, and return whether there was one."""
         options = replace(self.request.options, workspace=Workspace.MIN, autotune=Autotune.NONE)
         if options.deterministic:
             return False
@@ -128,7 +130,7 @@ class PlanCache:
         return True
 
     def restart(self, path: Path, decisions: Sequence[SavedDecision], capturing: bool) -> CachedPlan:
-        """Drop every plan for one that follows `path` and, where they apply, `decisions`."""
+        """Replace all the plans with one that follows `path` and, where they apply, `decisions`."""
         _refuse_capture(capturing)
         with self._lock:
             signature, count = self._spec.signature, len(self._spec.operands)

@@ -7,12 +7,12 @@ from tensorops.paths.tree import Network, Path
 
 
 class Point(NamedTuple):
-    """One step."""
+    """One step of a plan, as a point on the roofline plot."""
 
     name: str
     engine: str
     flops: int
-    """A copy counts one for each element."""
+    """A copy counts as one flop for each element."""
     nbytes: int
     seconds: float
     timed: bool
@@ -27,6 +27,8 @@ class Point(NamedTuple):
 
 
 class Chart(NamedTuple):
+    """The data for the roofline plot and for the drawing of the contraction tree."""
+
     title: str
     device: str
     bytes_per_second: float

@@ -17,7 +17,7 @@ from tensorops.plans.chart import Chart, Point
 _STEPS_NAMED = 5
 _LAYOUT_ITERATIONS = 50
 _LARGEST_TREE = 500
-"""In operands. Beyond it, the layout is slow and shows a blot."""
+"""A tree with more operands than this is not drawn, as its layout is slow and the picture unreadable."""
 
 
 def draw(chart: Chart, file: str | os.PathLike[str] | None) -> Figure:

@@ -1,4 +1,4 @@
-"""Showing plans in the log and in a profiler. All is settled at planning, so a call pays for nothing that is off."""
+"""Showing plans in the log and in a profiler. This is set up at planning, so it costs a call nothing when off."""
 
 import os
 import time
@@ -27,7 +27,7 @@ def observed(expression: str, make_plan: Callable[[], Plan]) -> Plan:
         plan = make_plan()
     else:
         plan = _in_range(f"tensorops plan {name}", make_plan)
-        plan = replace(plan, executable=_Ranged(f"tensorops {name}", plan.executable))
+        plan = replace(plan, executable=_NvtxExecutable(f"tensorops {name}", plan.executable))
     seconds, workspace = time.perf_counter() - start, format_size(plan.executable.workspace_bytes)
     logger.info("%s is planned in %.3f s: %d step(s), %s of workspace", name, seconds, len(plan.steps), workspace)
     for number, (_, choice) in enumerate(plan.steps):
@@ -44,7 +44,9 @@ def _in_range(name: str, work: Callable[[], Result]) -> Result:
         nvtx.RangePop()
 
 
-class _Ranged:
+class _NvtxExecutable:
+    """An executable whose launches are wrapped in an NVTX range."""
+
     def __init__(self, name: str, inner: Executable) -> None:
         self._name, self._inner, self.workspace_bytes = name, inner, inner.workspace_bytes
 

@@ -1,4 +1,4 @@
-"""What an operation's constructor was told, checked; and checking each call against it."""
+"""The checked arguments of an operation's constructor, and the checks of each call against them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -34,6 +34,8 @@ _MOST_RESULT_MODES = 64
 
 @dataclass(frozen=True)
 class OperationSpec:
+    """What an operation computes, on which layouts and with which options. It holds no data and no plan."""
+
     expression: str
     parameters: Mapping[str, Any]
     """The operation's own arguments, as a plan file records them."""
@@ -44,7 +46,7 @@ class OperationSpec:
     out: Layout | None
     column_major: bool = False
     names: tuple[str, ...] = ()
-    """What errors call the operands, if not by their positions here."""
+    """The operands' names in error messages. If this is empty, they are named by position."""
     optimize: Optimize | None = None
     """None for the operations that are always one step."""
     memory_limit: Share | int | None = None
@@ -74,7 +76,7 @@ class OperationSpec:
                 raise InvalidValueError(f"mode {label!r} has extent 0, and the {name} of nothing is undefined")
 
     def computation(self, addend: Layout | None = None, with_constants: bool = True) -> Computation:
-        """What a call computes. Unless it is `with_constants`, the constant operands count as ordinary ones."""
+        """Build what a call computes. Without `with_constants`, the constant operands count as ordinary ones."""
         inputs = (*self.operands, addend) if addend else self.operands
         return build(self.equation, self.typed, inputs, self.constants if with_constants else ())
 
@@ -117,7 +119,7 @@ class OperationSpec:
         return self.signature_of([self.operands[position] for position in self.variables], self.out)
 
     def signature_of(self, inputs: Sequence[Layout], out: Layout | None, overlapping: bool = False) -> CallSignature:
-        """Check a call's layouts, and give them as the device will see them."""
+        """Check a call's layouts, and return them as the device will see them."""
         names = self.names or [*(f"operand {position}" for position in self.variables), "c"]
         for name, position, layout in zip(names, self.variables, inputs, strict=False):
             shape, dtype = self.operands[position].shape, self.dtypes[position]

@@ -21,6 +21,8 @@ _FEWEST_STORED_OPERANDS = 9
 
 
 class PathChooser:
+    """Decides one operation's memory limit and contraction path."""
+
     def __init__(self, spec: OperationSpec, request: Request) -> None:
         self._spec, self._request, self._device = spec, request, request.device
         self.cost_model = PathCostModel.of(self._device, spec.typed.dtype)
@@ -48,7 +50,11 @@ class PathChooser:
         return [inputs[operand][axis] for operand, axis in optimize.sliced] if isinstance(optimize, Given) else []
 
     def find_path(self, timed: bool = False, folds: bool = True) -> Path:
-        """Until an incremental operation is `timed`, the search is short. If it `folds`, constant steps are free."""
+        """Return the path that was given, a stored one, or the result of a search.
+
+        Under incremental tuning the search is short unless `timed` is set. With `folds`, steps on constants count as
+        free.
+        """
         spec, options, count = self._spec, self._spec.options, len(self._spec.operands)
         if spec.finder is None:
             return (tuple(range(count)),)

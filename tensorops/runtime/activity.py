@@ -17,7 +17,7 @@ Arguments = TypeVarTuple("Arguments")
 
 _STREAMS_REMEMBERED = 64
 _POOL_THREADS = 32
-"""They mostly sleep while the GPU works, so there are more of them than cores."""
+"""The pool's threads mostly sleep while the GPU works, so there are more of them than cores."""
 
 _pinned: dict["Activity", dict[int, object]] = {}
 
@@ -31,24 +31,25 @@ class Marker(Protocol):
 
 
 async def wait_in_thread(function: Callable[[], Result]) -> Result:
-    """Await a function that waits for work. It has its own threads, so it cannot starve that work."""
+    """Await a blocking wait. It runs in a separate pool, so it cannot take threads from the work it waits for."""
     return await asyncio.shield(asyncio.wrap_future(thread_pool("waiter", _POOL_THREADS).submit(function)))
 
 
 class Activity:
-    """Knows which threads are inside a call, and remembers the last work queued on each stream.
+    """Tracks which threads are inside a call of one operation, and the last work queued on each stream.
 
-    A thread holds a lock of its own during a call. Unlike a counter, that is released whatever interrupts the call.
+    Each thread holds its own lock during a call. A counter could be left wrong by an interrupt, but a lock is always
+    released.
     """
 
     def __init__(self) -> None:
         self.closed = False
         self.markers: dict[Hashable, Marker] = {}
         self.backward: Activity | None = None
-        """The activity of the operation's backward passes. This one waits for it, but never closes it."""
+        """The activity of the operation's backward passes. `wait` and `close` wait for it, but never close it."""
         self._locks: dict[int, threading.RLock] = defaultdict(new_lock)
         self._futures: dict[Future[Any], int] = {}
-        """Each with the process whose threads run it."""
+        """The pending futures, each with the id of the process that runs it. A forked child must not wait for them."""
         self._accepted = threading.local()
 
     def call(self, function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
@@ -66,7 +67,7 @@ class Activity:
                     self.markers.pop(key, None)
 
     def pin(self, executable: object) -> None:
-        """Keep a plan until `close`, even if it is replaced or its operation is dropped: a graph has captured it."""
+        """Keep a plan that a CUDA graph has captured alive until `close`, even if its operation is dropped."""
         _pinned.setdefault(self, {})[id(executable)] = executable
 
     async def in_thread(self, function: Callable[[], Result]) -> Result:
@@ -96,7 +97,7 @@ class Activity:
             self.backward.wait()
 
     def close(self) -> None:
-        """Refuse new calls, and wait for the others."""
+        """Refuse new calls, and wait for those that have begun."""
         self.closed = True
         self._wait_for_calls()
         self.wait()

@@ -20,7 +20,7 @@ from tensorops.runtime.executable import Scalars
 from tensorops.runtime.recording import NeedsGradientError
 
 LayoutFields = tuple[Any, ...]
-"""A `Layout` as a plain tuple, which is equal to it and quicker to make."""
+"""A `Layout` as a plain tuple, which compares equal to it and is quicker to build."""
 
 # Array types are matched by the package that defines them; each module here exports `LIBRARY`.
 _ADAPTERS = {
@@ -48,27 +48,27 @@ class Library(ABC):
 
     name: str
     is_special = False
-    """Whether its arrays cannot say what kind the result should be."""
+    """True for raw pointers, lists and scalars, which do not determine the library of the result."""
     is_immutable = False
     """Whether a result must be complete when a call returns, and is never written again."""
     sums_ellipsis = False
-    """Whether its own einsum lets the result lack `...`."""
+    """Whether the library's own einsum sums over `...` when the result leaves it out."""
     mark_written: Callable[[Any], None] | None = None
-    """Tells the library that an array has changed behind its back."""
+    """Tells the library that an array has been written through its pointer."""
 
     @abstractmethod
     def describe(self, array: Any) -> tuple[LayoutFields, int]:
         """The array's layout, and the address of its first element."""
 
     def layout(self, array: Any) -> LayoutFields:
-        """For planning, which reads no element and so loses no gradient."""
+        """The layout alone. Planning reads no element, so this accepts an array that requires a gradient."""
         return self.describe(array)[0]
 
     def is_writable(self, array: Any) -> bool:
         return True
 
     def storage(self, array: Any) -> object:
-        """What keeps the array's present memory alive."""
+        """The object that keeps the array's current memory alive."""
         return array
 
     def empty(self, layout: Layout) -> tuple[Any, int]:
@@ -76,11 +76,11 @@ class Library(ABC):
         raise InvalidTypeError(f"{self.name} cannot be allocated, so pass out=")
 
     def cached_bytes(self, device: int) -> int:
-        """What its pool holds of a GPU's memory and does not use."""
+        """The bytes of GPU memory that the library's pool holds but does not use."""
         return 0
 
     def release_cached(self, device: int) -> None:  # noqa: B027
-        """Return that memory to the driver."""
+        """Return the pool's unused memory to the driver."""
 
     def current_stream(self, device: int) -> int:
         return gpu_library().current_stream(device)
@@ -90,6 +90,8 @@ class Library(ABC):
 
 
 class _NumPy(Library):
+    """The adapter for NumPy arrays, and for the lists and scalars that are converted to them."""
+
     def __init__(self, name: str, device: str) -> None:
         self.name, self._device, self.is_special = name, device, device == ANYWHERE
 
@@ -108,6 +110,8 @@ class _NumPy(Library):
 
 
 class _RawPointers(Library):
+    """The adapter for tensors from `TensorSpec.at`."""
+
     name = "raw pointers"
     is_special = True
 
@@ -116,13 +120,15 @@ class _RawPointers(Library):
 
 
 class _Specs(Library):
+    """The adapter that refuses a `TensorSpec` where data is needed."""
+
     name = "TensorSpec"
 
     def describe(self, array: TensorSpec) -> tuple[LayoutFields, int]:
         raise InvalidTypeError("a TensorSpec holds no data: pass an array, or spec.at(pointer)")
 
 
-class _Literal(np.ndarray):
+class _LiteralArray(np.ndarray):
     """A list or scalar. It belongs to no library or device, and goes where the other operands are."""
 
 
@@ -131,7 +137,7 @@ _LITERALS = _NumPy("lists and scalars", ANYWHERE)
 _RAW_POINTERS = _RawPointers()
 _BY_TYPE: dict[type, Library] = {
     np.ndarray: NUMPY,
-    _Literal: _LITERALS,
+    _LiteralArray: _LITERALS,
     RawTensor: _RAW_POINTERS,
     TensorSpec: _Specs(),
 }
@@ -143,11 +149,11 @@ def gpu_library() -> Library:
 
 
 def loaded_libraries() -> list[Library]:
-    """Those that the program has imported, of the ones that may use a GPU."""
+    """The adapters of the GPU array libraries that the program has already imported."""
     libraries = []
     for package in _ADAPTERS:
         if package in sys.modules:
-            with suppress(MissingExtraError):  # One that is too old must not stop the work on another's arrays.
+            with suppress(MissingExtraError):  # A library that is too old must not block work on other arrays.
                 libraries.append(_adapter(package))
     return libraries
 
@@ -173,7 +179,7 @@ def as_operand(value: Any, position: int) -> Any:
     """Return an array as it is, and turn a list, a scalar or the like into one."""
     if library_of(value) is not None:
         return value
-    if any(base.__module__ == "torch.fx.proxy" for base in type(value).__mro__):  # It claims to have every attribute.
+    if any(base.__module__ == "torch.fx.proxy" for base in type(value).__mro__):  # A Proxy has every attribute.
         raise InvalidTypeError(
             f"operand {position} is a torch.fx Proxy, which holds no data; "
             "use torch.compile or torch.export in place of torch.fx.symbolic_trace"
@@ -186,7 +192,8 @@ def as_operand(value: Any, position: int) -> Any:
         check_items(value)
     try:
         array = np.asanyarray(value)  # An object's `__array__` may give a masked array.
-    except (TypeError, ValueError, RuntimeError) as error:  # The last, for a list of tensors that require gradients.
+    # A list of tensors that require gradients raises RuntimeError.
+    except (TypeError, ValueError, RuntimeError) as error:
         kind = InvalidValueError if isinstance(error, ValueError) else InvalidTypeError
         raise kind(f"operand {position} cannot be read as an array: {error}") from error
     _refuse_masked(array)
@@ -197,11 +204,11 @@ def as_operand(value: Any, position: int) -> Any:
             f"operand {position} is a {kind_name}, which NumPy cannot read as a dense array; "
             f"convert it first{''.join(methods[:1])}"
         )
-    return np.asarray(array).view(_Literal)
+    return np.asarray(array).view(_LiteralArray)
 
 
 def _refuse_masked(array: np.ndarray) -> None:
-    """The engines read only an array's memory, where a masked element has some arbitrary value."""
+    """Refuse masked elements. The engines read only an array's memory, where those have arbitrary values."""
     if "numpy.ma" in sys.modules and not array.dtype.names and np.ma.is_masked(array):
         raise InvalidValueError(
             "a masked array has masked elements, and tensorops cannot honour a mask; "
@@ -241,7 +248,7 @@ def untracked(scalar: Any) -> Any:
 
 
 def still_writable(result: Any) -> Any:
-    """A result that has just been allocated, in a form that `out=` takes."""
+    """Return a newly allocated result in a form that `out=` accepts, even if its library is immutable."""
     library = library_of(result)
     if library is None or not library.is_immutable:
         return result
@@ -298,7 +305,7 @@ class Call:
         self.pointers: list[int] = []
         layouts = []
         first = _BY_TYPE.get(type(arrays[0])) if arrays else None
-        for array in arrays:  # The usual case, all of one known library, is kept short.
+        for array in arrays:  # Fast path: every array is from one known library.
             if first is None or _BY_TYPE.get(type(array)) is not first or first.is_special:
                 self._describe_mixture()
                 return
@@ -320,7 +327,7 @@ class Call:
                 f"the operands are {' and '.join(library.name for library in reversed(libraries))}, "
                 "so the kind of result is unclear: pass out="
             )
-        # That of `out` comes first, because the result will be read on its current stream.
+        # The library of `out` comes first, because the result will be read on its current stream.
         self.library, *self.other_libraries = libraries or [NUMPY]
 
     def allocate_result(self) -> None:
@@ -332,7 +339,7 @@ class Call:
             self.has_result = True
 
     def allocate_results(self, layouts: Sequence[Layout]) -> list[Any]:
-        """For a call that has several, as a backward pass does."""
+        """Allocate the results of a call that has several, such as a backward pass."""
         results, pointers = zip(*(allocate(self.library, layout, "result") for layout in layouts), strict=True)
         self.arrays += results
         self.pointers += pointers
@@ -341,11 +348,11 @@ class Call:
         return list(results)
 
     def storages(self) -> list[object]:
-        """For holding the memory beyond the call."""
+        """The objects to hold in order to keep the arrays' memory alive after the call."""
         return [(library_of(array) or NUMPY).storage(array) for array in self.arrays]
 
     def library_on(self, gpu: str) -> Library:
-        """Whose pool and streams serve this call on a GPU: its arrays' own, so that two pools do not compete."""
+        """The library whose pool and streams this call uses. Preferring that of its arrays avoids a second pool."""
         if self.library in (NUMPY, _RAW_POINTERS) or all(fields[3] != gpu for fields in self.layouts):
             return gpu_library()
         return self.library

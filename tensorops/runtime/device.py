@@ -23,7 +23,7 @@ from tensorops.runtime.executable import Composite, Executable, Launch, Scalars
 _MEASURED_MODELS = re.compile(r"\bH[12]00\b")
 """The cards on which the rates below were measured. Others of their architecture, such as the H20, are far slower."""
 _DATA_CENTRE_SHARED_BYTES = 160 * 2**10
-"""Of a multiprocessor. Chips with this much have had the largest tensor cores of each generation."""
+"""Shared memory per multiprocessor. Chips with this much have had their generation's largest tensor cores."""
 
 
 @dataclass(frozen=True)
@@ -44,15 +44,15 @@ class Chip:
     multiprocessors: int
     clock: float
     shared_bytes: int
-    """On each multiprocessor."""
+    """The shared memory of one multiprocessor."""
     double_slowdown: int
     rates: Rates
     rates_are_measured: bool
-    """If not, those of the tensor cores are hopeful guesses, and a method that needs them must win by timing."""
+    """When False, the tensor core rates are optimistic guesses, so a method that relies on them must be timed."""
 
     @classmethod
     def describe(cls, attributes: Mapping[str, int], architecture: int, model: str = "") -> Self:
-        """Sustained rates follow from the clocks, and from what a multiprocessor can issue in a cycle."""
+        """Estimate a chip's sustained rates from its clocks and from what a multiprocessor issues in a cycle."""
         clock, multiprocessors = 0.88e3 * attributes["ClockRate"], attributes["MultiProcessorCount"]
         slowdown, shared = (
             attributes["SingleToDoublePrecisionPerfRatio"],
@@ -86,10 +86,12 @@ class TestBed(Protocol):
 
 
 class Binding(NamedTuple):
+    """A call whose arguments are fixed, ready to be launched many times."""
+
     launch: Launch
-    """Owns all the memory that it uses."""
+    """Runs the call. It keeps all the memory that it uses alive."""
     wait: Callable[[], None] = lambda: None
-    """Waits for the launches so far, where they outlast their calls."""
+    """Waits for the launches so far, on a device where they are asynchronous."""
 
 
 @dataclass(eq=False)
@@ -101,6 +103,8 @@ class Block:
 
 
 class Device(ABC):
+    """The host or one GPU: its memory, its streams, and how an executable is launched on it."""
+
     name: str
     model: str
     total_memory: int
@@ -109,15 +113,15 @@ class Device(ABC):
 
     @abstractmethod
     def free_memory(self) -> int:
-        """In bytes, counting what the array libraries have set aside and do not use."""
+        """The free bytes, including those that the array libraries have cached but do not use."""
 
     @abstractmethod
     def hold(self, nbytes: int, purpose: str) -> Block:
-        """Memory that outlives a call, ready for use on any stream."""
+        """Allocate memory that outlives a call and is ready for use on any stream."""
 
     @abstractmethod
     def own_stream(self) -> AbstractContextManager[int]:
-        """A stream of this thread's for work outside any call. Leaving the block waits for that work."""
+        """Enter this thread's private stream, for work outside any call. Leaving the block waits for that work."""
 
     @abstractmethod
     def write(self, pointer: int, array: np.ndarray) -> None:
@@ -135,7 +139,7 @@ class Device(ABC):
         """Wait for the work now queued on a stream, unless it is being captured."""
 
     def replaying(self, parts: Composite, dependencies: Sequence[set[int]]) -> Executable:
-        """The same as one graph, if the device `has_graphs`. Each part waits only for its `dependencies`."""
+        """Wrap `parts` in one graph if the device `has_graphs`. Each part waits only for its `dependencies`."""
         return parts
 
     @abstractmethod
@@ -158,14 +162,14 @@ class Device(ABC):
     def bind(self, executable: Executable, call: Call, stream: Any, blocking: bool, activity: Activity) -> Binding: ...
 
     def prepare_thread(self) -> None:  # noqa: B027
-        """Called first on each thread of ours that will use the device."""
+        """Set up one of our own threads before it uses the device."""
 
     def release_finished(self) -> None:  # noqa: B027
         """Let go of the arrays whose work has ended."""
 
     @abstractmethod
     def test_bed(self, tensors: Sequence[tuple[DType, tuple[int, int]]]) -> AbstractContextManager[TestBed]:
-        """Scratch for tensors given as (dtype, span). Raises OutOfMemoryError if they do not fit."""
+        """Allocate scratch tensors, each given as (dtype, span). Raises OutOfMemoryError if they do not fit."""
 
 
 @cache

@@ -32,7 +32,7 @@ class Composite(Executable, Protocol):
 
 
 class HostAddress(int):
-    """The address of a host array, which lives as long as this number."""
+    """The address of a host array. It keeps that array alive."""
 
     owner: object
 
@@ -45,7 +45,7 @@ class HostAddress(int):
 
 @lru_cache(maxsize=1024)
 def scalar_addresses(scalars: Scalars, dtype: DType) -> tuple[HostAddress, ...]:
-    """They lie one after another."""
+    """Store the scalars consecutively in host memory, and return the address of each."""
     array = scalar_array(scalars, dtype)
     return tuple(HostAddress.of(array[n:]) for n in range(len(scalars)))
 

@@ -17,11 +17,11 @@ from tensorops.base.printing import printable_logger
 logger = printable_logger(__name__)
 
 ENTRIES_KEPT = 10_000
-"""On each shelf."""
+"""The most files that are kept in each `CacheFolder`."""
 _TRIMMING_PREFIX = "00"
-"""Names are hashes, so one write in 256 trims its shelf, and processes need share no counter."""
+"""Writing a file with this prefix trims its folder. That is one write in 256, and needs no shared counter."""
 
-_complaints: dict[Path, object] = {}
+_warned_folders: dict[Path, object] = {}
 
 
 def cache_folder() -> Path:
@@ -30,21 +30,24 @@ def cache_folder() -> Path:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """A file that is replaced keeps its permissions. Until the draft has them, only its owner can read it."""
+    """Write a temporary file and rename it to `path`.
+
+    A file that is replaced keeps its permissions. Until they are copied, only the owner can read the temporary file.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         replaced = path.stat()
     except FileNotFoundError:
         replaced = None
-    draft, mode = path.with_name(f".{uuid.uuid4().hex}.tmp"), 0o666 if replaced is None else 0o600
+    temporary, mode = path.with_name(f".{uuid.uuid4().hex}.tmp"), 0o666 if replaced is None else 0o600
     try:
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as stream:
+        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as stream:
             stream.write(content)
         if replaced is not None:
-            _copy_permissions(replaced, draft)
-        draft.replace(path)
+            _copy_permissions(replaced, temporary)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def _copy_permissions(source: os.stat_result, target: Path) -> None:
@@ -59,7 +62,7 @@ def _copy_permissions(source: os.stat_result, target: Path) -> None:
 
 
 class CacheFolder(Enum):
-    """A part of the cache folder, by the suffix of its entries. Any number of processes may share it."""
+    """A subfolder of the cache, whose value is the suffix of its files. Any number of processes may share it."""
 
     PLANS = "json"
     KERNELS = "bin"
@@ -72,17 +75,18 @@ class CacheFolder(Enum):
         return self.folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.{self.value}"
 
     def put(self, entry: Path, content: bytes) -> None:
-        """A folder that cannot be written costs one warning."""
+        """Store an entry. If the cache cannot be written, warn once and carry on."""
         try:
             write_atomically(entry, content)
             if entry.name.startswith(_TRIMMING_PREFIX):
                 self.trim(ENTRIES_KEPT)
         except OSError as error:
-            if _complaints.setdefault(cache_folder(), ours := object()) is ours:  # Atomic, for compiling threads.
+            # `setdefault` is atomic, so only one of several compiling threads warns.
+            if _warned_folders.setdefault(cache_folder(), ours := object()) is ours:
                 logger.warning("plans and kernels could not be stored in %s: %s", cache_folder(), error.strerror)
 
     def files(self) -> dict[Path, os.stat_result]:
-        """The entries, and the drafts of writers that were killed. The folder may hold other people's files too."""
+        """List the entries, and the temporary files of writers that were killed. Unrelated files are left out."""
         ours, found = re.compile(rf"[0-9a-f]{{32}}\.{self.value}|\.[0-9a-f]{{32}}\.tmp"), {}
         for path in self.folder.iterdir() if self.folder.is_dir() else ():
             if ours.fullmatch(path.name):
@@ -91,7 +95,7 @@ class CacheFolder(Enum):
         return found
 
     def trim(self, kept: int) -> int:
-        """Remove all but the newest files, and say how many went."""
+        """Remove all but the newest `kept` files, and return how many were removed."""
         files = self.files()
         surplus = sorted(files, key=lambda path: files[path].st_mtime, reverse=True)[kept:]
         for path in surplus:

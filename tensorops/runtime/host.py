@@ -26,11 +26,13 @@ from tensorops.runtime.executable import Executable, Launch, Scalars
 
 
 class Host(Device):
+    """The CPU, with as many threads as the BLAS uses."""
+
     name = HOST
 
     def __init__(self) -> None:
         # The BLAS has already read the CPU affinity, OMP_NUM_THREADS and their like.
-        with delaying_forks():  # This holds the dynamic loader's lock.
+        with delaying_forks():  # `threadpool_info` holds the dynamic loader's lock.
             blas_threads = [pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"]
         self.threads: int = min(blas_threads, default=os.cpu_count() or 1)
         self.model = f"{platform.machine()} CPU, {self.threads} threads"
@@ -60,7 +62,7 @@ class Host(Device):
         ctypes.memmove(array.ctypes.data, pointer, array.nbytes)
 
     def await_inputs(self, call: Call, stream: Any) -> None:
-        _refuse(stream)
+        _refuse_stream(stream)
 
     def active(self) -> AbstractContextManager[object]:
         return nullcontext()
@@ -78,8 +80,8 @@ class Host(Device):
         return Binding(partial(activity.call, _prepare(executable, call, stream)))
 
     @contextmanager
-    def test_bed(self, tensors: Sequence[tuple[DType, tuple[int, int]]]) -> Iterator["_TestBed"]:
-        # Overcommitted memory does not fail at allocation, so ask first.
+    def test_bed(self, tensors: Sequence[tuple[DType, tuple[int, int]]]) -> Iterator["_HostTestBed"]:
+        # Allocation does not fail when memory is overcommitted, so check what is available first.
         if sum(high - low for _, (low, high) in tensors) > psutil.virtual_memory().available // 2:
             raise OutOfMemoryError("tuning's scratch does not fit")
         try:
@@ -87,17 +89,17 @@ class Host(Device):
         except MemoryError as error:
             raise OutOfMemoryError("tuning's scratch does not fit") from error
         pointers = [buffer.ctypes.data - low for buffer, (_, (low, _)) in zip(buffers, tensors, strict=True)]
-        yield _TestBed(pointers, buffers)
+        yield _HostTestBed(pointers, buffers)
 
 
 def sample_bytes(dtype: DType, nbytes: int) -> np.ndarray:
-    """Up to 1 MiB of values on which no operator meets a slow special case. Zeros would flatter a GPU."""
+    """Up to 1 MiB of values for timing. They avoid slow special cases, and zeros, on which a GPU is too fast."""
     values = import_module("numpy.random").default_rng(0).uniform(0.25, 0.75, 1 + min(nbytes, 2**20) // dtype.itemsize)
     return values.astype(dtype).view(np.uint8)
 
 
 @dataclass
-class _Owning:
+class _OwningLaunch:
     """A launch that keeps its memory alive while it runs."""
 
     launch: Launch
@@ -107,25 +109,27 @@ class _Owning:
         self.launch()
 
 
-def _refuse(stream: Any) -> None:
+def _refuse_stream(stream: Any) -> None:
     if stream is not None:
         raise InvalidValueError("a stream was given, but the operands are on the CPU; add device='cuda:0'")
 
 
 def _prepare(executable: Executable, call: Call, stream: Any) -> Launch:
-    _refuse(stream)
+    _refuse_stream(stream)
     call.allocate_result()
     workspace, address = allocate_workspace(NUMPY, executable.workspace_bytes, HOST)
-    return _Owning(executable.launcher(call.pointers, call.scalars, address, 0), (call.storages(), workspace))
+    return _OwningLaunch(executable.launcher(call.pointers, call.scalars, address, 0), (call.storages(), workspace))
 
 
 @dataclass
-class _TestBed:
+class _HostTestBed:
+    """Scratch tensors and a timer on the CPU."""
+
     pointers: list[int]
     memory: object
 
     def launcher(self, executable: Executable, scalars: Scalars) -> Launch:
-        def launch() -> None:  # With fresh workspace each time, as in a real call.
+        def launch() -> None:  # Allocate the workspace each time, as a real call does.
             _workspace, address = allocate_workspace(NUMPY, executable.workspace_bytes, HOST)
             executable.launcher(self.pointers, scalars, address, 0)()
 

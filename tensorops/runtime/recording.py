@@ -10,11 +10,11 @@ from tensorops.base.errors import InvalidTypeError
 from tensorops.ir.notation import Subscripts
 
 caller_keeps_arrays = ContextVar("tensorops_caller_keeps_arrays", default=False)
-"""Compiled code plans its tensors' lifetimes itself, and fails if one is held for longer."""
+"""Set while torch.compile's code runs. It manages its tensors' lifetimes, and fails if we hold one longer."""
 
 
 class NeedsGradientError(InvalidTypeError):
-    """Raised on reading a tensor that autograd follows. What has a gradient catches it, and hands the call over."""
+    """Raised on reading a tensor that autograd tracks. Differentiable calls catch it and go through autograd."""
 
 
 @dataclass
@@ -22,7 +22,7 @@ class Invocation:
     """A call of `einsum`, `contract` or `Contraction.execute`."""
 
     source: Any
-    """The operation, or the class of which the functions' cache builds one from `keywords`."""
+    """The operation, or the class from which the function cache builds one with `keywords`."""
     expression: str | Subscripts
     keywords: Mapping[str, Any]
     inputs: Sequence[Any]
@@ -37,12 +37,14 @@ class Invocation:
 
 
 class Recorder:
+    """The hook through which a call reaches `interop`, which this layer must not import."""
+
     run: ClassVar[Callable[[Invocation], Any]]
     """Set by `interop`."""
 
 
 def is_intercepted(operands: Sequence[Any]) -> bool:
-    """Whether autocast or the compiler must see a call. The compiler traces this, before any adapter is loaded."""
+    """Whether autocast or torch.compile must see a call. torch.compile traces this before any adapter loads."""
     for operand in operands:
         if hasattr(operand, "requires_grad") and "torch" in sys.modules:  # The quickest test for a tensor.
             torch = sys.modules["torch"]
@@ -54,5 +56,5 @@ def is_intercepted(operands: Sequence[Any]) -> bool:
 
 
 def is_followed(array: Any) -> bool:
-    """Whether autograd would record a call on it."""
+    """Whether autograd would record a call that reads `array`."""
     return getattr(array, "requires_grad", False) and "torch" in sys.modules and sys.modules["torch"].is_grad_enabled()

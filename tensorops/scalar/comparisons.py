@@ -1,7 +1,8 @@
 """Exact comparisons in an elementwise operation whose 64-bit integers are promoted to float64.
 
-The arithmetic stays in floats, as a scalar may be a fraction. Beside each value that comes from integers runs its
-residue modulo 2^64. Floats order two values that are far apart, and residues order two that are close.
+The arithmetic stays in floats, as a scalar may be a fraction. Each value that comes from integers is also computed
+modulo 2^64, which gives its residue. Values that are far apart compare by their floats, and values that are close by
+their residues.
 """
 
 from collections.abc import Sequence
@@ -24,33 +25,36 @@ _MODULAR = {
     *(BinaryOperator[name] for name in ("ADD", "SUB", "MUL")),
     *(UnaryOperator[name] for name in ("IDENTITY", "CONJ", "NEG", "SQUARE", "ROUND", "TRUNC", "FLOOR", "CEIL")),
 }
-"""The residue of each one's result follows from those of its arguments."""
+"""The operators whose result has a residue that follows from the residues of the arguments."""
 _CLOSE = 2.0**62
 
 
 class _ExactValue(NamedTuple):
-    """Its parts are the symbols of a trace, or constants."""
+    """A float64 value with its exact residue. Both are symbols of a trace, or constants."""
 
     rounded: Any
     residue: Any = None
     """An int64, or None if the value does not come from integers."""
     conditions: tuple[Any, ...] = ()
-    """The residue holds if these do: each says that a scalar is an integer."""
+    """The residue is valid only if all of these are true. Each tests that a scalar is an integer."""
     is_wide: bool = False
     """Whether a 64-bit operand went into it."""
     is_operand: bool = False
-    """Whether it is an operand's element, at most scaled. Rounding cannot move that past a small constant."""
+    """Whether it is an operand's element, possibly scaled. Rounding cannot move such a value past a small constant."""
 
 
 def with_exact_comparisons(
     sketch: Formula, typed: TypedFormula, equation: Equation, operands: Sequence[DType]
 ) -> TypedFormula:
-    """`typed` follows from the `sketch`. It is returned as it is unless it compares 64-bit integers as floats."""
+    """Make the comparisons of 64-bit integers in `typed` exact, or return it unchanged if it has none.
+
+    `sketch` is the untyped formula from which `typed` was inferred.
+    """
     if typed.dtype != FLOAT64 or len(operands) == 1 or not any(map(_is_wide, operands)):
         return typed
     if tree.find_reduce(sketch) or any(isinstance(node, Load) and node.dtype for node in tree.walk(typed.formula)):
         return typed
-    # Beside uint64 and a signed type, a Python integer has become a float64 of rank 0.
+    # If uint64 meets a signed type, a Python integer operand has already become a float64 of rank 0.
     mixed = dtypes.promote(dtype for dtype in operands if not dtypes.is_inexact(dtype)) == FLOAT64
     numbers = [n for n, modes in enumerate(equation.inputs) if mixed and not modes and operands[n] == FLOAT64]
     tracer, count = _Tracer(operands, numbers), len(operands)

@@ -23,6 +23,8 @@ class Load:
 
 @dataclass(frozen=True)
 class Constant:
+    """A fixed number. Without a `dtype`, it takes the real type of the operands."""
+
     value: Number
     dtype: DType | None = None
     arguments: tuple[()] = ()
@@ -30,7 +32,7 @@ class Constant:
 
 @dataclass(frozen=True)
 class Parameter:
-    """A scalar operand. In a formula that has these, a call's scalars are 64-bit words that hold their bits."""
+    """A scalar operand. If a formula has any, a call passes its scalars as raw bits in 64-bit words."""
 
     word: int
     dtype: DType
@@ -39,7 +41,7 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Position:
-    """The sum over the modes of coordinate times step."""
+    """An element's flat index: the sum, over all modes, of its coordinate times that mode's step."""
 
     steps: tuple[int, ...]
     dtype: DType
@@ -64,7 +66,7 @@ class Apply:
 
 @dataclass(frozen=True)
 class Scale:
-    """The call's scalar number `scalar`, times the argument. As in BLAS, a zero scalar gives `zero`."""
+    """The argument times the call's scalar at index `scalar`. As in BLAS, a zero scalar always gives `zero`."""
 
     scalar: int
     arguments: tuple["Formula"]
@@ -80,9 +82,9 @@ class Reduce:
     empty: Number | None = None
     """The result of reducing nothing, if that is not the operator's own identity."""
     multiply: Binary | Function | None = None
-    """Under a semiring, its multiplication."""
+    """The semiring's multiplication, or None for ordinary arithmetic."""
     extents: tuple[tuple[int, int], ...] = ()
-    """(mode, extent) for reduced modes that no tensor may span. A `Problem` has none of these."""
+    """The (mode, extent) of reduced modes that might be in no tensor. This is always empty in a `Problem`."""
 
     @property
     def identity(self) -> Number | None:
@@ -124,7 +126,7 @@ class Product(NamedTuple):
     multiply: Binary | Function | None = None
     """None for ordinary arithmetic."""
     identity: Number | None = None
-    """A semiring's sum of nothing."""
+    """The value of an empty sum under the semiring."""
 
     @property
     def body(self) -> Reduce:
@@ -229,7 +231,7 @@ def has_parameters(formula: Formula) -> bool:
 
 
 def node_dtype(node: Formula, operands: DType, scalars: DType, held: Callable[[DType], DType] = arithmetic) -> DType:
-    """The type in which a node's value is `held`, given the types of operands and scalars."""
+    """The dtype of a node's value. `held` maps each nominal dtype to the one that values are kept in."""
     types = [node_dtype(argument, operands, scalars, held) for argument in node.arguments]
     match node:
         case Constant(_, dtype):

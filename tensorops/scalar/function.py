@@ -12,41 +12,47 @@ from tensorops.scalar.operators import Operator, TypeSignature
 
 @dataclass(frozen=True)
 class Conversion:
+    """A cast to `dtype`."""
+
     dtype: DType
     is_promotion: bool = False
-    """Whether an operator needed it, as opposed to the function asking for it."""
+    """Whether promotion inserted the cast, as opposed to the function asking for it."""
 
 
 @dataclass(frozen=True)
 class Literal:
-    """A constant, by its bits: equality would take -0.0 for 0.0, and no NaN for another."""
+    """A constant, stored as bits because `==` takes -0.0 for 0.0 and never matches a NaN."""
 
     bits: bytes
     dtype: DType
 
     @property
     def array(self) -> np.ndarray:
-        """In the type of its arithmetic."""
+        """The value as a 0-d array, in the dtype that arithmetic on it uses."""
         return np.frombuffer(self.bits, self.dtype).reshape(()).astype(arithmetic(self.dtype))
 
 
 class FunctionStep(NamedTuple):
+    """One typed operation in a `Function`."""
+
     action: "Operator | Function | Conversion | Literal"
     arguments: tuple[int, ...]
-    """Places among the function's values: its parameters, and then the results of its steps."""
+    """Indices into the function's values, which are its parameters followed by the results of its steps."""
     dtype: DType
     """NumPy's type for the result. A half type is held in float32, and only a `Conversion` rounds to it."""
 
 
 @dataclass(frozen=True, repr=False)
 class Function:
+    """A traced function with every dtype settled. Functions are compared and hashed by `name` alone."""
+
     parameters: tuple[DType, ...] = field(compare=False)
     steps: tuple[FunctionStep, ...] = field(compare=False)
     result: int = field(compare=False)
     identity: Number | None = field(compare=False)
-    """The result of reducing nothing with it, if that is known."""
+    """The result of an empty reduction with this function, if that is known."""
     name: str
-    """A digest of all the rest, and a C++ identifier."""
+    """A digest of the other fields, which is also a valid C++ identifier."""
 
     def __repr__(self) -> str:
         return self.name

@@ -1,4 +1,4 @@
-"""Settling the types of one of the five operations, and with them its traced functions and its reduction."""
+"""Inferring the dtypes of an operation, including those of its traced functions and its reduction."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,12 +21,12 @@ class TypedFormula(NamedTuple):
 
     formula: Formula
     addend_operator: Action
-    """Applied to C, in the calls that have one."""
+    """The operator that is applied to C, in the calls that have one."""
     dtype: DType
     """Operands are converted to this type before any arithmetic."""
     result_dtype: DType
     join: Binary | Function | None = None
-    """A semiring's addition, by which C is added. Nothing can then be scaled."""
+    """The semiring's addition, which adds C. When it is set, alpha and beta can only be 0 or 1."""
 
     @property
     def scalar_dtype(self) -> DType:
@@ -41,9 +41,10 @@ def infer_types(
     requested: DType | None,
     converts: bool,
 ) -> TypedFormula:
-    """A wider request widens the arithmetic, and a narrower one rounds last. If it `converts`, any is allowed.
+    """Settle every dtype in `sketch`, a formula in which a `Trace` or a `Reducer` may stand for an operator.
 
-    The `sketch` is a formula in which a `Trace` or a `Reducer` may still stand for an operator.
+    A wider `requested` dtype widens the arithmetic, and a narrower one rounds only the result. A dtype that would drop
+    a fraction or an imaginary part is refused, unless `converts` is set.
     """
     operators: list[Any] = [node.operator for node in tree.walk(sketch) if isinstance(node, Apply | Reduce)]
     working = dtypes.promote([*operands, *([] if requested is None else [requested])])
@@ -95,7 +96,10 @@ def _gives_bool(sketch: Formula, dtype: DType) -> bool:
 def _settled(
     sketch: Formula, working: DType, equation: Equation, requested: DType | None, lifts: bool = False
 ) -> Formula:
-    """If it `lifts`, integers take the working type before they are scaled."""
+    """Replace the traces and reducers in `sketch` with typed operators.
+
+    With `lifts`, integers are converted to the `working` dtype before they are scaled.
+    """
 
     def settle(node: Formula) -> Formula:
         if lifts and isinstance(node, Scale):

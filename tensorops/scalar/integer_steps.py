@@ -1,4 +1,4 @@
-"""Where a traced function computes with Python integers alone. Python's are unbounded, and a kernel's have 64 bits."""
+"""Overflow checks for arithmetic on Python integers in a traced function, which a kernel does in 64 bits."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -15,7 +15,10 @@ _GROWING = (BinaryOperator.ADD, BinaryOperator.SUB, BinaryOperator.MUL, BinaryOp
 
 
 def integer_steps(trace: Trace, integers: Collection[int]) -> dict[int, TraceOp]:
-    """By their places, the ops that follow from the arguments in `integers`; none if they are all constants."""
+    """Return, by index, the ops that use only integer constants and the arguments listed in `integers`.
+
+    The result is empty if none of those ops computes anything.
+    """
     steps: dict[int, TraceOp] = {}
     for place, op in enumerate(trace.ops, start=trace.arity):
         if isinstance(op.action, Captured):

@@ -1,4 +1,4 @@
-"""The operators that no single ufunc computes as we need it. Each takes its arguments and then `out`."""
+"""NumPy code for the operators that no single ufunc computes. Each takes its arguments and then `out`."""
 
 import math
 from collections.abc import Callable
@@ -71,7 +71,7 @@ def soft_sign(x: Array, out: Array) -> None:
 
 @cache
 def _special_function(name: str) -> Callable[[Array], Any]:
-    """NumPy has no error functions. SciPy's are several times faster than a loop over Python's."""
+    """Return erf or erfc, which NumPy lacks. SciPy's are preferred, being several times faster than `math`'s."""
     try:
         return getattr(import_module("scipy.special"), name)
     except ImportError:
@@ -87,7 +87,7 @@ def erfc(x: Array, out: Array) -> None:
 
 
 def power(x: Array, y: Array, out: Array) -> None:
-    """A kernel cannot raise as NumPy does for a negative integer exponent, so the fraction is dropped."""
+    """x ** y. A negative integer exponent truncates the result, because a GPU kernel cannot raise as NumPy does."""
     if out.dtype.kind == "i" and (negative := y < 0).any():
         out[...] = np.where(negative & (np.abs(x) != 1), 0, np.power(x, np.where(negative, y & 1, y)))
     else:
@@ -115,12 +115,14 @@ def second(x: Array, out: Array) -> None:
 
 
 def _winner(is_as_good: np.ufunc, x: Array, y: Array) -> Array:
-    """Of two (value, index) pairs. NaN beats any number, and a tie goes to the lower index."""
+    """Pick the better of two (value, index) pairs. NaN beats any number, and a tie goes to the lower index."""
 
-    def holds_off(one: Array, other: Array) -> Array:
+    def wins_or_ties(one: Array, other: Array) -> Array:
         return np.isnan(one) | (~np.isnan(other) & is_as_good(one, other))
 
-    x_stays = np.where(x["second"] < y["second"], holds_off(x["first"], y["first"]), ~holds_off(y["first"], x["first"]))
+    x_stays = np.where(
+        x["second"] < y["second"], wins_or_ties(x["first"], y["first"]), ~wins_or_ties(y["first"], x["first"])
+    )
     return np.where(x_stays, x, y)
 
 
@@ -141,9 +143,10 @@ def min_plus_product(x: Array, y: Array, out: Array) -> None:
 
 
 def _saturating_add(x: Array, y: Array, out: Array, infinity: int) -> None:
-    """x + y within the integers' range, one end of which is an `infinity` that absorbs, unless that end is zero.
+    """Add x and y, and clamp the sum to the range of the integer type.
 
-    In a matrix product, x and y are far smaller than `out`, so as much as possible is computed from one of them alone.
+    `infinity` is one end of that range. Unless it is zero, a sum with an infinite term is infinite. In a matrix
+    product, x and y are far smaller than `out`, so as much as possible is computed from one of them alone.
     """
     lowest, highest = np.iinfo(out.dtype).min, np.iinfo(out.dtype).max
     infinite = [np.asarray(one == infinity) for one in (x, y)] if infinity else []

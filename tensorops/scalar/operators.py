@@ -25,6 +25,8 @@ class TypeSignature(NamedTuple):
 
 
 class Typing(NamedTuple):
+    """An operator's rules for promoting its arguments and for the dtype of its result."""
+
     lift: DType | None = FLOAT16
     """Integers and bools on which the operator is not defined are promoted with this, as in NumPy."""
     result: Callable[[DType], DType] = lambda dtype: dtype
@@ -35,6 +37,8 @@ _TO_REAL, _TO_BOOL, _TO_BYTE = Typing(result=real_part), Typing(result=lambda _:
 
 
 class Operator(NamedChoice):
+    """The base of the operator enums. A member holds its NumPy code, its CUDA code and its typing rules."""
+
     numpy: Callable[..., object]
     """Takes the arguments and then `out`. A unary operator's `out` never aliases its argument."""
     cuda: str
@@ -61,6 +65,8 @@ class Operator(NamedChoice):
 
 
 class Binary(Operator):
+    """The base of the operators that take two arguments, and so may also reduce."""
+
     @property
     def identity(self) -> Number | None:
         """The result of reducing nothing, where there is one."""
@@ -142,7 +148,7 @@ class BinaryOperator(Binary):
 
 
 class UnnamedUnary(Operator):
-    """Users reach these through traced functions only."""
+    """Unary operators that users reach only through traced functions."""
 
     EXP2 = "exp2", np.exp2, "exp2(x)", _FLOATS
     EXPM1 = "expm1", np.expm1, "expm1(x)", _FLOATS
@@ -161,7 +167,7 @@ class UnnamedUnary(Operator):
 
 
 class UnnamedBinary(Binary):
-    """Users reach these through traced functions, reductions and semirings only."""
+    """Binary operators that users reach only through traced functions, reductions and semirings."""
 
     ATAN2 = "atan2", np.arctan2, "atan2(x, y)", _FLOATS
     HYPOT = "hypot", np.hypot, "hypot(x, y)", _FLOATS
@@ -182,7 +188,7 @@ class UnnamedBinary(Binary):
 
 
 class Structural(Operator):
-    """These choose, join or take apart values, so their arguments have no common type. Here x is all of them."""
+    """Operators that select, pair or unpack values of differing types. In their C++, x is all the arguments."""
 
     WHERE = "where", forms.where, "chosen(x...)", _ANY + _PAIRS
     PAIR = "pair", forms.pair, "paired(x...)", _ANY

@@ -46,7 +46,7 @@ def closed_type(operator: Binary | Trace, dtype: DType) -> DType:
 
 
 def closed(operator: Binary | Trace, dtype: DType, identity: Number | None = None) -> Binary | Function:
-    """The operator, as one that takes and gives `dtype`."""
+    """Return a form of `operator` whose arguments and result are all of `dtype`."""
     if isinstance(operator, Trace):
         return specialise(operator, [dtype, dtype], result=dtype, identity=identity)
     if operator.signature([dtype, dtype]).result == dtype:
@@ -55,7 +55,7 @@ def closed(operator: Binary | Trace, dtype: DType, identity: Number | None = Non
 
 
 def reduction(how: Reducing, term: Formula, dtype: DType, equation: Equation, requested: DType | None) -> Formula:
-    """Reduce `term`, whose type is `dtype`. A `requested` type that is wider widens a sum or the like."""
+    """Build the reduction of `term`, whose type is `dtype`. A wider `requested` dtype widens the accumulator."""
     if how is Reducer.ANY or how is Reducer.ALL:
         how = BinaryOperator.OR if how is Reducer.ANY else BinaryOperator.AND
     if isinstance(how, Reducer):
@@ -66,7 +66,7 @@ def reduction(how: Reducing, term: Formula, dtype: DType, equation: Equation, re
 
 
 def _counting(how: Reducer, term: Formula, dtype: DType, equation: Equation) -> Formula:
-    """Counts and indices take 32 bits, where that is enough, until the end."""
+    """Build a reduction that gives a count or an index. It works in int32 if that is enough, and returns int64."""
     shape = equation.shape_of(equation.reduced)
     count = math.prod(shape)
     index = INT32 if count < np.iinfo(INT32).max else INT64

@@ -37,7 +37,7 @@ class Algebra(NamedTuple):
 
 
 UNDISTRIBUTIVE = (Semiring.XOR_POPCOUNT, Semiring.SATURATING)
-"""No part of their sums can be taken apart from the rest, so they take two operands in one step."""
+"""These sums cannot be split into partial contractions, so they take exactly two operands, in one step."""
 
 _ALGEBRAS = {
     Semiring.MAX_PLUS: Algebra(BinaryOperator.MAX, BinaryOperator.ADD, -math.inf),
@@ -49,7 +49,7 @@ _INTEGER_PRODUCTS = {
     _ALGEBRAS[Semiring.MAX_PLUS]: UnnamedBinary.MAX_PLUS_PRODUCT,
     _ALGEBRAS[Semiring.MIN_PLUS]: UnnamedBinary.MIN_PLUS_PRODUCT,
 }
-"""In the tropical semirings, these replace an integer addition, under which infinity would wrap."""
+"""The multiplications of the tropical semirings on integers. Plain addition would make infinity wrap around."""
 
 
 def under_semiring(
@@ -116,7 +116,10 @@ def with_infinities_kept(formula: Formula, inputs: Sequence[DType], working: DTy
 
 
 def _tropical_conversion(node: Formula, source: DType, target: DType, infinity: Number) -> Formula:
-    """Finite values saturate. Zero is the semiring's unit, so an unsigned type has no minus infinity."""
+    """Convert `node` so that infinity stays infinity and finite values saturate.
+
+    An unsigned type has no minus infinity, because its lowest value, zero, is the semiring's unit.
+    """
     old, new = (dtypes.number_as(infinity, dtype)[()] for dtype in (source, target))
 
     def convert(x: Any) -> Any:
@@ -144,9 +147,9 @@ def _xor_popcount(operands: Sequence[DType], terms: int, result: DType) -> Typed
 
 
 def _saturating(operands: Sequence[DType], terms: int, result: DType) -> TypedFormula:
-    """The exact sum is clamped once, so the order of the terms does not matter.
+    """Build a sum of products that is clamped once, at the end, so the order of the terms does not matter.
 
-    Where it might not fit 64 bits, a sum in floats runs beside the one that wraps, and tells whether that did.
+    If the sum might not fit 64 bits, it is also computed in floats, which shows whether the integer sum wrapped.
     """
     limits = np.iinfo(result)
 

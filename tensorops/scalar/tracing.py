@@ -1,4 +1,4 @@
-"""Recording what a Python function does with its arguments. Types are settled later, as recording must be quick."""
+"""Tracing a Python function on symbols. Every call may trace, so the slower work of typing is left for later."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -30,30 +30,32 @@ UFUNCS: dict[str, Operator] = {
     "erfc": UnaryOperator.ERFC,
     "expit": UnaryOperator.SIGMOID,
 }
-"""By name, so that SciPy's are known without importing it."""
+"""The operator for each ufunc. The keys are names, so that SciPy's ufuncs are known without importing SciPy."""
 
 _ADVICE = "write it with arithmetic, comparisons, NumPy ufuncs and np.where"
 
 
 @dataclass(frozen=True)
 class Captured:
-    """A number that the function holds. Two are equal only if their types and all their bits are."""
+    """A constant that the traced function uses. Two are equal only if their types and all their bits match."""
 
     value: Any = field(compare=False, repr=False)
     spelling: str
 
 
 class TraceOp(NamedTuple):
+    """One operation in a `Trace`."""
+
     action: Action | Conversion | Captured
     arguments: tuple[int, ...]
-    """Places among the values: the function's arguments, and then its ops."""
+    """Indices into the trace's values, which are the function's arguments followed by the results of its ops."""
     is_python: bool = False
-    """Whether it was written as a Python operator, under which Python's own numbers stay Python's."""
+    """Whether it was written as a Python operator. On Python numbers, those give a Python number again."""
 
 
 @dataclass(frozen=True)
 class Trace:
-    """Equal traces compute the same, whichever functions they came from."""
+    """The untyped operations of a traced function. Equal traces compute the same, whatever their source."""
 
     arity: int
     ops: tuple[TraceOp, ...]
@@ -61,7 +63,7 @@ class Trace:
 
     @property
     def operator(self) -> Operator | None:
-        """The named operator, if applying one is all that it does."""
+        """The named operator that the trace applies to its arguments, or None if it does anything else."""
         match self.ops:
             case [TraceOp(UnaryOperator() | BinaryOperator() as operator, arguments)]:
                 return operator if (*arguments, self.result) == tuple(range(self.arity + 1)) else None
@@ -69,27 +71,27 @@ class Trace:
 
 
 def record(function: Callable[..., Any] | Trace, arity: int) -> Trace:
-    """Call `function` once, on symbols."""
+    """Trace `function` by calling it once on symbols."""
     if isinstance(function, Trace):
         return function
     if isinstance(function, np.ufunc) and function.nin != arity:
         raise InvalidTypeError(f"{function.__name__} takes {function.nin} argument(s), not {arity}")
-    tape = _Tape(arity)
+    builder = _TraceBuilder(arity)
     try:
-        result = tape.place_of(function(*(Symbol(tape, place) for place in range(arity))))
+        result = builder.place_of(function(*(Symbol(builder, place) for place in range(arity))))
     except TensorOpsError:
         raise
     except Exception as error:
         if isinstance(error.__cause__, TensorOpsError):  # NumPy wraps what is raised while it makes an array.
             raise error.__cause__ from None
         raise _untraceable(f"on {arity} argument(s) it raised {error!r}", _ADVICE) from error
-    return Trace(arity, tuple(tape.places), result)
+    return Trace(arity, tuple(builder.places), result)
 
 
 def applied(action: Action | Conversion, *arguments: Any, is_python: bool = False) -> Any:
-    """For use in a traced function. At least one argument is a symbol."""
-    tape = next(argument._tape for argument in arguments if isinstance(argument, Symbol))
-    return Symbol(tape, tape.add(TraceOp(action, tuple(map(tape.place_of, arguments)), is_python)))
+    """Record `action` in the trace that is being built. At least one argument must be a symbol."""
+    builder = next(argument._builder for argument in arguments if isinstance(argument, Symbol))
+    return Symbol(builder, builder.add(TraceOp(action, tuple(map(builder.place_of, arguments)), is_python)))
 
 
 def pair(first: Any, second: Any) -> Any:
@@ -104,7 +106,9 @@ def _untraceable(cause: str, remedy: str) -> InvalidTypeError:
     return InvalidTypeError(f"the function cannot be traced, as {cause}: {remedy}")
 
 
-class _Tape:
+class _TraceBuilder:
+    """Collects the ops of a function while it is traced, and stores equal ops once."""
+
     def __init__(self, arity: int) -> None:
         self._arity = arity
         self.places: dict[TraceOp, int] = {}
@@ -115,7 +119,7 @@ class _Tape:
     def place_of(self, value: Any) -> int:
         if not isinstance(value, Symbol):
             return self.add(TraceOp(_captured(value), ()))
-        if value._tape is not self:
+        if value._builder is not self:
             raise _untraceable("it holds an element from another call", "compute only with its own arguments")
         return value._place
 
@@ -183,10 +187,10 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
 class Symbol:
     """Stands for one element while a function is traced."""
 
-    __slots__ = ("_place", "_tape")
+    __slots__ = ("_builder", "_place")
 
-    def __init__(self, tape: _Tape, place: int) -> None:
-        self._tape, self._place = tape, place
+    def __init__(self, builder: _TraceBuilder, place: int) -> None:
+        self._builder, self._place = builder, place
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *arguments: Any, **keywords: Any) -> Any:
         name = ufunc.__name__

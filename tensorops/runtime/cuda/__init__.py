@@ -1,1 +1,1 @@
-"""All that needs a CUDA driver. It is imported only when a GPU is first used."""
+"""Everything that needs a CUDA driver. This package is imported only when a GPU is first used."""

@@ -14,6 +14,8 @@ _device_name = cache("cuda:{}".format)
 
 
 class _ForeignStream(NamedTuple):
+    """Presents a raw stream handle to CuPy through the `__cuda_stream__` protocol."""
+
     handle: int
 
     def __cuda_stream__(self) -> tuple[int, int]:
@@ -21,6 +23,8 @@ class _ForeignStream(NamedTuple):
 
 
 class _CuPy(Library):
+    """The adapter for CuPy arrays."""
+
     name = "CuPy"
 
     def describe(self, array: Any) -> tuple[LayoutFields, int]:

@@ -23,9 +23,10 @@ def view(gpu: Gpu, pointer: int, layout: Layout, owner: object) -> Any:
 def on_stream(
     gpu: Gpu, libraries: Sequence[Library], stream: Any, owners: Iterable[tuple[object, int]]
 ) -> Iterator[None]:
-    """Make `stream`, or the first library's own, the current one of all of them, after the work on theirs.
+    """Make one stream current in all `libraries`, and order it after the work on their own streams.
 
-    Each (owner, bytes) lives until the work queued inside the block has ended.
+    That stream is `stream`, or else the first library's current one. Each (owner, bytes) is kept alive until the work
+    queued inside the block has ended.
     """
     with gpu.active(), ExitStack() as current:
         producers = [library.current_stream(gpu.index) for library in libraries]
@@ -34,7 +35,7 @@ def on_stream(
             raise DeviceError("indexing and decompositions cannot be captured in a CUDA graph")
         for producer in set(producers):
             if not streams.follows(target, producer):
-                streams.Event(producer).hold_back(target)
+                streams.Event(producer).make_stream_wait(target)
         for library in dict.fromkeys([*libraries, gpu_library()]):
             if library.current_stream(gpu.index) != target:
                 current.enter_context(library.using_stream(target, gpu.index))

@@ -21,7 +21,7 @@ from tensorops.base.sizes import format_size
 from tensorops.runtime.activity import Activity
 from tensorops.runtime.arrays import Call, allocate_workspace, gpu_library, loaded_libraries
 from tensorops.runtime.cuda import streams
-from tensorops.runtime.cuda.graphs import CaptureLanes, Replay
+from tensorops.runtime.cuda.graphs import CaptureStreams, Replay
 from tensorops.runtime.cuda.handles import allow_calls_during_capture, current_context, using_context, when_dropped
 from tensorops.runtime.cuda.streams import (
     DEFAULT,
@@ -46,6 +46,8 @@ _CUDA_ERRORS = (runtime.CUDARuntimeError, driver.CUDADriverError)
 
 
 class Gpu(Device):
+    """One CUDA device, used through its primary context."""
+
     has_graphs = True
 
     def __init__(self, index: int) -> None:
@@ -62,7 +64,7 @@ class Gpu(Device):
                 self.model, attributes = runtime.getDeviceProperties(index)["name"].decode(), device.attributes
                 self.chip = Chip.describe(attributes, int(device.compute_capability), self.model)
                 self.total_memory = runtime.memGetInfo()[1]
-                self._capture_lanes = CaptureLanes()
+                self._capture_streams = CaptureStreams()
                 self.in_flight = InFlightArrays(capacity=self.total_memory // 8)
         except runtime.CUDARuntimeError as error:
             forked = error.status == _INITIALIZATION_ERROR
@@ -73,7 +75,7 @@ class Gpu(Device):
         self._end_of_default_stream = _EndOfDefaultStream(self)
         self._thread = threading.local()
         self._deferred: deque[Callable[[], object]] = deque()
-        """Releases that need the default stream, and came while a capture barred it."""
+        """Releases that need the default stream, and were put off because a capture was in progress."""
         at_fork(after_in_child=lambda: setattr(self, "_forked", True))
 
     def is_current(self) -> bool:
@@ -86,7 +88,8 @@ class Gpu(Device):
     def active(self) -> Iterator[None]:
         try:
             if not self.is_current() and self._is_default and not current_context():
-                driver.ctxSetCurrent(self._context)  # As a thread's first call to CUDA does, so it can stay.
+                # A thread's first CUDA call would set this context too, so it need not be restored.
+                driver.ctxSetCurrent(self._context)
             with nullcontext() if self.is_current() else using_context(self._context):
                 yield
         except _CUDA_ERRORS as error:
@@ -101,7 +104,7 @@ class Gpu(Device):
             return free + sum(library.cached_bytes(self.index) for library in loaded_libraries())
 
     def hold(self, nbytes: int, purpose: str) -> Block:
-        """From the driver, so that no library's pool can hand it on while another stream still reads it."""
+        """Allocate from the driver. A library's pool could reuse the block while another stream still reads it."""
         if not nbytes:
             return Block(0)
         with self.own_stream() as stream:
@@ -109,14 +112,14 @@ class Gpu(Device):
             if nbytes > runtime.memGetInfo()[0] // 2:
                 for library in loaded_libraries():
                     library.release_cached(self.index)
-            complaint = f"the {purpose} needs {format_size(nbytes)}, which {self.name} does not have free"
-            block = Block(self._memory.allocate(nbytes, stream, complaint))
+            error_message = f"the {purpose} needs {format_size(nbytes)}, which {self.name} does not have free"
+            block = Block(self._memory.allocate(nbytes, stream, error_message))
             # Work on the default stream is not tracked, so the release is ordered after it.
             when_dropped(block, self._release_deferred, partial(self._memory.free, block.pointer, DEFAULT))
         return block
 
     def _release_deferred(self, *more: Callable[[], object]) -> None:
-        """Make the releases that use the default stream, unless a capture bars it: then a later call makes them."""
+        """Run the releases that need the default stream. During a capture that bars it, leave them for later."""
         self._deferred += more
         with suppress(IndexError):  # Another thread has taken the last one.
             while self._deferred and not streams.default_stream_is_barred():
@@ -153,7 +156,7 @@ class Gpu(Device):
                 Event(producer).wait()
 
     def replaying(self, parts: Composite, dependencies: Sequence[set[int]]) -> Executable:
-        return Replay(parts, dependencies, self._capture_lanes)
+        return Replay(parts, dependencies, self._capture_streams)
 
     def stream_for(self, call: Call | None, stream: Any) -> int:
         if stream is not None:
@@ -200,7 +203,7 @@ class Gpu(Device):
 
     def _launch(self, executable: Executable, call: Call, stream: int) -> None:
         call.allocate_result()
-        # Returned to this stream's pool on leaving: only later work on the same stream can get it.
+        # The workspace returns to this stream's pool on exit, so only later work on the same stream can reuse it.
         _workspace, address = self._workspace(executable, call) if executable.workspace_bytes else (None, 0)
         executable.launcher(call.pointers, call.scalars, address, stream)()
 
@@ -209,18 +212,18 @@ class Gpu(Device):
 
     def _track(self, owners: list[tuple[object, int]], stream: int, activity: Activity) -> None:
         event = self.in_flight.keep(owners, stream)
-        # By thread too, so that a slower one cannot replace a later event with its own.
+        # The key includes the thread, so that a slow thread cannot replace a later event with its earlier one.
         activity.mark((stream, threading.get_ident()), event)
 
     def _producers(self, call: Call) -> set[int]:
         return {library.current_stream(self.index) for library in (call.library_on(self.name), *call.other_libraries)}
 
     def _follow_producers(self, call: Call, stream: int) -> None:
-        """Order `stream` after the work that made the operands, and after the last use of any fresh block."""
+        """Order `stream` after the work that made the operands, and after earlier uses of newly allocated memory."""
         if not streams.is_capturing(stream):
             for producer in self._producers(call):
                 if not streams.follows(stream, producer):
-                    Event(producer).hold_back(stream)
+                    Event(producer).make_stream_wait(stream)
 
     def hand_over(self, call: Call, stream: Any) -> AbstractContextManager[Any]:
         with self.active():
@@ -228,7 +231,7 @@ class Gpu(Device):
                 raise DeviceError("work that is being captured in a CUDA graph cannot be awaited")
             producers = self._producers(call)
             target = None if stream is None else stream_handle(stream)
-            if target == PER_THREAD:  # It would be another stream on the worker.
+            if target == PER_THREAD:  # On the worker thread, this handle would name a different stream.
                 producers, target = producers | {PER_THREAD}, None
             implied = {DEFAULT} if target is not None and streams.follows(target, DEFAULT) else set()
             return self._take_over(call, target, [Event(producer) for producer in producers - implied])
@@ -239,7 +242,7 @@ class Gpu(Device):
             self.prepare_thread()
             target = self._thread_stream("calls") if stream is None else stream
             for event in ready:
-                event.hold_back(target)
+                event.make_stream_wait(target)
             call.other_libraries = []
             with call.library_on(self.name).using_stream(target, self.index):
                 yield target
@@ -269,14 +272,14 @@ class Gpu(Device):
             launch_here()
             wait()
 
-        def let_go() -> None:
+        def release_owners() -> None:
             if target == DEFAULT:
                 self._release_deferred(partial(self._track, owners, target, activity))
             elif not streams.is_capturing(target):
                 self._track(owners, target, activity)
 
         with self.active():
-            when_dropped(launch_here, let_go)
+            when_dropped(launch_here, release_owners)
         return Binding(launch_and_wait if blocking else launch_here, wait)
 
     def wait_for(self, stream: int) -> None:
@@ -300,7 +303,7 @@ class Gpu(Device):
 
 
 def identities() -> list[str]:
-    """What tells this process's GPUs apart, however another process numbers them."""
+    """The PCI address of each visible GPU. Unlike its index, that is the same in every process."""
     try:
         return [runtime.deviceGetPCIBusId(index).replace(":", "-") for index in range(runtime.getDeviceCount())]
     except runtime.CUDARuntimeError as error:
@@ -309,6 +312,8 @@ def identities() -> list[str]:
 
 @dataclass
 class _EndOfDefaultStream:
+    """A marker for all work on the default stream. It records an event only when somebody waits."""
+
     gpu: Gpu
 
     def is_done(self) -> bool:
@@ -319,7 +324,7 @@ class _EndOfDefaultStream:
 
 
 def _owners(call: Call) -> list[tuple[object, int]]:
-    """Each array with its size."""
+    """The object that owns each array's memory, with the array's size in bytes."""
     return [
         (array, math.prod(shape) * dtype.itemsize)
         for array, (shape, _, dtype, *_) in zip(call.storages(), call.layouts, strict=True)

@@ -16,63 +16,68 @@ from tensorops.runtime.cuda.handles import release_with
 from tensorops.runtime.cuda.streams import Event, OwnedStream
 from tensorops.runtime.executable import Composite, Launch, Scalars
 
-_LANES = 8
+_CAPTURE_STREAMS = 8
 _GRAPHS_KEPT = 4
-"""A memory pool hands out a few blocks in turn, so the arguments of a loop repeat."""
+"""A memory pool cycles through a few blocks, so a few graphs cover the addresses that a loop passes."""
 
 
-class CaptureLanes:
-    """A GPU's streams for capturing. Nothing ever runs on them."""
+class CaptureStreams:
+    """The streams on which a GPU's graphs are captured. Nothing ever runs on them."""
 
     def __init__(self) -> None:
-        self._streams = [OwnedStream() for _ in range(_LANES)]
+        self._streams = [OwnedStream() for _ in range(_CAPTURE_STREAMS)]
         self._lock = threading.Lock()
 
     def record(self, replay: "Replay", pointers: Sequence[int], scalars: Scalars, workspace: int) -> int:
-        lanes = [stream.handle for stream in self._streams[: replay.lane_count]]
+        handles = [stream.handle for stream in self._streams[: replay.stream_count]]
         with self._lock:
-            runtime.streamBeginCapture(lanes[0], runtime.streamCaptureModeRelaxed)
+            runtime.streamBeginCapture(handles[0], runtime.streamCaptureModeRelaxed)
             try:
-                fork = Event(lanes[0])
-                for lane in lanes[1:]:
-                    fork.hold_back(lane)
+                fork = Event(handles[0])
+                for handle in handles[1:]:
+                    fork.make_stream_wait(handle)
                 ends: dict[int, Event] = {}
-                for number, (lane, awaited) in enumerate(replay.routes):
+                for number, (index, awaited) in enumerate(replay.assignments):
                     for earlier in awaited:
-                        ends[earlier].hold_back(lanes[lane])
-                    replay.parts.part_launcher(number, pointers, scalars, workspace, lanes[lane])()
+                        ends[earlier].make_stream_wait(handles[index])
+                    replay.parts.part_launcher(number, pointers, scalars, workspace, handles[index])()
                     if number in replay.awaited:
-                        ends[number] = Event(lanes[lane])
-                for lane in lanes[1:]:
-                    Event(lane).hold_back(lanes[0])
+                        ends[number] = Event(handles[index])
+                for handle in handles[1:]:
+                    Event(handle).make_stream_wait(handles[0])
             except BaseException:
                 with suppress(runtime.CUDARuntimeError):
-                    runtime.graphDestroy(runtime.streamEndCapture(lanes[0]))
+                    runtime.graphDestroy(runtime.streamEndCapture(handles[0]))
                 raise
-            graph: int = runtime.streamEndCapture(lanes[0])
+            graph: int = runtime.streamEndCapture(handles[0])
             return graph
 
 
-class _Instance:
+class _GraphInstance:
+    """An instantiated graph, and the stream that it is launched on."""
+
     def __init__(self, graph: int, stream: int) -> None:
         self.handle = release_with(self, runtime.graphExecDestroy, runtime.graphInstantiate(graph))
         self.stream = stream
 
     def update(self, graph: int) -> bool:
-        """Much quicker than a new instance. Launches already queued are not affected."""
+        """Try to update to `graph`, which is much quicker than instantiating. Queued launches are not affected."""
         return not driver.cuGraphExecUpdate(self.handle, graph)[0]
 
 
 class Replay:
-    """For new arguments the launches are captured again, and an instance that nobody uses is updated to them."""
+    """Runs the parts of a `Composite` as one CUDA graph.
 
-    def __init__(self, parts: Composite, dependencies: Sequence[set[int]], lanes: CaptureLanes) -> None:
-        self.parts, self.workspace_bytes, self._lanes = parts, parts.workspace_bytes, lanes
-        self.routes = _routes(dependencies)
-        self.lane_count = 1 + max(lane for lane, _ in self.routes)
-        self.awaited = {earlier for _, awaited in self.routes for earlier in awaited}
+    New arguments need a new capture. If an instance is no longer in use, it is updated instead of building another.
+    """
+
+    def __init__(self, parts: Composite, dependencies: Sequence[set[int]], capture: CaptureStreams) -> None:
+        self.parts, self.workspace_bytes, self._capture = parts, parts.workspace_bytes, capture
+        self.assignments = _assign_streams(dependencies)
+        self.stream_count = 1 + max(index for index, _ in self.assignments)
+        self.awaited = {earlier for _, awaited in self.assignments for earlier in awaited}
         self._launches: OrderedDict[object, Launch] = OrderedDict()
-        self._spare: deque[_Instance] = deque(maxlen=1)
+        self._spare: deque[_GraphInstance] = deque(maxlen=1)
         self._lock = threading.Lock()
 
     def launcher(self, pointers: Sequence[int], scalars: Scalars, workspace: int, stream: int) -> Launch:
@@ -83,39 +88,41 @@ class Replay:
             if key not in self._launches:
                 if len(self._launches) >= _GRAPHS_KEPT:
                     self._launches.popitem(last=False)
-                instance = self._instantiate(self._lanes.record(self, pointers, scalars, workspace), stream)
-                in_turn = partial(self.parts.launcher, pointers, scalars, workspace, stream)
-                self._launches[key] = launch = partial(_launch, instance.handle, stream, in_turn)
+                instance = self._instantiate(self._capture.record(self, pointers, scalars, workspace), stream)
+                without_graph = partial(self.parts.launcher, pointers, scalars, workspace, stream)
+                self._launches[key] = launch = partial(_launch, instance.handle, stream, without_graph)
                 weakref.finalize(launch, self._spare.append, instance).atexit = False
             return self._launches[key]
 
-    def _instantiate(self, graph: int, stream: int) -> _Instance:
+    def _instantiate(self, graph: int, stream: int) -> _GraphInstance:
         try:
             spare = self._spare.pop() if self._spare else None
-            # Launches of one instance wait for each other, which must not tie two streams together.
-            return spare if spare and spare.stream == stream and spare.update(graph) else _Instance(graph, stream)
+            # Launches of one instance wait for each other, so reusing it on another stream would serialise the two.
+            return spare if spare and spare.stream == stream and spare.update(graph) else _GraphInstance(graph, stream)
         finally:
             runtime.graphDestroy(graph)
 
 
-def _launch(instance: int, stream: int, in_turn: "partial[Launch]") -> None:
+def _launch(instance: int, stream: int, without_graph: "partial[Launch]") -> None:
     try:
-        if streams.is_capturing(stream):  # A graph cannot be launched into the user's.
-            in_turn()()
+        if streams.is_capturing(stream):  # A graph cannot be launched into the user's capture.
+            without_graph()()
         else:
             runtime.graphLaunch(instance, stream)
     except runtime.CUDARuntimeError as error:
         raise DeviceError(f"a CUDA graph failed to launch: {error}") from error
 
 
-def _routes(dependencies: Sequence[set[int]]) -> list[tuple[int, list[int]]]:
-    """For each launch, its lane and the launches on other lanes that it must wait for."""
-    last = [-1] * _LANES
-    routes: list[tuple[int, list[int]]] = []
+def _assign_streams(dependencies: Sequence[set[int]]) -> list[tuple[int, list[int]]]:
+    """For each launch, the index of its stream and the launches on other streams that it must wait for."""
+    last = [-1] * _CAPTURE_STREAMS
+    assignments: list[tuple[int, list[int]]] = []
     for number, earlier in enumerate(dependencies):
-        following = [lane for lane in range(_LANES) if last[lane] in earlier]
-        lane = max(following, key=last.__getitem__) if following else min(range(_LANES), key=last.__getitem__)
-        latest = {routes[other][0]: other for other in sorted(earlier)}
-        routes.append((lane, [other for theirs, other in latest.items() if theirs != lane]))
-        last[lane] = number
-    return routes
+        following = [index for index in range(_CAPTURE_STREAMS) if last[index] in earlier]
+        index = (
+            max(following, key=last.__getitem__) if following else min(range(_CAPTURE_STREAMS), key=last.__getitem__)
+        )
+        latest = {assignments[other][0]: other for other in sorted(earlier)}
+        assignments.append((index, [other for theirs, other in latest.items() if theirs != index]))
+        last[index] = number
+    return assignments

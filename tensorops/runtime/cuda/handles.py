@@ -11,7 +11,7 @@ _RELAXED = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 def current_context() -> int:
-    """That of the calling thread, or 0."""
+    """The calling thread's CUDA context, or 0 if it has none."""
     return int(driver.cuCtxGetCurrent()[1] or 0)
 
 
@@ -27,7 +27,7 @@ def using_context(context: int) -> Iterator[None]:
 
 
 def allow_calls_during_capture() -> object:
-    """Without this, waiting or freeing would spoil a graph that any thread is capturing. Returns the former mode."""
+    """Let this thread wait and free without spoiling any thread's graph capture. Return the former mode."""
     return driver.cuThreadExchangeStreamCaptureMode(_RELAXED)[1]
 
 

@@ -37,34 +37,34 @@ def is_capturing(stream: int) -> bool:
 
 
 def follows(stream: int, earlier: int) -> bool:
-    """Whether CUDA already orders `stream` after `earlier`. An event would then serialise other streams too."""
+    """Whether CUDA already orders `stream` after `earlier`. A needless event would serialise other streams."""
     if stream == earlier:
         return True
     return earlier == DEFAULT and not runtime.streamGetFlags(stream) & runtime.streamNonBlocking
 
 
 def default_stream_is_barred() -> bool:
-    """Whether a stream that synchronises with the default one is being captured. Using the default would spoil that."""
+    """Whether using the default stream now would invalidate the capture of a stream that synchronises with it."""
     return bool(driver.cuStreamIsCapturing(DEFAULT)[0] == driver.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT)
 
 
 class DriverMemory:
-    """Memory that belongs to no array library: in stream order if the GPU has memory pools, as virtual ones do not."""
+    """Allocates from the driver, in stream order if the GPU has memory pools. Virtual GPUs have none."""
 
     def __init__(self, has_pools: bool) -> None:
         self.has_pools = has_pools
 
-    def allocate(self, nbytes: int, stream: int, complaint: str) -> int:
+    def allocate(self, nbytes: int, stream: int, error_message: str) -> int:
         try:
             pointer: int = runtime.mallocAsync(nbytes, stream) if self.has_pools else runtime.malloc(nbytes)
         except runtime.CUDARuntimeError as error:
             if error.status != driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
                 raise
-            raise OutOfMemoryError(complaint) from error
+            raise OutOfMemoryError(error_message) from error
         return pointer
 
     def free(self, pointer: int, stream: int) -> None:
-        """After the work now queued on `stream`. Without pools, this waits for the whole GPU."""
+        """Free memory once the work now queued on `stream` ends. Without pools, this waits for the whole GPU."""
         if self.has_pools:
             runtime.freeAsync(pointer, stream)
         else:
@@ -80,7 +80,7 @@ class OwnedStream:
 
 
 class Event:
-    """The point that a stream had reached when this was made. Waiting sleeps, and does not spin."""
+    """Marks the work queued on a stream so far. Waiting for it sleeps instead of spinning."""
 
     def __init__(self, stream: int) -> None:
         flags = runtime.eventBlockingSync | runtime.eventDisableTiming
@@ -88,7 +88,7 @@ class Event:
         weakref.finalize(self, _destroy_event, self._handle, self._process).atexit = False
         runtime.eventRecord(self._handle, stream)
 
-    def hold_back(self, stream: int) -> None:
+    def make_stream_wait(self, stream: int) -> None:
         runtime.streamWaitEvent(stream, self._handle)
 
     def is_done(self) -> bool:
@@ -102,12 +102,14 @@ class Event:
 
 
 def _destroy_event(handle: int, process: int) -> None:
-    """Quicker than `release_with`, as this needs no current context and spoils no capture."""
+    """Destroy an event. It needs no context and cannot spoil a capture, so it skips the slower `release_with`."""
     if process == os.getpid():
         driver.cuEventDestroy(handle)
 
 
-class _Held(NamedTuple):
+class _HeldArray(NamedTuple):
+    """An object that is kept alive until `event` completes."""
+
     owner: object
     nbytes: int
     event: Event
@@ -123,20 +125,20 @@ class InFlightArrays:
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self._held: OrderedDict[tuple[int, int], _Held] = OrderedDict()
+        self._held: OrderedDict[tuple[int, int], _HeldArray] = OrderedDict()
         self._nbytes = 0
-        self._lock = threading.RLock()  # Dropping an array may run a finalizer that keeps another.
+        self._lock = threading.RLock()  # Reentrant, as dropping an array may run a finalizer that calls `keep`.
         self._not_empty = threading.Event()
-        threading.Thread(target=self._reap, args=(current_context(),), name="tensorops-in_flight", daemon=True).start()
+        threading.Thread(target=self._reap, args=(current_context(),), name="tensorops-in-flight", daemon=True).start()
 
     def keep(self, owners: Iterable[tuple[object, int]], stream: int) -> Event:
-        """Hold each (owner, bytes) until the work now queued on `stream` has ended, which the event marks."""
+        """Hold each (owner, bytes) until the work now queued on `stream` ends. Return the event that marks that."""
         with self._lock:
             event = Event(stream)
             for owner, nbytes in owners:
                 key = (id(owner), stream if stream != PER_THREAD else -threading.get_ident())
                 self._drop(key)
-                self._held[key] = _Held(owner, nbytes, event)
+                self._held[key] = _HeldArray(owner, nbytes, event)
                 self._nbytes += nbytes
             self._not_empty.set()
         while oldest := self._oldest_beyond_capacity(newest=event):

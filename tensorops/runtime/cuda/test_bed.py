@@ -16,11 +16,11 @@ from tensorops.runtime.host import sample_bytes
 
 
 class GpuTestBed:
-    """Takes its memory from the driver, so that none stays cached in CuPy's pool."""
+    """A `TestBed` on a GPU. It allocates from the driver, so that nothing stays cached in CuPy's pool."""
 
     def __init__(self, tensors: Sequence[tuple[DType, tuple[int, int]]], memory: DriverMemory) -> None:
         self._tensors, self._memory = tensors, memory
-        self._stream = OwnedStream(urgent=True)  # So that other work disturbs the timings less.
+        self._stream = OwnedStream(urgent=True)  # High priority, so that other work disturbs the timings less.
         self._allocated: list[int] = []
         self._workspace = self._workspace_bytes = 0
         self._start, self._stop = (cupy.cuda.Event(block=True) for _ in range(2))
@@ -63,7 +63,7 @@ class GpuTestBed:
                 self._resize_workspace(self._workspace_bytes)
                 raise
 
-        def launch() -> None:  # The workspace may have moved since.
+        def launch() -> None:  # Read the workspace's address late, as a later candidate may have moved it.
             executable.launcher(self._pointers, scalars, self._workspace, self._stream.handle)()
 
         return launch

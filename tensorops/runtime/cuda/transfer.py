@@ -18,8 +18,8 @@ def run_with_transfers(gpu: Gpu, call: Call, stream: Any, run: Callable[[Call, A
     layouts = [Layout(*fields) for fields in call.layouts]
     result = layouts[-1] if call.has_result else call.result_layout
     on_gpu = [layout.device == gpu.name for layout in layouts]
-    remote = copy.copy(call)
-    remote.library = pool = call.library_on(gpu.name)
+    gpu_call = copy.copy(call)
+    gpu_call.library = pool = call.library_on(gpu.name)
     with gpu.active():
         target = gpu.stream_for(call, stream)
         with pool.using_stream(target, gpu.index):
@@ -31,18 +31,18 @@ def run_with_transfers(gpu: Gpu, call: Call, stream: Any, run: Callable[[Call, A
             if result.device != gpu.name:
                 moved = result.repacked(gpu.name)
                 tensors.append((*allocate_workspace(pool, moved.nbytes, gpu.name), moved))
-                remote.has_result = True
+                gpu_call.has_result = True
         arrays, pointers, fields = zip(*tensors, strict=True)
-        remote.arrays, remote.pointers, remote.layouts = list(arrays), list(pointers), fields
-        run(remote, target)
+        gpu_call.arrays, gpu_call.pointers, gpu_call.layouts = list(arrays), list(pointers), fields
+        run(gpu_call, target)
         if result.device == gpu.name:
-            # An upload from pinned memory may not have begun yet.
+            # Keep the host arrays alive, because an upload from pinned memory may not have begun yet.
             gpu.in_flight.keep(
                 ((storage, 0) for storage, there in zip(call.storages(), on_gpu, strict=True) if not there), target
             )
-            return remote.arrays[-1]
+            return gpu_call.arrays[-1]
         call.allocate_result()
-        _download(remote.pointers[-1], moved, call.pointers[-1], result, target)
+        _download(gpu_call.pointers[-1], moved, call.pointers[-1], result, target)
         return call.arrays[-1]
 
 
@@ -67,7 +67,7 @@ def _upload(pool: Library, pointer: int, layout: Layout, device: str, stream: in
             _staging, packed = allocate_workspace(NUMPY, nbytes, layout.device)
             np.copyto(_view(packed, moved), _view(pointer, layout))
             pointer = packed
-        # From pageable memory this returns once the bytes are staged, so the source may then go.
+        # A copy from pageable memory returns once the bytes are staged, so the source may then be freed.
         runtime.memcpyAsync(address, pointer, nbytes, runtime.memcpyHostToDevice, stream)
     return buffer, address, moved
 
