@@ -1,9 +1,11 @@
-"""The Python blocks of each page run in order, as one program."""
+"""The Python blocks of each page run in order, as one program, and the lists of pages and of names are complete."""
 
 import re
 from pathlib import Path
 
 import pytest
+
+import tensorops as to
 
 ROOT = Path(__file__).parent.parent
 NEEDS_A_GPU = re.compile(r"""\bcupy\b|["']cuda\b|\.cuda\(""")
@@ -39,3 +41,23 @@ def test_the_code_on_a_page(page, blocks, tmp_path, monkeypatch):
     names = {"__name__": __name__}
     for block in blocks:
         exec(compile(block, page, "exec"), names)
+
+
+@pytest.mark.parametrize(
+    ("listing", "link"),
+    [
+        ("README.md", r"^\|.*\]\(docs/([\w-]+\.md)\)"),
+        ("docs/index.md", r"^\|.*\]\(([\w-]+\.md)\)"),
+    ],
+    ids=["readme", "index"],
+)
+def test_the_tables_of_pages_follow_the_navigation(listing, link):
+    navigation = re.findall(r": ([\w-]+\.md)$", (ROOT / ".ci/mkdocs.yml").read_text(encoding="utf-8"), re.MULTILINE)
+    navigation.remove("index.md")
+    assert re.findall(link, (ROOT / listing).read_text(encoding="utf-8"), re.MULTILINE) == navigation
+
+
+def test_every_public_name_is_in_the_reference_once():
+    pages = "\n".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/*.md"))
+    names = re.findall(r"^::: tensorops\.(\w+)$", pages, re.MULTILINE)
+    assert sorted(names) == sorted(set(to.__all__) - {"__version__"})
