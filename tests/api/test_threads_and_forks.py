@@ -57,7 +57,7 @@ def assert_waits(future):
 
 @pytest.mark.parametrize("awaited", [False, True])
 @pytest.mark.parametrize(
-    "place", [(cache, "make_plan"), (Host, "free_memory"), (tiled, "_play")], ids=["plan", "property", "run"]
+    "place", [(cache, "compile_plan"), (Host, "free_memory"), (tiled, "_play")], ids=["plan", "property", "run"]
 )
 def test_a_child_forked_during_a_call_on_another_thread_can_use_and_close_the_operation(place, awaited, monkeypatch):
     operation, pause = to.Contraction(CHAIN, A, B, C), Pause(monkeypatch, *place)

@@ -52,7 +52,7 @@ class _Piece:
     mode: int
     extent: int
     start: int
-    offsets: tuple[int, ...]
+    offsets: Sequence[int]
 
 
 class _Stage(Enum):
@@ -135,7 +135,8 @@ class Tiled:
         self.workspace_bytes = scratch.for_threads(threads)
 
     def launcher(self, pointers: Sequence[int], scalars: Scalars, workspace: int, stream: int) -> Launch:
-        trivial = tuple(int(scalar.real) if scalar in (0, 1) else None for scalar in scalars)
+        # A tuple made from a generator stays in Python's free lists, where those of many slices would add up.
+        trivial = tuple([int(scalar.real) if scalar in (0, 1) else None for scalar in scalars])
         addresses = scalar_addresses(scalars, self._problem.scalar_dtype)
         slots = [*pointers, *addresses[::-1], 0, workspace, workspace + self._scratch.shared]
         return partial(self._run, slots, trivial)
@@ -205,7 +206,7 @@ class Tiled:
         problem, block, tensors = self._problem, self._block, self._problem.tensors
         return [
             [
-                _Piece(mode, min(block[mode], extent - start), start, tuple(start * t.strides[mode] for t in tensors))
+                _Piece(mode, min(block[mode], extent - start), start, [start * t.strides[mode] for t in tensors])
                 for start in range(0, extent, block[mode])
             ]
             for mode in modes
