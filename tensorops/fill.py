@@ -75,7 +75,7 @@ def constant(out: Out, value: Scalar, *, stream: Stream = None, **options: Unpac
     >>> to.fill.constant(np.zeros(3, int), 7).tolist()
     [7, 7, 7]
     """
-    target = _Target(out, stream, options)
+    target = _Destination(out, stream, options)
     return target.from_index(lambda _, x: x, target.fitted(value, "value"))
 
 
@@ -115,7 +115,7 @@ def sequential(
     >>> to.fill.sequential(np.zeros((2, 2), int), start=1, step=2).tolist()
     [[1, 3], [5, 7]]
     """
-    target = _Target(out, stream, options)
+    target = _Destination(out, stream, options)
     first, stride = target.coefficient(start, "start"), target.coefficient(step, "step")
     return target.from_index(lambda n, x, dx: x + dx * n.astype(dtypes.real_part(first.dtype)), first, stride)
 
@@ -158,7 +158,7 @@ def linear(
     >>> to.fill.linear(np.zeros((2, 2), int), steps=(10, 1)).tolist()
     [[0, 1], [10, 11]]
     """
-    target = _Target(out, stream, options)
+    target = _Destination(out, stream, options)
     first, rank = target.coefficient(start, "start"), len(target.shape)
     if not isinstance(steps, Iterable) or len(steps := list(steps)) != rank:
         given = reprlib.repr(steps)
@@ -223,7 +223,7 @@ def uniform(
     >>> bool(2 <= x.min() < x.max() < 3)
     True
     """
-    target = _Target(out, stream, options)
+    target = _Destination(out, stream, options)
     if dtypes.is_inexact(target.dtype):
         low, high = _finite(low, "low"), _finite(high, "high")
         bottom, top = _ends_within(low, high, target.dtype)
@@ -296,7 +296,7 @@ def gaussian(
     >>> round(x.mean()), round(x.std())
     (5, 2)
     """
-    target = _Target(out, stream, options)
+    target = _Destination(out, stream, options)
     mean, stddev = _finite(mean, "mean"), _finite(stddev, "stddev")
     if stddev < 0:
         raise InvalidValueError(f"stddev={stddev} is negative")
@@ -381,7 +381,7 @@ def diagonal(
     >>> to.fill.diagonal(np.zeros((2, 2), int), 5, other=1).tolist()
     [[5, 1], [1, 5]]
     """
-    target = _Target(out, stream, options)
+    target = _Destination(out, stream, options)
     values = target.fitted(value, "value"), target.fitted(other, "other")
     return target.from_coordinates(lambda at, on, off: np.where(_all_equal(at), on, off), *values)
 
@@ -416,7 +416,7 @@ def diagonal_only(out: Out, value: Scalar, *, stream: Stream = None, **options: 
     >>> to.fill.diagonal_only(np.ones((2, 2), int), 5).tolist()
     [[5, 1], [1, 5]]
     """
-    target = _Target(out, stream, options)
+    target = _Destination(out, stream, options)
     operands = Coordinate(min(target.shape, default=1)), target.fitted(value, "value")
     return run_map("i->i", lambda _, x: x, operands, out, stream, options, Relayout(out=_diagonal_of))
 
@@ -453,7 +453,7 @@ def off_diagonal_only(out: Out, value: Scalar, *, stream: Stream = None, **optio
     >>> to.fill.off_diagonal_only(np.ones((2, 2), int), 5).tolist()
     [[1, 5], [5, 1]]
     """
-    target = _Target(out, stream, options)
+    target = _Destination(out, stream, options)
     new = target.fitted(value, "value")
     return target.from_coordinates(lambda at, old, x: np.where(_all_equal(at), old, x), new, reads_out=True)
 
@@ -492,7 +492,7 @@ def copy_diagonal_in(
     >>> to.fill.copy_diagonal_in(np.zeros((2, 2), int), [3, 4]).tolist()
     [[3, 0], [0, 4]]
     """
-    target, vector = _Target(out, stream, options), as_operand(values, 0)
+    target, vector = _Destination(out, stream, options), as_operand(values, 0)
     layout, needed = layout_of(vector, 0), (min(target.shape, default=1),)
     if layout.shape != needed:
         raise InvalidValueError(f"values has shape {layout.shape}, but the diagonal of out has shape {needed}")
@@ -535,7 +535,7 @@ def copy_diagonal_out(
     return run_map("i->i", "identity", [as_operand(a, 0)], out, stream, options, Relayout(inputs=_diagonal_of))
 
 
-class _Target:
+class _Destination:
     def __init__(self, out: Any, stream: Any, options: Mapping[str, Any]) -> None:
         layout = layout_of(checked_out(out), -1)
         self.shape, self.dtype = layout.shape, read_dtype(layout.dtype, "the dtype of out")
@@ -576,7 +576,7 @@ def _diagonal_of(layout: Layout) -> Layout:
     return layout._replace(shape=(min(layout.shape, default=1),), strides=(sum(layout.strides),))
 
 
-def _random(target: _Target, seed: Any, bits: Any, draw: Callable[..., Any], *scalars: Any) -> Any:
+def _random(target: _Destination, seed: Any, bits: Any, draw: Callable[..., Any], *scalars: Any) -> Any:
     """`draw` makes one real number from the scalars, and from up to two random words that it asks for by number."""
     if not dtypes.is_integer(seed) or int(seed) < 0:
         raise InvalidValueError(f"seed={reprlib.repr(seed)} is not an integer, 0 or more")

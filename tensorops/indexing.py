@@ -310,7 +310,7 @@ def find(
         return run_map(subscripts, np.equal, (*operands, arguments[-1]), out, stream, keywords)
 
 
-class _Selection:
+class _IndexedView:
     """Advanced indexing of a tensor with the modes `term`. `picks` index some of them, and span the modes `grid`.
 
     A mode in both `term` and `grid` is a batch. What is selected has the modes `labels`.
@@ -354,12 +354,12 @@ def _by_indices(
     picked: Sequence[Hashable],
     indices: Sequence[ArrayView],
     index_terms: Sequence[Term],
-) -> _Selection:
+) -> _IndexedView:
     picks = {
         label: (_checked_index(context, index, label, extents[label]), own)
         for label, index, own in zip(picked, indices, index_terms, strict=True)
     }
-    return _Selection(context.xp, term, extents, picks)
+    return _IndexedView(context.xp, term, extents, picks)
 
 
 def _checked_index(context: LibraryContext, index: ArrayView, label: Hashable, extent: int) -> Any:
@@ -381,7 +381,7 @@ def _by_mask(
     mask: ArrayView,
     mask_term: Term,
     new: Hashable,
-) -> _Selection:
+) -> _IndexedView:
     if mask.dtype != BOOL:
         raise InvalidTypeError(f"{mask.name} is {mask.dtype}, but a mask is bool")
     if not mask_term:
@@ -391,7 +391,7 @@ def _by_mask(
         context.xp.broadcast_to(context.read(mask), tuple(extents[label] for label in mask_term))
     )
     picks: dict[Hashable, tuple[Any, Term]] = {label: (at, (new,)) for label, at in zip(mask_term, found, strict=True)}
-    return _Selection(context.xp, term, {**extents, new: len(found[0])}, picks)
+    return _IndexedView(context.xp, term, {**extents, new: len(found[0])}, picks)
 
 
 def _borrowed(call: Explicit, fitting: DType | None = None) -> list[ArrayView]:

@@ -67,7 +67,7 @@ def checking_arguments(method: Method) -> Method:
 
 
 class Operation:
-    """Holds a description and its plans, and never the data. Any thread may use it."""
+    """Holds an `OperationSpec` and its plans, and never the data. Any thread may use it."""
 
     _scalar_names: ClassVar[tuple[str, ...]]
     _arguments: Callable[..., Arguments]
@@ -90,7 +90,7 @@ class Operation:
 
     @while_open
     def __copy__(self) -> Self:
-        """The same description, to be planned and closed on its own."""
+        """The same operation, to be planned and closed on its own."""
         other = object.__new__(type(self))
         vars(other).update(vars(self))
         Operation.__init__(other, self._spec)

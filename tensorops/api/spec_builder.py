@@ -1,4 +1,4 @@
-"""Reading a constructor's arguments into a `OperationSpec`."""
+"""Reading a constructor's arguments into an `OperationSpec`."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager

@@ -17,7 +17,7 @@ from tensorops.base.layout import (
     slowest_first,
     span,
 )
-from tensorops.base.options import Options
+from tensorops.base.options import Options, Workspace
 from tensorops.base.sizes import Share
 from tensorops.compiler.build import build
 from tensorops.compiler.simplify import simplify
@@ -82,8 +82,12 @@ class OperationSpec:
 
     @cached_property
     def finder(self) -> Optimize | None:
-        """What gives the path, or None if there is only one step. A map has a path if it is a contraction."""
-        if self.optimize is None and len(self.operands) > 2:
+        """What gives the path, or None if there is only one step.
+
+        A map that is a contraction has a path unless its workspace is limited, because it takes no `memory_limit`.
+        """
+        may_take_memory = self.options.workspace in (Workspace.DEFAULT, Workspace.MAX)
+        if self.optimize is None and len(self.operands) > 2 and may_take_memory:
             node = simplify(self.computation()).nodes[0]
             return Finder.AUTO if isinstance(node, Einsum) and node.product else None
         return self.optimize

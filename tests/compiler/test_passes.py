@@ -138,6 +138,19 @@ def test_a_map_of_three_factors_takes_a_path_and_a_plan_file_may_keep_it_in_one_
         np.testing.assert_allclose(backend.get(operation.execute(a, b, a)), A @ B @ A)
 
 
+@pytest.mark.parametrize("workspace", [0, "min", "1MiB"])
+def test_a_map_of_three_factors_with_a_limited_workspace_has_no_intermediates_and_keeps_its_order(workspace):
+    def product(x, y, z):
+        return x * y * z
+
+    matrix = to.TensorSpec((1000, 1000), "float64")
+    with to.Map("ij,jk,kl->il", product, matrix, matrix, matrix, reduce="add", workspace=workspace) as operation:
+        assert operation.explain().path == [(0, 1, 2)]
+    large, small = np.full(50, 1e30, "float32"), np.full((50, 50), 1e-30, "float32")
+    result = to.map("i,ij,i->j", product, large, small, large, reduce="add", workspace=workspace)
+    np.testing.assert_allclose(result, 5e31, rtol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("function", "expected"),
     [
