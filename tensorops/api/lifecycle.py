@@ -308,8 +308,8 @@ class Operation:
 
     def _accept(self, call: Call, scalars: tuple[Any, ...]) -> Call:
         for scalar in scalars:
-            if type(scalar) not in self._ready_scalars or (
-                scalar and not _SMALLEST_SCALAR <= abs(scalar) <= _LARGEST_SCALAR
+            if type(scalar) not in self._ready_scalars or not (
+                scalar in (1, 0) or _SMALLEST_SCALAR <= abs(scalar) <= _LARGEST_SCALAR
             ):
                 typed, named = self._spec.typed, zip(scalars, self._scalar_names, strict=False)
                 scalars = tuple(flushed(typed, convert_scalar(typed, untracked(value), name)) for value, name in named)

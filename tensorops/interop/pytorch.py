@@ -16,12 +16,14 @@ from tensorops.runtime.recording import NeedsGradientError
 
 versions.require_version("torch", torch.__version__, versions.TORCH, "PyTorch tensors")
 
-_JIT_TRACE = "torch.jit.trace would record an empty result; use torch.compile or torch.export"
 _PENDING = (((), ("neg",)), (("conj",), ("conj", "neg")))
 
 
 @lru_cache(maxsize=4096)
-def _storage(strides: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> tuple[tuple[int, ...], DType, str]:
+def _storage(
+    strides: tuple[int, ...], dtype: torch.dtype, where: torch.device | int
+) -> tuple[tuple[int, ...], DType, str]:
+    device = torch.device("cuda", where) if isinstance(where, int) else where
     if device.type not in ("cpu", "cuda"):
         raise InvalidValueError(f"a tensor is on {device}, but only cpu and cuda work")
     converted = parse_dtype(dtype, "a tensor's dtype")
@@ -50,7 +52,7 @@ def _refuse_tracers() -> None:
     Dispatch modes that only watch, as FlopCounterMode and activation checkpointing do, are harmless.
     """
     if torch._C._is_tracing():
-        raise InvalidTypeError(_JIT_TRACE)
+        raise InvalidTypeError("torch.jit.trace would record an empty result; use torch.compile or torch.export")
     # Tracing before dispatch leaves the stack of dispatch modes empty, but it uses a function mode.
     if torch._C._len_torch_dispatch_stack() or torch._C._is_torch_function_mode_enabled():
         keys = torch._C._TorchDispatchModeKey
@@ -80,22 +82,24 @@ class _PyTorch(Library):
                 "a tensor requires a gradient, which only the operands and c of einsum, contract, tensordot and "
                 "Contraction.execute get, without an executor; detach it or use torch.no_grad()"
             )
-        if torch._C._is_tracing():  # The extents are tensors then, which no plan can use.
-            raise InvalidTypeError(_JIT_TRACE)
         if forward_ad._current_level >= 0:
             refuse_tangent(array)
         try:
-            pointer = array.data_ptr()
-            strides, dtype, device = _storage(array.stride(), array.dtype, array.device)
+            pointer, shape = array.data_ptr(), tuple(array.shape)
+            if shape and type(shape[0]) is not int:  # torch.jit.trace makes tensors of the extents.
+                _refuse_tracers()
+            # A GPU's index is quicker to read and to hash than its torch.device.
+            where = array.get_device() if array.is_cuda else array.device
+            strides, dtype, device = _storage(array.stride(), array.dtype, where)
         except RuntimeError as error:
             raise InvalidTypeError(
                 f"only dense tensors that hold their own data work, so none inside torch.func's transforms: {error}"
             ) from error
         if pointer == array.storage_offset() * dtype.itemsize and array.numel():
             raise InvalidTypeError(f"this {type(array).__name__} has no memory: it is fake, a wrapper, or was freed")
-        pending = _PENDING[array.is_conj()][array.is_neg()]
+        pending = _PENDING[dtype.kind == "c" and array.is_conj()][array.is_neg()]
         alignment = FULL_ALIGNMENT if device == HOST else alignment_of(pointer)
-        return (tuple(array.shape), strides, dtype, device, alignment, pending), pointer
+        return (shape, strides, dtype, device, alignment, pending), pointer
 
     def layout(self, array: torch.Tensor) -> LayoutFields:
         with torch.no_grad():

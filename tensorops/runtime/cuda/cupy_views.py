@@ -34,8 +34,7 @@ def on_stream(
         if streams.is_capturing(target):
             raise DeviceError("indexing and decompositions cannot be captured in a CUDA graph")
         for producer in set(producers):
-            if not streams.follows(target, producer):
-                streams.Event(producer).make_stream_wait(target)
+            streams.order_after(target, producer)
         for library in dict.fromkeys([*libraries, gpu_library()]):
             if library.current_stream(gpu.index) != target:
                 current.enter_context(library.using_stream(target, gpu.index))

@@ -222,8 +222,7 @@ class Gpu(Device):
         """Order `stream` after the work that made the operands, and after earlier uses of newly allocated memory."""
         if not streams.is_capturing(stream):
             for producer in self._producers(call):
-                if not streams.follows(stream, producer):
-                    Event(producer).make_stream_wait(stream)
+                streams.order_after(stream, producer)
 
     def hand_over(self, call: Call, stream: Any) -> AbstractContextManager[Any]:
         with self.active():

@@ -43,6 +43,17 @@ def follows(stream: int, earlier: int) -> bool:
     return earlier == DEFAULT and not runtime.streamGetFlags(stream) & runtime.streamNonBlocking
 
 
+def order_after(stream: int, earlier: int) -> None:
+    """Make later work on `stream` wait for the work now queued on `earlier`. The GPU's context must be current."""
+    if not follows(stream, earlier):
+        event = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
+        try:
+            runtime.eventRecord(event, earlier)
+            runtime.streamWaitEvent(stream, event)
+        finally:
+            runtime.eventDestroy(event)  # The driver keeps it until the wait has ended.
+
+
 def default_stream_is_barred() -> bool:
     """Whether using the default stream now would invalidate the capture of a stream that synchronises with it."""
     return bool(driver.cuStreamIsCapturing(DEFAULT)[0] == driver.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT)

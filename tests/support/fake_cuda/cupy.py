@@ -225,6 +225,7 @@ runtime = SimpleNamespace(
     eventBlockingSync=1,
     eventDisableTiming=2,
     eventCreateWithFlags=_create_event,
+    eventDestroy=machine.destroy,
     eventRecord=lambda event, stream: machine.record_event(machine.lookup(event), stream),
     eventSynchronize=lambda event: (machine.current_device(), machine.synchronize_event(machine.lookup(event))),
     streamCaptureModeGlobal=machine.GLOBAL,
