@@ -179,7 +179,7 @@ def _prepare(
     expression: str | Subscripts, operands: Sequence[Any], out: Any, keywords: Mapping[str, Any]
 ) -> tuple[Operation, Call]:
     call = Call(operands, out)
-    if keywords.get("dtype") is not None and any(fields[2].kind == "O" for fields in call.layouts):
+    if keywords and keywords.get("dtype") is not None and any(fields[2].kind == "O" for fields in call.layouts):
         dtype, casting = read_dtype(keywords["dtype"]), _Casting.parse(keywords.get("casting", "safe"), "casting")
         call = Call(
             [_from_objects(array, dtype, casting, n) for n, array in enumerate(call.arrays[: len(operands)])], out

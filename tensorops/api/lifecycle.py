@@ -257,7 +257,8 @@ class Operation:
         try:
             fast_path = self._fast_path
             if fast_path and out is None and stream is None and fast_path.cached is self._plans.last_used:
-                result = self._activity.call(fast_path.try_run, arguments[0], arguments[1])
+                with self._activity.thread_lock():
+                    result = None if self._activity.closed else fast_path.try_run(arguments[0], arguments[1])
                 if result is not None:
                     return result
             call = self._accept(Call(arguments[0], out), arguments[1])
@@ -318,26 +319,28 @@ class Operation:
         return call
 
     def _run(self, call: Call, stream: Any, blocking: bool = False) -> Any:
-        return self._activity.call(self._launch, call, stream, blocking)
-
-    def _launch(self, call: Call, stream: Any, blocking: bool) -> Any:
-        shortcut = (call.layouts, self._spec.overlaps(call) if call.has_result else None)
-        cached = self._plans.shortcuts.get(shortcut)
-        if cached is None or cached.calls_until_tuning < 0:
-            if self._needs_transfers(call):
-                transfer = import_gpu_module("tensorops.runtime.cuda.transfer")
-                return transfer.run_with_transfers(self._device, call, stream, partial(self._run, blocking=blocking))
-            cached = self._plan_for(call, stream, shortcut)
-        cached.calls_until_tuning -= 1
-        self._plans.last_used = cached
-        blocking = blocking or self._spec.options.blocking
-        try:
-            self._device.run(cached.plan.executable, call, stream, blocking, self._activity)
-        except OutOfMemoryError:
-            if not (call.has_result and self._plans.replan_with_less_memory(cached)):
-                raise
-            self._device.run(cached.plan.executable, call, stream, blocking, self._activity)
-        return call.arrays[-1]
+        with self._activity.thread_lock():
+            if self._activity.closed:
+                self._activity.refuse_new_call()
+            shortcut = (call.layouts, self._spec.overlaps(call) if call.has_result else None)
+            cached = self._plans.shortcuts.get(shortcut)
+            if cached is None or cached.calls_until_tuning < 0:
+                if self._needs_transfers(call):
+                    transfer = import_gpu_module("tensorops.runtime.cuda.transfer")
+                    return transfer.run_with_transfers(
+                        self._device, call, stream, partial(self._run, blocking=blocking)
+                    )
+                cached = self._plan_for(call, stream, shortcut)
+            cached.calls_until_tuning -= 1
+            self._plans.last_used = cached
+            blocking = blocking or self._spec.options.blocking
+            try:
+                self._device.run(cached.plan.executable, call, stream, blocking, self._activity)
+            except OutOfMemoryError:
+                if not (call.has_result and self._plans.replan_with_less_memory(cached)):
+                    raise
+                self._device.run(cached.plan.executable, call, stream, blocking, self._activity)
+            return call.arrays[-1]
 
     async def _run_async(self, call: Call, stream: Any) -> Any:
         handed_over = self._activity.call(self._hand_over, call, stream)

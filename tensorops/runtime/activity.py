@@ -54,10 +54,19 @@ class Activity:
 
     def call(self, function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
         """Call `function` unless the operation is closed. `close` waits for it to return."""
-        with self._locks[threading.get_ident()]:
-            if self.closed and not getattr(self._accepted, "before_close", False):
-                raise ClosedError("the operation is closed")
+        with self.thread_lock():
+            if self.closed:
+                self.refuse_new_call()
             return function(*arguments)
+
+    def thread_lock(self) -> threading.RLock:
+        """What this thread holds during a call. The commonest calls take it themselves, which is quicker than `call`."""
+        return self._locks[threading.get_ident()]
+
+    def refuse_new_call(self) -> None:
+        """Once the operation is closed, only an awaited call that was accepted before may go on."""
+        if not getattr(self._accepted, "before_close", False):
+            raise ClosedError("the operation is closed")
 
     def mark(self, stream: Hashable, marker: Marker) -> None:
         self.markers[stream] = marker

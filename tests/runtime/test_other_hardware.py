@@ -82,8 +82,9 @@ def test_an_nvrtc_that_lacks_the_card_is_named_with_the_remedy(architecture, for
 
 def test_the_package_needs_nothing_that_windows_lacks():
     code = """
-import asyncio, concurrent.futures.thread, os, sys, uuid
+import asyncio, concurrent.futures.thread, os, sys, types, uuid
 import filelock, numpy, opt_einsum, platformdirs, psutil, threadpoolctl
+threadpoolctl.sys = types.SimpleNamespace(**vars(sys))  # It must go on seeing the true platform.
 sys.modules["fcntl"] = sys.modules["resource"] = None
 sys.platform = "win32"
 for name in ("fork", "register_at_fork"):
