@@ -60,7 +60,7 @@ class Activity:
             return function(*arguments)
 
     def thread_lock(self) -> threading.RLock:
-        """What this thread holds during a call. The commonest calls take it themselves, which is quicker than `call`."""
+        """What this thread holds during a call. The commonest calls take it directly, to save time."""
         return self._locks[threading.get_ident()]
 
     def refuse_new_call(self) -> None:
