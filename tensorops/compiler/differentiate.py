@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from tensorops.base import dtypes
 from tensorops.compiler.order import product_node
-from tensorops.ir.computation import BROADCAST, Computation, Einsum, Node, Operand, Sum, Summand, Value
+from tensorops.ir.computation import Computation, Einsum, Node, Operand, Sum, Summand, Value
 from tensorops.paths.tree import volume
 from tensorops.scalar.operators import UnaryOperator
 
@@ -27,11 +27,7 @@ class _Move(NamedTuple):
 
 
 def differentiate(
-    forward: Computation,
-    extents: Sequence[int],
-    wanted: Sequence[int],
-    checkpoint_levels: int = 0,
-    sliced: bool = False,
+    forward: Computation, extents: Sequence[int], wanted: Sequence[int], checkpoint_levels: int, sliced: bool
 ) -> Computation:
     """Its inputs are those of `forward` and the gradient of its output. Its outputs are the `wanted` inputs' gradients.
 
@@ -85,10 +81,7 @@ def differentiate(
 
 def shared_modes(forward: Computation, extents: Sequence[int]) -> list[tuple[int, ...]]:
     """For each input, the modes along which its gradient varies: those that another input or the output has too."""
-    terms = [
-        [mode for mode in dict.fromkeys(value.dimensions) if mode != BROADCAST and extents[mode] != 1]
-        for value in (*forward.inputs, *forward.outputs)
-    ]
+    terms = [value.varying_modes(extents) for value in (*forward.inputs, *forward.outputs)]
     uses = Counter(itertools.chain(*terms))
     return [tuple(mode for mode in term if uses[mode] > 1) for term in terms]
 

@@ -33,7 +33,7 @@ def fit(attempt: Attempt, target: Target, tree: Tree, limit: float, sliced: Iter
         uses = network.uses()
         sliced = [mode for mode in sliced if uses[mode] > 1]
     slicing = Slicing(network, {mode: 1 for mode in sliced if network.extents[mode] > 1 and not is_empty})
-    if is_empty or (len(tree.steps) == 1 and signature.form is ResultForm.WHOLE and not slicing.lengths):
+    if is_empty or (len(tree.steps) == 1 and not target.needs_loop(slicing)):
         return attempt(tree, slicing)
     fitted = _with_checkpoints if signature.wanted else _with_slices
     if folded := _foldable(tree, slicing, target.cost_model.itemsize, limit):

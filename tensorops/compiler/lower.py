@@ -25,9 +25,8 @@ class _Lowering:
     ) -> None:
         self._computation, self._target, self._slicing = computation, target, slicing
         self._form, self._device = target.signature.form, target.signature.result.device
-        self._layouts = {value.number: self._packed(value, target.extents) for value in computation.outputs} | {
-            **layouts
-        }
+        self._layouts = {value.number: self._packed(value, target.extents) for value in computation.outputs}
+        self._layouts.update(layouts)
         self._buffers = {value.number: Buffer(Storage.ARGUMENT, value.number) for value in computation.arguments}
         self._buffers |= {number: Buffer(Storage.CONSTANT, number) for number in target.constants}
         self._numbers = computation.unused_numbers()
@@ -42,7 +41,7 @@ class _Lowering:
         self._keep_for(common, folded, Storage.FOLDED)
         if self._target.signature.wanted and self._slicing.lengths:
             common, loop = [], self._accumulating_loop(common)
-        elif self._slicing.lengths or self._form is not ResultForm.WHOLE:
+        elif self._target.needs_loop(self._slicing):
             common, loop = self._summing_loop(common)
         buffers = (*self._buffers.values(), *(view.buffer for view in self._factors.values()))
         return Schedule(buffers, outputs, self._stage(folded, extents), self._stage(common, extents), loop)

@@ -25,8 +25,7 @@ def order(computation: Computation, target: Target, tree: Tree, slicing: Slicing
     assert isinstance(contraction, Einsum)
     assert isinstance(scaling, Sum)
     is_backward, is_strict = bool(target.signature.wanted), target.options.precision is Precision.STRICT
-    is_whole = not slicing.lengths and target.signature.form is ResultForm.WHOLE
-    if len(tree.children) == 1 and is_whole and not is_backward:
+    if len(tree.children) == 1 and not target.needs_loop(slicing) and not is_backward:
         dtype = dtypes.arithmetic(contraction.dtype) if is_strict else contraction.dtype
         return replace(computation, nodes=(replace(contraction, dtype=dtype), scaling))
     product, layouts = contraction.product, target.layouts_of(computation)

@@ -52,8 +52,7 @@ def rewrite(
     if wanted := target.signature.wanted:
         computation = differentiate(computation, target.extents, wanted, checkpoint_levels, bool(slicing.lengths))
     # An epilogue is applied once, so in a loop it waits for the sum of the slices.
-    has_loop = slicing.lengths or target.signature.form is not ResultForm.WHOLE
-    return computation if has_loop else fuse(computation)
+    return computation if target.needs_loop(slicing) else fuse(computation)
 
 
 def tree_of(computation: Computation, target: Target, path: Path) -> Tree:
@@ -75,7 +74,7 @@ def schedule_for(
 
 
 def fitted_schedule(
-    computation: Computation, target: Target, path: Path, memory_limit: float, sliced: Iterable[int] = ()
+    computation: Computation, target: Target, path: Path, memory_limit: float, sliced: Iterable[int]
 ) -> Schedule:
     """The quickest schedule within the limit. The modes in `sliced` are cut into single indices in any case."""
     if all(len(step) <= 2 for step in path):  # A plan file may hold a map of several operands as one step.
@@ -96,10 +95,10 @@ def compile_plan(
     memory_limit: float,
     request: Request,
     *,
-    sliced: Iterable[int] = (),
-    constants: Constants | None = None,
-    timed: bool = False,
-    given: Sequence[SavedDecision] = (),
+    sliced: Iterable[int],
+    constants: Constants | None,
+    timed: bool,
+    given: Sequence[SavedDecision],
 ) -> Plan:
     """Run every pass. The planner follows the `given` decisions where they apply, and times the rest if `timed`."""
     staged_bytes = target.signature.result.nbytes * target.signature.overlapping

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tensorops.base.layout import FULL_ALIGNMENT, HOST
 from tensorops.base.options import Engine
-from tensorops.compiler import joining
+from tensorops.compiler.joining import Planned, join_steps
 from tensorops.compiler.memory import Job, arena_bytes, fixed_bytes, place_jobs, unseen_bytes
 from tensorops.compiler.schedule import Buffer, Group, Schedule, Stage, Step, Storage, count_reads
 from tensorops.engines.decision import DeclinedError, Request
@@ -30,7 +30,7 @@ _FOLDING_WEIGHT = 0.01
 class Selected(NamedTuple):
     jobs: list[list[Job]]
     """The launches of each of the schedule's stages."""
-    steps: list[tuple[Step, Selection]]
+    steps: list[Planned]
     """The steps as they run, so after neighbours have been joined."""
     decisions: list[SavedDecision]
     """One for each step of the schedule, and then one for each attempt to join steps. A plan file holds these."""
@@ -87,9 +87,7 @@ class _Selector:
                 weights[problem] += seconds * runs.get(step, schedule.slices)
         self._selections |= self._planner.choose(weights, self._given)
 
-    def _select_stage(
-        self, stage: Stage, launches: Sequence[Step | Group]
-    ) -> tuple[list[Job], list[tuple[Step, Selection]]]:
+    def _select_stage(self, stage: Stage, launches: Sequence[Step | Group]) -> tuple[list[Job], list[Planned]]:
         """Sharing launches changes how long intermediates live, so it is given up if it takes too much memory."""
         reads = count_reads(stage)
         try:
@@ -105,10 +103,10 @@ class _Selector:
 
     def _jobs(
         self, launches: Sequence[Step | Group], reads: Counter[Buffer], may_join: bool
-    ) -> tuple[list[Job], list[tuple[Step, Selection]]]:
+    ) -> tuple[list[Job], list[Planned]]:
         selected = {step: (step, self._selections[step.problem]) for step in launches if isinstance(step, Step)}
         if may_join and len(selected) > 1:
-            selected = joining.join_steps(selected, reads, self._request, self._contest)
+            selected = join_steps(selected, reads, self._request, self._contest)
         jobs, steps = [], []
         for launch in launches:
             if isinstance(launch, Group):

@@ -9,6 +9,7 @@ from tensorops.base.layout import Layout
 from tensorops.base.options import Options
 from tensorops.ir.computation import Computation
 from tensorops.paths.cost_model import PathCostModel
+from tensorops.paths.slicing import Slicing
 
 
 class ResultForm(Enum):
@@ -41,6 +42,10 @@ class Target:
     cost_model: PathCostModel
     constants: Mapping[int, Layout] = field(default_factory=dict)
     """The layouts of the constant inputs, by their numbers."""
+
+    def needs_loop(self, slicing: Slicing) -> bool:
+        """A result in parts comes from a loop even if there is only one slice."""
+        return bool(slicing.lengths) or self.signature.form is not ResultForm.WHOLE
 
     def layouts_of(self, computation: Computation) -> dict[int, Layout]:
         """The layouts of a forward computation's inputs and output, by their numbers."""

@@ -64,10 +64,8 @@ class RemoteSpec:
         return Target(self.extents, signature, self.options, PathCostModel.of(device, self.contraction.dtype))
 
     def plan(self, layouts: Sequence[Layout], device: Device) -> Plan:
-        target, request = (
-            self.target(layouts, device),
-            Request(device, self.options, workspace_limit(self.options, device)),
-        )
+        target = self.target(layouts, device)
+        request = Request(device, self.options, workspace_limit(self.options, device))
         tree = pipeline.tree_of(self.computation, target, self.path)
         schedule = pipeline.schedule_for(self.computation, target, tree, self.slicing)
         timed = self.options.autotune is Autotune.MEASURE

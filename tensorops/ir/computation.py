@@ -4,7 +4,7 @@ It holds no labels, strides or data. Modes are numbers, and their extents are gi
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -31,6 +31,10 @@ class Value(NamedTuple):
     def operand(self) -> "Operand":
         """The value as a node reads it, if it broadcasts along no axis."""
         return Operand(self, self.dimensions)
+
+    def varying_modes(self, extents: Sequence[int]) -> list[int]:
+        """Its modes, each once, less those along which it broadcasts or has extent 1."""
+        return [mode for mode in dict.fromkeys(self.dimensions) if mode != BROADCAST and extents[mode] != 1]
 
 
 class Operand(NamedTuple):

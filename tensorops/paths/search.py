@@ -46,7 +46,7 @@ class Budget:
     most_seconds: float
     calls: int
     """The search stops once it has taken as long as the best path so far would for this many calls."""
-    repeatable: bool = False
+    repeatable: bool
     """Whether elapsed time is estimated from the work done, so that the search always gives the same path."""
 
 
@@ -57,7 +57,7 @@ def find_path(
     cost_model: PathCostModel,
     memory: float,
     budget: Budget,
-    known: Path | None = None,
+    known: Path | None,
 ) -> Path:
     """Return a path by the method that `optimize` names.
 
@@ -82,13 +82,8 @@ class _PathSearch:
     def __init__(
         self, network: Network, device: Device, cost_model: PathCostModel, memory: float, budget: Budget
     ) -> None:
-        self._network, self._device, self._cost_model, self._memory, self._budget = (
-            network,
-            device,
-            cost_model,
-            memory,
-            budget,
-        )
+        self._network, self._device, self._cost_model = network, device, cost_model
+        self._memory, self._budget = memory, budget
         uses = network.uses()
         visible = frozenset(mode for mode, count in uses.items() if 1 < count <= _MOST_USES)
         self._visible = replace(

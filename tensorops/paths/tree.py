@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from tensorops.ir.computation import BROADCAST, Computation, Einsum, Value
+from tensorops.ir.computation import Computation, Einsum
 
 Path = tuple[tuple[int, ...], ...]
 """Each step takes the operands at some positions out of the list, and appends their contraction."""
@@ -27,14 +27,10 @@ class Network:
     @classmethod
     def of(cls, computation: Computation, extents: Sequence[int]) -> Self:
         """The network of a computation's first node, which is its contraction until the order pass splits that."""
-
-        def varying(value: Value) -> Modes:
-            return frozenset(mode for mode in value.dimensions if mode != BROADCAST and extents[mode] != 1)
-
         node = computation.nodes[0]
-        terms = tuple(varying(operand.value) for operand in node.operands)
+        terms = tuple(frozenset(operand.value.varying_modes(extents)) for operand in node.operands)
         constants = computation.constants if isinstance(node, Einsum) and node.product else frozenset()
-        return cls(terms, varying(node.result), tuple(extents), constants)
+        return cls(terms, frozenset(node.result.varying_modes(extents)), tuple(extents), constants)
 
     def uses(self) -> Counter[int]:
         return Counter(mode for term in (*self.terms, self.output) for mode in term)
