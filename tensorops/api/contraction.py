@@ -127,7 +127,7 @@ class Contraction(Operation):
             builder.network(optimize, memory_limit, fixed)
             builder.semiring(semiring)
             self._semiring = semiring
-            super().__init__(builder.spec(Product(tuple(factors)).node, out=out, dtype=dtype, **options))
+            super().__init__(builder.spec(Product(tuple(factors)).node, out, dtype, options))
             if fixed:
                 self._copy_constants({position: builder.arguments[position] for position in fixed})
         self._take_token()
@@ -406,7 +406,7 @@ class Contraction(Operation):
         arguments = self._arguments(*operands, alpha=alpha, out=out)
         return self._execute_in_parts(arguments, out, stream, ResultForm.SCALED_PARTIAL_SUMS, executor, progress)
 
-    def _arguments(self, *operands: Any, alpha: Any = 1, beta: Any = 0, c: Any = None, out: Any) -> Arguments:
+    def _arguments(self, *operands: Any, alpha: Any, beta: Any = 0, c: Any = None, out: Any) -> Arguments:
         spec = self._spec
         if len(operands) != len(spec.variables):
             besides = f" besides its {len(spec.constants)} constant(s)" if spec.constants else ""

@@ -10,7 +10,6 @@ from tensorops.api.numbers import numbers_as_stated
 from tensorops.api.signatures import Array, Description, Operand, OperatorLike, Result, Scalar, SharedOptions, Stream
 from tensorops.api.spec_builder import building_spec
 from tensorops.base.choices import NamedChoice
-from tensorops.runtime.arrays import untracked
 from tensorops.scalar.formula import Apply
 
 
@@ -89,8 +88,8 @@ class ElementwiseBinary(Operation):
         keywords = {"op_a": op_a, "op_c": op_c, "out": out, "dtype": dtype}
         with building_spec(expr, operands, count=2, elementwise=keywords) as builder:
             terms = builder.term(0, "op_a", op_a), builder.term(1, "op_c", op_c)
-            (joining,) = builder.binary_operators(untracked(on_zero), op_ac=op_ac)
-            super().__init__(builder.spec(Apply(joining, terms), out=out, dtype=dtype, **options))
+            (joining,) = builder.binary_operators(on_zero, op_ac=op_ac)
+            super().__init__(builder.spec(Apply(joining, terms), out, dtype, options))
 
     def execute(
         self,
@@ -252,7 +251,7 @@ class ElementwiseBinary(Operation):
         """
         return self._bind(a, c, alpha, gamma, out=out, stream=stream)
 
-    def _arguments(self, a: Any, c: Any, alpha: Any = 1, gamma: Any = 1, *, out: Any) -> Arguments:
+    def _arguments(self, a: Any, c: Any, alpha: Any, gamma: Any, *, out: Any) -> Arguments:
         return numbers_as_stated((a, c), self._spec), (alpha, gamma)
 
 
@@ -327,10 +326,10 @@ class ElementwiseTrinary(Operation):
         keywords = {"op_a": op_a, "op_b": op_b, "op_c": op_c, "out": out, "dtype": dtype}
         with building_spec(expr, operands, count=3, elementwise=keywords) as builder:
             a, b, c = builder.term(0, "op_a", op_a), builder.term(1, "op_b", op_b), builder.term(2, "op_c", op_c)
-            inner, outer = builder.binary_operators(untracked(on_zero), op_ab=op_ab, op_abc=op_abc)
-            left = builder.choose(Nest, "nest", nest) is Nest.LEFT
-            formula = Apply(outer, (Apply(inner, (a, b)), c) if left else (a, Apply(inner, (b, c))))
-            super().__init__(builder.spec(formula, out=out, dtype=dtype, **options))
+            inner, outer = builder.binary_operators(on_zero, op_ab=op_ab, op_abc=op_abc)
+            builder.parameters["nest"] = nest = Nest.parse(nest, "nest")
+            formula = Apply(outer, (Apply(inner, (a, b)), c) if nest is Nest.LEFT else (a, Apply(inner, (b, c))))
+            super().__init__(builder.spec(formula, out, dtype, options))
 
     def execute(
         self,
@@ -510,7 +509,5 @@ class ElementwiseTrinary(Operation):
         """
         return self._bind(a, b, c, alpha, beta, gamma, out=out, stream=stream)
 
-    def _arguments(
-        self, a: Any, b: Any, c: Any, alpha: Any = 1, beta: Any = 1, gamma: Any = 1, *, out: Any
-    ) -> Arguments:
+    def _arguments(self, a: Any, b: Any, c: Any, alpha: Any, beta: Any, gamma: Any, *, out: Any) -> Arguments:
         return numbers_as_stated((a, b, c), self._spec), (alpha, beta, gamma)

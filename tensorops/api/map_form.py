@@ -1,7 +1,7 @@
 """From a map's operands and function to a spec."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -168,7 +168,7 @@ class MapForm:
         formula = reduction(how, term, dtype, equation, requested)
         return tree.rewrite(formula, lambda node: replace(node, extents=extents) if isinstance(node, Reduce) else node)
 
-    def spec(self, out: Layout | None, options: dict[str, Any]) -> OperationSpec:
+    def spec(self, out: Layout | None, options: Mapping[str, Any]) -> OperationSpec:
         equation, settled, (*inputs, result) = self._equation, settled_options(options), self._tensors
         if out is not None:
             result.check(out)

@@ -90,8 +90,6 @@ class Map(Operation):
     [5, 25]
     """
 
-    _scalar_names = ()
-
     def __init__(
         self,
         *arguments: Description | Coordinate | Callable[..., Any],
@@ -107,8 +105,8 @@ class Map(Operation):
             requested = None if target is None else read_dtype(target.dtype, "the dtype of out")
             requested = requested if dtype is None else read_dtype(dtype)
             self._roles = tuple(role_of(operand) for operand in operands)
-            self._form = form = MapForm(expression, operands, self._roles, trace, how, requested)
-            super().__init__(form.spec(target, dict(options)))
+            self._form = MapForm(expression, operands, self._roles, trace, how, requested)
+            super().__init__(self._form.spec(target, options))
 
     def execute(
         self, *operands: Operand[Array] | Coordinate, out: Result | None = None, stream: Stream = None

@@ -61,8 +61,7 @@ class Permutation(Operation):
         **options: Unpack[SharedOptions],
     ) -> None:
         with building_spec(expr, operands, count=1) as builder:
-            builder.converts = True
-            super().__init__(builder.spec(builder.term(0, "op_a", op_a), out=out, dtype=dtype, **options))
+            super().__init__(builder.spec(builder.term(0, "op_a", op_a), out, dtype, options, converts=True))
 
     def execute(
         self, a: Operand[Array], alpha: Scalar = 1, *, out: Result | None = None, stream: Stream = None
@@ -191,5 +190,5 @@ class Permutation(Operation):
         """
         return self._bind(a, alpha, out=out, stream=stream)
 
-    def _arguments(self, a: Any, alpha: Any = 1, *, out: Any) -> Arguments:
+    def _arguments(self, a: Any, alpha: Any, *, out: Any) -> Arguments:
         return (a,), (alpha,)

@@ -68,8 +68,7 @@ class Reduction(Operation):
     ) -> None:
         with building_spec(expr, operands, count=1) as builder:
             product = Product((Factor(0, builder.operator("op_a", op_a)),), builder.reduction("op", op))
-            builder.addend_operator = builder.operator("op_c", op_c)
-            super().__init__(builder.spec(product.node, out=out, dtype=dtype, **options))
+            super().__init__(builder.spec(product.node, out, dtype, options, builder.operator("op_c", op_c)))
 
     def execute(
         self,
@@ -231,5 +230,5 @@ class Reduction(Operation):
         """
         return self._bind(a, alpha, beta, c, out=out, stream=stream)
 
-    def _arguments(self, a: Any, alpha: Any = 1, beta: Any = 0, c: Any = None, *, out: Any) -> Arguments:
+    def _arguments(self, a: Any, alpha: Any, beta: Any, c: Any, *, out: Any) -> Arguments:
         return with_addend(self._spec.expression, (a,), alpha, beta, c, out)

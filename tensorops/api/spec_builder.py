@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 from tensorops.api import operator_arguments
 from tensorops.api.defaults import current_defaults
 from tensorops.api.numbers import numbers_promoted
 from tensorops.base import dtypes, limits
-from tensorops.base.choices import NamedChoice
 from tensorops.base.dtypes import DType
 from tensorops.base.equation import Equation
 from tensorops.base.errors import InvalidTypeError, InvalidValueError, concerning
@@ -17,21 +16,22 @@ from tensorops.base.options import Options, parse_memory_limit, parse_options
 from tensorops.ir.notation import Subscripts, resolve, spell, split_arguments
 from tensorops.paths.optimize import parse_optimize
 from tensorops.plans.operation_spec import OperationSpec
-from tensorops.runtime.arrays import layout_of, library_of
+from tensorops.runtime.arrays import layout_of, library_of, untracked
 from tensorops.scalar.comparisons import with_exact_comparisons
 from tensorops.scalar.formula import Formula, Scale, as_product, find_reduce, operand_under
 from tensorops.scalar.inference import TypedFormula, infer_types
 from tensorops.scalar.operators import BinaryOperator, UnaryOperator
 from tensorops.scalar.semirings import UNDISTRIBUTIVE, Algebra, Semiring, under_semiring
 
-Chosen = TypeVar("Chosen", bound=NamedChoice)
-
 
 @contextmanager
 def building_spec(
     expr: Any, operands: Sequence[Any], count: int | None = None, elementwise: Mapping[str, Any] | None = None
 ) -> Iterator["SpecBuilder"]:
-    """Errors raised inside the block name the expression. An `elementwise` operation passes its keywords."""
+    """Errors raised inside the block name the expression.
+
+    An elementwise operation passes its keywords as `elementwise`, so that Python numbers take the arrays' type.
+    """
     expression, operands = split_arguments((expr, *operands))
     with concerning(spell(expression)):
         if count not in (None, len(operands)):
@@ -47,23 +47,17 @@ class SpecBuilder:
         self.shapes = tuple(layout.shape for layout in self.operands)
         self.dtypes = tuple(read_dtype(x.dtype, f"the dtype of operand {n}") for n, x in enumerate(self.operands))
         self.parameters: dict[str, Any] = {}
-        self.addend_operator: Any = UnaryOperator.IDENTITY
-        self.converts = False
-        """Whether the result may be stored in any type."""
         self._true_division = False
         self._semiring: Semiring | Algebra | None = None
         self._network: dict[str, Any] = {}
 
-    def choose(self, choices: type[Chosen], name: str, value: object) -> Chosen:
-        self.parameters[name] = chosen = choices.parse(value, name)
-        return chosen
-
     def operator(self, name: str, value: object, arity: int = 1) -> Any:
-        """A row of the table, or a trace that takes its types in `spec`."""
+        """Return a row of the operator table, or a trace. A trace gets its types later, in `spec`."""
         return self._noted(name, operator_arguments.read_operator(value, name, arity))
 
     def binary_operators(self, on_zero: object, **values: object) -> list[Any]:
-        """`on_zero` is the result of each `safe_div` among them for a zero divisor."""
+        """Read the operators. Each `safe_div` among them gives `on_zero` where its divisor is zero."""
+        on_zero = untracked(on_zero)
         operators = {name: self.operator(name, value, 2) for name, value in values.items()}
         if on_zero is None:
             return list(operators.values())
@@ -96,7 +90,16 @@ class SpecBuilder:
             "constants": tuple(constants),
         }
 
-    def spec(self, formula: Formula, /, *, out: Any = None, dtype: Any = None, **options: Any) -> OperationSpec:
+    def spec(
+        self,
+        formula: Formula,
+        out: Any,
+        dtype: Any,
+        options: Mapping[str, Any],
+        op_c: Any = UnaryOperator.IDENTITY,
+        converts: bool = False,
+    ) -> OperationSpec:
+        """`op_c` is the operator on the addend. With `converts`, the result may be stored in any type."""
         out = read_out(out)
         equation = resolve(self.expression, self.shapes, sums=find_reduce(formula) is not None)
         requested = (
@@ -107,9 +110,9 @@ class SpecBuilder:
             if self._semiring in UNDISTRIBUTIVE:
                 self._network["optimize"] = None
         else:
-            # Behind a trace, `safe_div` cannot lift integers itself.
+            # With `on_zero`, `safe_div` has become a trace, which does not turn integer operands into floats.
             operands = BinaryOperator.SAFE_DIV.signature(self.dtypes).arguments if self._true_division else self.dtypes
-            typed = infer_types(formula, self.addend_operator, equation, operands, requested, self.converts)
+            typed = infer_types(formula, op_c, equation, operands, requested, converts)
             typed = with_exact_comparisons(formula, typed, equation, self.dtypes)
         return self.typed_spec(equation, typed, out, options)
 

@@ -31,10 +31,7 @@ def list_decisions(engine: Engine, problem: Problem, request: Request) -> list[D
 
 def build_decision(problem: Problem, decision: Decision, request: Request) -> Executable:
     """Have the decision's engine build it, or raise DeclinedError."""
-    executable: Executable
     with request.device.active():
         if decision.family == ADAPTED_FAMILY:
-            executable = decision.configuration()
-        else:
-            executable = engine_module(decision.engine).build(problem, decision, request)
-    return executable
+            return decision.configuration()
+        return engine_module(decision.engine).build(problem, decision, request)

@@ -107,7 +107,7 @@ def short_list(decisions: Sequence[Decision], most_compiles: int | None = None) 
     return [decision for decision in likely if decision not in dropped]
 
 
-def expected_seconds(decisions: Sequence[Decision], budget_seconds: float, more: bool = False) -> float:
+def expected_seconds(decisions: Sequence[Decision], budget_seconds: float, more: bool) -> float:
     """Estimate how long timing would take, or return infinity if there is nothing to compare.
 
     `more` says that an engine that compiles has not been asked for its decisions yet.
