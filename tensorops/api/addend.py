@@ -17,7 +17,7 @@ def with_addend(
 ) -> Arguments:
     """The arguments of a call that may add beta * C."""
     is_zero = getattr(beta, "ndim", 0) == 0 and (beta if type(beta) is int else untracked(beta)) == 0
-    if is_zero and (c is None or not is_followed(c)):  # Autograd is owed a gradient of zeros.
+    if is_zero and (c is None or not is_followed(c)):  # A C that autograd follows stays, to get a zero gradient.
         return operands, (alpha,)
     if c is None and out is None:
         with concerning(spell(expression)):

@@ -22,7 +22,7 @@ Zero = Callable[[list[Any]], object]
 
 
 class BackwardPlans:
-    """It outlives the operation, whose path and constants it shares."""
+    """The plans of a contraction's backward pass. They share its path and constants, and may outlive it."""
 
     def __init__(self, operation: Operation) -> None:
         self._spec, self._device = operation._spec, operation._device
@@ -46,7 +46,7 @@ class BackwardPlans:
         except OutOfMemoryError:
             if not (call.has_result and plans.replan_with_less_memory(cached)):
                 raise
-        call = Call(tensors)  # It lets go of the first attempt's gradients.
+        call = Call(tensors)  # Dropping the old call frees the first attempt's gradients.
         return self._launch(cached.plan, call, alpha, zero)
 
     def computation(self, wanted: tuple[int, ...]) -> Computation:
@@ -66,7 +66,7 @@ class BackwardPlans:
         return self._caches.setdefault(wanted, plans)
 
     def _plan_for(self, plans: PlanCache, call: Call, wanted: tuple[int, ...]) -> CachedPlan:
-        """Autograd does not notice a tensor whose `data` has been swapped for another shape."""
+        """Check the shapes again, since autograd does not notice if a tensor's `data` has been swapped."""
         spec, (*inputs, gradient) = self._spec, (Layout(*fields) for fields in call.layouts)
         if gradient.shape != (shape := spec.result_shape):
             raise InvalidValueError(f"the gradient has shape {gradient.shape}, but the result has shape {shape}")

@@ -222,7 +222,7 @@ class Contraction(Operation):
             arguments = self._arguments(*operands, alpha=alpha, beta=beta, c=c, out=out)
             return self._execute_in_parts(arguments, out, stream, ResultForm.PARTIAL_SUMS, executor, progress)[0]
         if c is None and type(beta) is int and not beta and 0 < len(operands) == len(self._spec.variables):
-            arguments = operands, (alpha,)  # The same, in less time.
+            arguments = operands, (alpha,)  # What `_arguments` would return, without the cost of calling it.
         else:
             arguments = self._arguments(*operands, alpha=alpha, beta=beta, c=c, out=out)
             out = self._out_for(arguments[0], out)
@@ -441,9 +441,10 @@ class Contraction(Operation):
         self._in_parts = self._in_parts or InParts(spec, self._plans.paths, self._device)
         total = self._in_parts.sum(self._all_operands(call), self._plans.path, form, executor, progress)
         self._notes["parts"] = f"the last call on an executor, or scaled, had {self._in_parts.slices:,} slices"
-        (values, exponent), scalars = (total.values, 0), dict(zip(self._scalar_names, call.scalars, strict=False))
+        values, exponent = total.values, 0
+        scalars = dict(zip(self._scalar_names, call.scalars, strict=False))
         if form is ResultForm.SCALED_PARTIAL_SUMS:
-            del scalars["alpha"]  # Here it is taken as given, since the exponent has room for any.
+            del scalars["alpha"]  # It goes into the exponent instead, where even a tiny one is not flushed to zero.
             values, exponent = scaling.in_base_ten(
                 *total, convert_scalar(spec.typed, untracked(arguments[1][0]), "alpha")
             )

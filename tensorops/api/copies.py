@@ -11,7 +11,7 @@ from tensorops.runtime.arrays import layout_of
 from tensorops.runtime.device import Device
 
 PLAIN_OPTIONS: dict[str, Any] = {"autotune": "incremental", "engine": None, "algorithm": "default", "jit": False}
-"""They outrank the user's defaults, and compile nothing that need not be."""
+"""Options for internal operations. They override the user's defaults, and avoid compiling where possible."""
 
 
 def copy_all(pairs: Iterable[tuple[Any, Any]], device: str) -> None:
@@ -36,6 +36,6 @@ def copies_on(device: Device, tensors: Mapping[int, RawTensor]) -> Constants:
 
 
 def stored(tensor: RawTensor) -> RawTensor:
-    """With each broadcast axis cut to one element."""
+    """Return the tensor with each broadcast axis cut to one element."""
     device = HOST if tensor.layout.device == ANYWHERE else tensor.layout.device
     return RawTensor(tensor.layout._replace(shape=tensor.layout.stored_shape, device=device), tensor.pointer)

@@ -18,7 +18,7 @@ _lock = new_lock()
 _for_process: Settings = ()
 _for_block: ContextVar[Settings] = ContextVar("tensorops_defaults", default=())
 _undecided: dict[object, tuple[int, dict[str, Any]]] = {}
-"""Calls that may yet open a block, with their threads. Until that is known, no other thread may see them."""
+"""The thread and options of each `defaults` call that may yet open a `with` block. Other threads must not see them."""
 
 
 def current_defaults() -> Settings:
@@ -36,7 +36,7 @@ def _publish(key: object) -> None:
             options = _undecided[key][1]
             _for_process = tuple((dict(_for_process) | options).items())
             for earlier in itertools.takewhile(lambda other: other is not key, list(_undecided)):
-                for name in options:  # An earlier call that somebody still holds must not outrank this one.
+                for name in options:  # An earlier call that is still undecided must not override this one.
                     _undecided[earlier][1].pop(name, None)
             del _undecided[key]
 

@@ -18,7 +18,7 @@ CAPACITY = 1024
 
 
 class _UnrecordedError(Exception):
-    """A function must not stand in a key. Finding that out on a miss costs the hits nothing."""
+    """A keyword holds a function, which must be traced to serve as a key. Only a miss checks, so hits pay nothing."""
 
 
 def clear_cache() -> None:
@@ -40,7 +40,7 @@ def operation_for(
     if keywords:
         if "on_zero" in keywords:
             limits.check_nesting(keywords["on_zero"], "on_zero")
-            key += (repr(keywords["on_zero"]),)  # Or -0.0 would pass for 0.0.
+            key += (repr(keywords["on_zero"]),)  # Otherwise -0.0 and 0.0 would share a key.
         try:
             hash(tuple(keywords.values()))
         except TypeError:
@@ -91,7 +91,7 @@ def _operation(
         keywords["out"] = layouts[-1]
     operation: Operation = kind(expression, *layouts[:operand_count], **keywords)
     if len(layouts) > operand_count and not has_out and keywords.get("dtype") is None:
-        # A function knows C from the start, so C takes part in promotion.
+        # Unlike a constructor, a function is given C, so C takes part in promotion.
         types = [operation._spec.typed.result_dtype, dtypes.parse_dtype(layouts[-1].dtype, "the dtype of c")]
         operation = kind(expression, *layouts[:operand_count], **keywords | {"dtype": dtypes.promote(types)})
     return operation

@@ -36,7 +36,7 @@ class InParts:
         self._spec, self._paths, self._device = spec, paths, device
         self._plans: dict[ResultForm, tuple[object, RemoteSpec, Plan]] = {}
         self.slices = 0
-        """Of the last call."""
+        """The number of slices in the last call."""
 
     def sum(self, operands: Sequence[RawTensor], path: Path, form: ResultForm, executor: Any, progress: bool) -> Part:
         if self._spec.constants and self._spec.optimize is Finder.AUTO:

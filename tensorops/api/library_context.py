@@ -104,7 +104,7 @@ class LibraryContext:
         self._device, self._library, self._outs = device, library, outs
 
     def read(self, source: ArrayView, dtype: DType | None = None) -> Any:
-        """As an array of `xp`, which no write to an `out` can change. It may be a view, so do not write to it."""
+        """Return an array of `xp` that no write to an `out` can change. It may be a view, so do not write to it."""
         dtype = dtype or source.dtype
         if self.on_gpu and source.is_on_host:
             return self.xp.asarray(np.array(LibraryContext(HOST, NUMPY, ()).read(source, dtype), order="C"))
@@ -123,7 +123,7 @@ class LibraryContext:
             self._store(copy, out)
 
     def deliver(self, results: Mapping[str, tuple[Any, DType]]) -> tuple[Any, ...]:
-        """Each named (array, dtype) in its `out`, or else as a packed array of the caller's kind."""
+        """Store each (array, dtype) in its `out`. Without outs, return packed arrays of the caller's kind."""
         if not self._outs:
             return tuple(self._as_new(*result) for result in results.values())
         for (name, (result, dtype)), out in zip(results.items(), self._outs, strict=True):

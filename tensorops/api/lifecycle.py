@@ -28,7 +28,7 @@ from tensorops.tuning import store
 logger = printable_logger(__name__)
 
 _SMALLEST_SCALAR, _LARGEST_SCALAR = 2.0**-149, sys.float_info.max
-"""A scalar between these is a Python float, and rounds to zero in no type of scalars."""
+"""A magnitude between these fits a Python float, and does not round to zero in any dtype that scalars take."""
 
 Arguments = tuple[Sequence[Any], tuple[Any, ...]]
 """A call's inputs and scalars."""
@@ -270,7 +270,7 @@ class Operation:
             raise
 
     def _enable_fast_path(self, call: Call) -> None:
-        """After a call on the default stream, which has left the marker that `synchronize` and `close` wait on."""
+        """The fast path leaves no marker for `synchronize` and `close`, so it needs the default stream to have one."""
         cached, device = self._plans.shortcuts.get((call.layouts[:-1], None)), self._device
         plain = device.name != HOST and not self._spec.options.blocking and 0 in self._activity.markers
         if plain and cached and cached.calls_until_tuning == math.inf and not cached.plan.executable.workspace_bytes:
@@ -303,7 +303,7 @@ class Operation:
         return self._accept(Call(inputs, self._out_for(inputs, out)), scalars)
 
     def _out_for(self, inputs: Sequence[Any], out: Any) -> Any:
-        """Without inputs, nothing in a call says what kind of array the result is."""
+        """Return `out`. A subclass allocates it here for a call without inputs, which names no kind of array."""
         return out
 
     def _accept(self, call: Call, scalars: tuple[Any, ...]) -> Call:

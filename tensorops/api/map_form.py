@@ -87,7 +87,7 @@ def role_of(operand: Any) -> Role:
 
 
 class Relayout(NamedTuple):
-    """Has a map see other views of its arrays, at the same addresses."""
+    """Functions that give a map other views of its arrays, at the same addresses."""
 
     inputs: Callable[[Layout], Layout] = lambda layout: layout
     out: Callable[[Layout], Layout] = lambda layout: layout
@@ -193,9 +193,9 @@ class MapForm:
         )
 
     def on_diagonals(self, layouts: Sequence[Layout]) -> list[Layout]:
-        """Of the inputs and the result, those with the result's labels get one axis for each label.
+        """Merge the axes of each repeated label, in the result and in every input that has the result's labels.
 
-        Staging and transfers then touch only the diagonal, and an operand that is `out` is seen to be so.
+        Staging and transfers then touch only the diagonal, and an operand that is `out` still has its layout.
         """
         return [
             tensor.diagonal(layout) if tensor.modes == self._equation.output else layout

@@ -15,7 +15,7 @@ _FIRST_AMBIGUOUS = 2**53
 
 
 def numbers_promoted(operands: Sequence[Any], keywords: Mapping[str, Any]) -> Sequence[Any]:
-    """For building an operation with these `keywords`, whose `dtype` or `out` may ask for more digits.
+    """Give each Python number the arrays' type, or a wider one if `dtype` or `out` in `keywords` asks for it.
 
     A number under an operator of its own keeps its type, as `numpy.sqrt(2)` is a float64 beside any array.
     """
@@ -33,7 +33,7 @@ def numbers_promoted(operands: Sequence[Any], keywords: Mapping[str, Any]) -> Se
 
 
 def numbers_as_stated(operands: Sequence[Any], spec: OperationSpec) -> Sequence[Any]:
-    """For a call."""
+    """Convert the Python numbers among a call's operands to the dtypes that the operation was built for."""
     if _NUMBERS.isdisjoint(map(type, operands)):
         return operands
     with concerning(spec.expression):

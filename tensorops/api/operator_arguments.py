@@ -96,7 +96,7 @@ def with_value_on_zero(operator: Any, value: Any) -> Any:
 
 
 def spelled(choice: Any) -> str:
-    """For a plan file."""
+    """Return the name under which a plan file records the choice."""
     if isinstance(choice, Operator | Reducer | Semiring):
         return choice
     return traced_name(choice)

@@ -37,7 +37,7 @@ def convert_scalar(typed: TypedFormula, value: Any, name: str) -> Scalar:
 
 
 def flushed(typed: TypedFormula, scalar: Scalar) -> Scalar:
-    """Zero in place of a scalar that rounds to it, so that steps in a wider type drop its term too."""
+    """Replace a scalar that rounds to zero by zero, so that steps in a wider type drop its term too."""
     if not is_inexact(typed.scalar_dtype):
         return scalar
     with np.errstate(all="ignore"):
