@@ -1,7 +1,7 @@
 """From a map's operands and function to a spec."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -87,7 +87,7 @@ def role_of(operand: Any) -> Role:
 
 
 class Relayout(NamedTuple):
-    """Has a map see other views of its arrays, at the same addresses."""
+    """Functions that give a map other views of its arrays, at the same addresses."""
 
     inputs: Callable[[Layout], Layout] = lambda layout: layout
     out: Callable[[Layout], Layout] = lambda layout: layout
@@ -168,7 +168,7 @@ class MapForm:
         formula = reduction(how, term, dtype, equation, requested)
         return tree.rewrite(formula, lambda node: replace(node, extents=extents) if isinstance(node, Reduce) else node)
 
-    def spec(self, out: Layout | None, options: dict[str, Any]) -> OperationSpec:
+    def spec(self, out: Layout | None, options: Mapping[str, Any]) -> OperationSpec:
         equation, settled, (*inputs, result) = self._equation, settled_options(options), self._tensors
         if out is not None:
             result.check(out)
@@ -193,9 +193,9 @@ class MapForm:
         )
 
     def on_diagonals(self, layouts: Sequence[Layout]) -> list[Layout]:
-        """Of the inputs and the result, those with the result's labels get one axis for each label.
+        """Merge the axes of each repeated label, in the result and in every input that has the result's labels.
 
-        Staging and transfers then touch only the diagonal, and an operand that is `out` is seen to be so.
+        Staging and transfers then touch only the diagonal, and an operand that is `out` still has its layout.
         """
         return [
             tensor.diagonal(layout) if tensor.modes == self._equation.output else layout
