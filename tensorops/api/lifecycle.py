@@ -297,10 +297,7 @@ class Operation:
         return bound
 
     def _read(self, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) -> Call:
-        try:
-            inputs, scalars = self._arguments(*args, out=out, **kwargs)
-        except TypeError as error:
-            raise InvalidTypeError(str(error).replace("._arguments()", "")) from None
+        inputs, scalars = self._arguments(*args, out=out, **kwargs)
         return self._accept(Call(inputs, self._out_for(inputs, out)), scalars)
 
     def _out_for(self, inputs: Sequence[Any], out: Any) -> Any:

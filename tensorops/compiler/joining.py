@@ -8,7 +8,7 @@ from tensorops.engines.chain import Chain, Link, WorkspaceOffset
 from tensorops.engines.decision import Request
 from tensorops.problem.problem import Problem
 from tensorops.scalar.formula import Factor
-from tensorops.tuning.planner import Selection
+from tensorops.tuning.selection import Selection
 from tensorops.tuning.store import SavedDecision
 
 APART = "the steps apart"

@@ -23,7 +23,7 @@ from tensorops.ir.computation import Computation
 from tensorops.paths.slicing import Slicing
 from tensorops.paths.tree import Network, Path, Tree
 from tensorops.runtime.executable import Executable
-from tensorops.tuning.planner import Selection
+from tensorops.tuning.selection import Selection
 from tensorops.tuning.store import SavedDecision
 
 

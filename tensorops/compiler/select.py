@@ -15,7 +15,8 @@ from tensorops.engines.decision import DeclinedError, Request
 from tensorops.engines.offers import engines_for
 from tensorops.problem.problem import Problem
 from tensorops.runtime.device import import_gpu_module
-from tensorops.tuning.planner import Planner, Selection
+from tensorops.tuning.planner import Planner
+from tensorops.tuning.selection import Selection
 from tensorops.tuning.store import SavedDecision
 
 logger = logging.getLogger(__name__)

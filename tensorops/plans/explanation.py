@@ -16,7 +16,7 @@ from tensorops.paths.tree import Network
 from tensorops.plans.chart import Chart, Point
 from tensorops.plans.operation_spec import OperationSpec
 from tensorops.runtime.device import Device
-from tensorops.tuning.planner import Selection
+from tensorops.tuning.selection import Selection
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -25,8 +25,6 @@ from tensorops.tuning.candidate_list import CandidateList
 from tensorops.tuning.selection import BY_ESTIMATE, Helper, Selection
 from tensorops.tuning.store import SavedDecision
 
-__all__ = ["Planner", "Selection", "uses_store", "workspace_limit"]
-
 logger = logging.getLogger(__name__)
 
 _SEARCH_SECONDS, _SEARCH_SECONDS_IF_TIMED = 2.0, 15.0

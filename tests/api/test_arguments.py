@@ -199,3 +199,11 @@ def test_defaults_meant_for_a_block_are_never_seen_by_other_threads():
 def test_wrong_arguments_to_bind_name_the_class():
     with pytest.raises(to.TensorOpsError, match="Permutation got an unexpected keyword argument 'gamma'"):
         to.Permutation("ij", A).bind(A, gamma=1)
+
+
+@pytest.mark.parametrize("method", ["execute", "bind"])
+def test_an_error_names_the_expression_once(method):
+    integers = np.arange(3)
+    with pytest.raises(TypeError) as raised:
+        getattr(to.ElementwiseBinary("i,->i", integers, 2), method)(integers, 2.5)
+    assert str(raised.value).count("'i,->i'") == 1
