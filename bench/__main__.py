@@ -9,7 +9,8 @@ import tempfile
 from pathlib import Path
 
 import tensorops as to
-from bench import catalogue, compare, load, memory, overhead, paths, planning, programs, suites
+from bench import catalogue, compare, load, memory, overhead, paths, planning, suites
+from bench.programs import suite as programs
 from tensorops.base.sizes import parse_size
 
 LISTS_OF_CASES = ["networks", "slicing", "catalogue", "load", "gradients", "backward", "programs"]
@@ -33,7 +34,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("suites", type=names, help=f"some of {', '.join(ALL_SUITES)}, joined by commas")
     add("--device", type=str.lower, choices=["cuda", "cpu"], default="cuda")
     add("--dtype", type=names, default=["float32"], help="joined by commas (default: float32)")
-    add("--autotune", type=names, default=["measure"], help="each is a contender of its own (default: measure)")
+    add("--autotune", type=names, help="each is a contender of its own (default: measure, unless only programs run)")
     add("--engine", help="use only this engine")
     add("--peers", type=names, help=f"joined by commas (default: all of the device's: {compare.PEER_NAMES})")
     add("--only", type=names, default=["*"], help="case names or patterns such as 'ccsd_t-*', joined by commas")
@@ -44,6 +45,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--operations", type=int, default=100_000, help="for the load suite")
     add("--json", type=Path, metavar="FILE", help="write every figure here too")
     arguments = parser.parse_args(argv)
+    if not arguments.autotune:
+        arguments.autotune = [] if arguments.suites == ["programs"] else ["measure"]
     for given, known in [
         (arguments.suites, ALL_SUITES),
         (arguments.dtype, suites.DTYPES),
@@ -59,6 +62,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         parser.error(f"no case matches {', '.join(arguments.only)}")
     if "load" in arguments.suites and not load.chosen(arguments.only):
         parser.error(f"the load suite's checks are {', '.join(load.CHECKS)}")
+    if arguments.suites == ["programs"] and not programs.chosen(arguments):
+        parser.error(f"no program on {arguments.device} matches {', '.join(arguments.only)}")
     return arguments
 
 
@@ -88,7 +93,7 @@ def main(argv: list[str] | None = None) -> int:
         if "backward" in arguments.suites:
             figures["backward"] = importlib.import_module("bench.gradients").run_networks(arguments)
         if "programs" in arguments.suites:
-            figures["programs"] = programs.run(arguments.only)
+            figures["programs"] = programs.run(arguments)
         if set(arguments.suites) & set(suites.NAMES):
             figures |= compare.run(arguments)
     if arguments.json:

@@ -6,8 +6,8 @@ import opt_einsum
 import pytest
 
 import tensorops as to
-from bench import programs
 from bench.__main__ import main as bench
+from bench.programs import packages
 from tensorops.api import function_cache
 from tests.support import networks
 
@@ -95,12 +95,12 @@ def assert_agrees_on_our_engine(program):
 
 def test_a_quimb_circuit_amplitude():
     pytest.importorskip("quimb")
-    assert_agrees_on_our_engine(programs.circuit_amplitude(6, 4))
+    assert_agrees_on_our_engine(packages.circuit_amplitude(6, 4))
 
 
 def test_pyscfs_ccsd_energy_of_water():
     pytest.importorskip("pyscf")
-    assert_agrees_on_our_engine(programs.ccsd_energy("6-31g"))
+    assert_agrees_on_our_engine(packages.ccsd_energy("6-31g"))
 
 
 def test_the_gradients_benchmark_checks_its_results(capsys, monkeypatch):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tensorops as to
-from bench import programs
+from bench.programs import packages
 
 pytest.importorskip("pyscf")
 
@@ -22,7 +22,7 @@ rng = np.random.default_rng(0)
 @pytest.fixture(scope="module", params=["docs", "bench"])
 def switched(request):
     if request.param == "bench":
-        return programs.pyscf_on_tensorops
+        return packages.pyscf_on_tensorops
     page, names = (Path(__file__).parents[2] / "docs" / "pyscf.md").read_text(encoding="utf-8"), {}
     exec(re.search(r"```python\n(.*?)^water =", page, re.DOTALL | re.MULTILINE)[1], names)
     return names["pyscf_on_tensorops"]
@@ -36,7 +36,7 @@ def on_tensorops(switched, work):
 
 
 def water(method, **state):
-    return method(gto.M(atom=programs.WATER, basis="sto-3g", verbose=0, **state)).run(conv_tol=1e-12)
+    return method(gto.M(atom=packages.WATER, basis="sto-3g", verbose=0, **state)).run(conv_tol=1e-12)
 
 
 @pytest.mark.parametrize(
