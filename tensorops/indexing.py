@@ -11,7 +11,7 @@ from tensorops.api.library_context import ArrayView, LibraryContext, input_view,
 from tensorops.api.mapping import run_map
 from tensorops.api.signatures import AnyArray, Array, Operand, Out, Result, SharedOptions, Stream
 from tensorops.base import dtypes
-from tensorops.base.dtypes import BFLOAT16, BOOL, INT32, INT64, UINT64, DType, check_storable
+from tensorops.base.dtypes import BOOL, INT32, INT64, UINT64, DType, check_storable, is_bfloat16
 from tensorops.base.errors import InvalidIndexError, InvalidTypeError, InvalidValueError, concerning
 from tensorops.ir.notation import Explicit, Term, parse, spell, split_arguments, split_explicit
 from tensorops.runtime.arrays import as_operand
@@ -452,7 +452,7 @@ def _aligned(array: Any, term: Term, labels: Term) -> Any:
 
 def _movable(array: Any) -> Any:
     """CuPy knows little of bfloat16, and moving elements needs only their bits."""
-    return array.view(np.uint16) if array.dtype == BFLOAT16 else array
+    return array.view(np.uint16) if is_bfloat16(array.dtype) else array
 
 
 def _addable(array: Any) -> list[Any]:

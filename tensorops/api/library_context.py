@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorops.api.functions import permute
 from tensorops.api.spec_builder import read_dtype
-from tensorops.base.dtypes import BFLOAT16, DType, check_storable
+from tensorops.base.dtypes import DType, check_storable, is_bfloat16
 from tensorops.base.errors import InvalidValueError, OutOfMemoryError
 from tensorops.base.layout import ANYWHERE, HOST, Layout, check_writable, packed_layout, span
 from tensorops.runtime.arrays import (
@@ -136,14 +136,14 @@ class LibraryContext:
 
     def _as_new(self, result: Any, dtype: DType) -> Any:
         is_native = self._library is (gpu_library() if self.on_gpu else NUMPY)
-        if is_native and result.dtype == dtype and (result.flags.c_contiguous or dtype != BFLOAT16):
+        if is_native and result.dtype == dtype and (result.flags.c_contiguous or not is_bfloat16(dtype)):
             return self.xp.asarray(result, order="C")
         array, _ = allocate(self._library, packed_layout(result.shape, dtype, self._device), "result")
         self._store(result, _described(array, "the result"))
         return array
 
     def _store(self, result: Any, out: ArrayView) -> None:
-        if self._is_plain(out, result.dtype) and not (self.on_gpu and out.dtype == BFLOAT16):
+        if self._is_plain(out, result.dtype) and not (self.on_gpu and is_bfloat16(out.dtype)):
             self.xp.copyto(self._view(out), result, casting="unsafe")
         else:
             permute("...", result, out=still_writable(out.array))
@@ -152,7 +152,7 @@ class LibraryContext:
         """Whether `xp` can address the array, and convert between its type and the `other`."""
         layout = array.layout
         aligned = math.gcd(array.pointer, *layout.strides) % layout.dtype.itemsize == 0
-        converts = layout.dtype == other or BFLOAT16 not in (layout.dtype, other)
+        converts = layout.dtype == other or not (is_bfloat16(layout.dtype) or is_bfloat16(other))
         return not layout.pending and (not self.on_gpu or (aligned and converts))
 
     def _view(self, array: ArrayView) -> Any:

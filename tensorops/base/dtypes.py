@@ -1,15 +1,16 @@
 """The element types, and how they mix."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from numbers import Complex, Integral
-from typing import Any
+from typing import Any, TypeVar
 
-import ml_dtypes
 import numpy as np
 
 from tensorops.base.errors import InvalidTypeError, ScalarOverflowError
+from tensorops.base.forking import import_module
 
+Value = TypeVar("Value")
 DType = np.dtype[Any]
 Number = complex | tuple[float, float]
 """A constant that has no dtype yet. A tuple is a value of a `pair` dtype."""
@@ -21,19 +22,47 @@ INT32 = np.dtype(np.int32)
 INT64 = np.dtype(np.int64)
 UINT64 = np.dtype(np.uint64)
 FLOAT16 = np.dtype(np.float16)
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOAT32 = np.dtype(np.float32)
 FLOAT64 = np.dtype(np.float64)
 COMPLEX64 = np.dtype(np.complex64)
 COMPLEX128 = np.dtype(np.complex128)
-HALVES = (FLOAT16, BFLOAT16)
 BLAS_TYPES = (FLOAT32, FLOAT64, COMPLEX64, COMPLEX128)
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
 
 
+def bfloat16() -> DType:
+    """Load ml_dtypes, which can take over a second, and return its bfloat16. To test for it, use `is_bfloat16`."""
+    return np.dtype(import_module("ml_dtypes").bfloat16)
+
+
+def is_bfloat16(dtype: DType) -> bool:
+    return dtype.type.__name__ == "bfloat16" and dtype.type.__module__ == "ml_dtypes" and dtype.isnative
+
+
+def is_half(dtype: DType) -> bool:
+    return dtype == FLOAT16 or is_bfloat16(dtype)
+
+
+class DTypeTable(Mapping[DType, Value]):
+    """A mapping from some of NumPy's dtypes and from bfloat16. Only iterating to its end loads ml_dtypes."""
+
+    def __init__(self, entries: Mapping[DType, Value], *, bfloat16: Value) -> None:
+        self._entries, self._for_bfloat16 = entries, bfloat16
+
+    def __getitem__(self, dtype: DType) -> Value:
+        return self._for_bfloat16 if is_bfloat16(dtype) else self._entries[dtype]
+
+    def __iter__(self) -> Iterator[DType]:
+        yield from self._entries
+        yield bfloat16()
+
+    def __len__(self) -> int:
+        return len(self._entries) + 1
+
+
 def kind(dtype: DType) -> str:
     """NumPy's kind letter, with bfloat16 counted among the floats."""
-    return "f" if dtype == BFLOAT16 else dtype.kind
+    return "f" if is_bfloat16(dtype) else dtype.kind
 
 
 def is_inexact(dtype: DType) -> bool:
@@ -49,12 +78,20 @@ def parse_dtype(value: Any, subject: str = "dtype") -> DType:
         value = value.lower() if len(value) > 3 else value  # Case matters in codes such as "F" and "i8".
         value = _SHORT_NAMES.get(value, value)
     try:
-        dtype: DType = np.dtype(value)
+        dtype = _numpy_dtype(value)
     except (TypeError, ValueError, SyntaxError):
         raise InvalidTypeError(f"{subject} is {value!r}, which is not a data type that tensorops knows") from None
-    if dtype != BFLOAT16 and (dtype.kind not in "biufc" or dtype.type.__module__ != "numpy"):
+    if (dtype.kind not in "biufc" or dtype.type.__module__ != "numpy") and not is_bfloat16(dtype):
         raise InvalidTypeError(f"{subject} is {dtype}, but only bool, integer, float and complex types work")
     return dtype
+
+
+def _numpy_dtype(value: Any) -> DType:
+    try:
+        return np.dtype(value)
+    except TypeError:
+        import_module("ml_dtypes")  # NumPy knows names such as "bfloat16" only once this is loaded.
+        return np.dtype(value)
 
 
 def native(dtype: DType) -> DType:
@@ -66,21 +103,21 @@ def promote(dtypes: Iterable[DType]) -> DType:
     distinct = {native(dtype) for dtype in dtypes}
     if len(distinct) == 1:
         return distinct.pop()
-    if BFLOAT16 not in distinct:
+    others = [dtype for dtype in distinct if not is_bfloat16(dtype)]
+    if len(others) == len(distinct):
         return np.result_type(*distinct)
-    others = distinct - {BFLOAT16}
-    return BFLOAT16 if all(dtype.itemsize == 1 for dtype in others) else np.result_type(FLOAT32, *others)
+    return bfloat16() if all(dtype.itemsize == 1 for dtype in others) else np.result_type(FLOAT32, *others)
 
 
 def can_cast(source: DType, target: DType, casting: Any = "safe") -> bool:
-    if BFLOAT16 in (source, target) and source.kind != "O" and casting in ("safe", "same_kind"):
+    if (is_bfloat16(source) or is_bfloat16(target)) and source.kind != "O" and casting in ("safe", "same_kind"):
         return promote([source, target]) == native(target) if casting == "safe" else keeps_kind(source, target)
     return np.can_cast(source, target, casting)
 
 
 def arithmetic(dtype: DType) -> DType:
     """The type in which values of `dtype` are multiplied and accumulated."""
-    return FLOAT32 if dtype in HALVES else dtype
+    return FLOAT32 if is_half(dtype) else dtype
 
 
 def real_part(dtype: DType) -> DType:
@@ -142,7 +179,7 @@ def scalar_as(scalar: Any, dtype: DType) -> np.ndarray:
     """Convert as NumPy does in promotion, where a Python integer must fit."""
     try:
         with np.errstate(all="ignore"):
-            return np.array(float(scalar) if dtype == BFLOAT16 else scalar, dtype)
+            return np.array(float(scalar) if is_bfloat16(dtype) else scalar, dtype)
     except OverflowError:
         raise ScalarOverflowError(f"the integer {scalar} is out of the range of {dtype}") from None
 

@@ -75,7 +75,7 @@ def _order_of(operand: Operand, layout: Layout) -> Order:
 def _runs_in_halves(contraction: Einsum, target: Target, tree: Tree, step: int, extents: Sequence[int]) -> bool:
     """Whether a step of a half-precision network gains so much from tensor cores that its tensors are halves too."""
     is_scaled = target.signature.form is ResultForm.SCALED_PARTIAL_SUMS
-    if contraction.dtype not in dtypes.HALVES or is_scaled or (contraction.product and contraction.product.multiply):
+    if not dtypes.is_half(contraction.dtype) or is_scaled or (contraction.product and contraction.product.multiply):
         return False
     if target.options.precision is not Precision.FULL:
         return target.options.reduced_precision

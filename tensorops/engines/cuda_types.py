@@ -2,11 +2,13 @@
 
 from tensorops.base import dtypes
 
-TYPE_CODES = {
-    dtypes.FLOAT32: 0,
-    dtypes.FLOAT64: 1,
-    dtypes.FLOAT16: 2,
-    dtypes.COMPLEX64: 4,
-    dtypes.COMPLEX128: 5,
-    dtypes.BFLOAT16: 14,
-}
+TYPE_CODES = dtypes.DTypeTable(
+    {
+        dtypes.FLOAT32: 0,
+        dtypes.FLOAT64: 1,
+        dtypes.FLOAT16: 2,
+        dtypes.COMPLEX64: 4,
+        dtypes.COMPLEX128: 5,
+    },
+    bfloat16=14,
+)

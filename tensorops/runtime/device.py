@@ -64,11 +64,14 @@ class Chip:
         half = single * (14 if for_data_centres else 4 if architecture >= 70 else 1)
         rates = Rates(
             bytes_per_second=0.88 * 2e3 * attributes["MemoryClockRate"] * attributes["GlobalMemoryBusWidth"] / 8,
-            matrix_flops={
-                **dict.fromkeys(dtypes.HALVES, half),
-                **dict.fromkeys((dtypes.FLOAT32, dtypes.COMPLEX64), single),
-                **dict.fromkeys((dtypes.FLOAT64, dtypes.COMPLEX128), double),
-            },
+            matrix_flops=dtypes.DTypeTable(
+                {
+                    dtypes.FLOAT16: half,
+                    **dict.fromkeys((dtypes.FLOAT32, dtypes.COMPLEX64), single),
+                    **dict.fromkeys((dtypes.FLOAT64, dtypes.COMPLEX128), double),
+                },
+                bfloat16=half,
+            ),
             plain_flops=single,
             launch_seconds=8e-6,
         )

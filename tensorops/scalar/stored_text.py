@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import assert_never
 
-from tensorops.base.dtypes import BFLOAT16, DType, Number
+from tensorops.base.dtypes import DType, Number, is_bfloat16
 from tensorops.scalar.formula import Apply, Constant, Formula, Load, Parameter, Position, Reduce, Scale, Total
 from tensorops.scalar.function import Conversion, Function, FunctionStep, Literal
 from tensorops.scalar.operators import Operator
@@ -96,7 +96,7 @@ def dtype_text(dtype: DType | None) -> str:
 
 @cache
 def _plain_dtype(dtype: DType) -> str:
-    return "dtype(bfloat16)" if dtype == BFLOAT16 else f"dtype('{dtype.name}')"
+    return "dtype(bfloat16)" if is_bfloat16(dtype) else f"dtype('{dtype.name}')"
 
 
 def member_text(group: str, value: str) -> str:

@@ -61,7 +61,7 @@ def _direct(problem: Problem, request: Request) -> list[Decision]:
 
 def _must_run_without_workspace(problem: Problem, lowered: Lowered, options: Options) -> bool:
     """Given workspace, a half-precision contraction keeps partial sums there in half precision, which loses digits."""
-    return problem.dtype in dtypes.HALVES and lowered.kind is Kind.CONTRACTION and options.required_engine is None
+    return dtypes.is_half(problem.dtype) and lowered.kind is Kind.CONTRACTION and options.required_engine is None
 
 
 def build(problem: Problem, decision: Decision, request: Request) -> Executable:

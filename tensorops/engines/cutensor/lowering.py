@@ -123,11 +123,7 @@ def _lower_sum(problem: Problem, product: Product, options: Options) -> Lowered:
     if any(all(not factor.access.strides[mode] for factor in factors) for mode in range(len(problem.extents))):
         raise DeclinedError("every operand is broadcast along one of the modes")
     summed_alone = any(sum(bool(f.access.strides[mode]) for f in factors) == 1 for mode in problem.reduced_modes)
-    if (
-        problem.dtype in dtypes.HALVES
-        and summed_alone
-        and product.reduction in (BinaryOperator.ADD, BinaryOperator.MUL)
-    ):
+    if dtypes.is_half(problem.dtype) and summed_alone and product.reduction in (BinaryOperator.ADD, BinaryOperator.MUL):
         raise DeclinedError(f"it keeps the partial results of a reduction in {problem.dtype}")
     operands, compute = (*factors, addend), _compute(problem.dtype)
     if any(factor.operator not in _LINEAR for factor in factors):
@@ -137,7 +133,7 @@ def _lower_sum(problem: Problem, product: Product, options: Options) -> Lowered:
     if addend.operator is not UnaryOperator.IDENTITY:
         raise DeclinedError("its contractions apply no operator to C")
     compute = _REDUCED_COMPUTE.get(problem.dtype, {}).get(options.precision, compute)
-    if len(factors) == 3 and (problem.dtype in dtypes.HALVES or summed_alone):
+    if len(factors) == 3 and (dtypes.is_half(problem.dtype) or summed_alone):
         raise DeclinedError("its trinary contraction is not for half types, or for a mode summed in one operand")
     if len(factors) == 3 and _has_elementwise_pair(problem):
         raise DeclinedError("its trinary contraction cannot be captured in a graph if a pair of factors sums nothing")

@@ -22,7 +22,6 @@ from tensorops.runtime.cuda.handles import release_with
 from tensorops.runtime.executable import Executable, Launch, Scalars, scalar_addresses
 from tensorops.scalar.function import Action
 
-_DTYPES = {code: dtype for dtype, code in TYPE_CODES.items()}
 _EXECUTE = {
     Kind.CONTRACTION: cutensor.contract,
     Kind.TRINARY_CONTRACTION: cutensor.contract_trinary,
@@ -77,7 +76,7 @@ class _CutensorPlan:
             code = _read(cutensor.operation_descriptor_get_attribute, handle, operation, scalar_type, np.int32)
         required = cutensor.PlanAttribute.REQUIRED_WORKSPACE
         self.workspace_bytes = _read(cutensor.plan_get_attribute, handle, plan, required, np.uint64)
-        self._scalar_dtype = _DTYPES[code]
+        self._scalar_dtype = next(dtype for dtype in TYPE_CODES if TYPE_CODES[dtype] == code)
         self._execute = _EXECUTE[lowered.kind]
         self._takes_workspace = lowered.kind in (Kind.CONTRACTION, Kind.TRINARY_CONTRACTION, Kind.REDUCTION)
         self._arrange = itemgetter(*_argument_order(lowered))

@@ -47,7 +47,7 @@ def candidates(problem: Problem, request: Request) -> list[Decision]:
     if single and request.options.precision is Precision.FULL:
         guessed = not request.chip.rates_are_measured
         offered += [one._replace(needs_timing=guessed) for one in _on_tensor_cores(problem, pairing, request)]
-    if problem.dtype in dtypes.HALVES and any(problem.volume(side) % cublaslt.HALF_GRAIN for side in pairing[2:5]):
+    if dtypes.is_half(problem.dtype) and any(problem.volume(side) % cublaslt.HALF_GRAIN for side in pairing[2:5]):
         with suppress(DeclinedError):
             offered.append(PaddedProduct(problem, pairing).decision(request))
     if not offered:

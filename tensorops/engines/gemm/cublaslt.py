@@ -17,7 +17,7 @@ from tensorops.runtime.cuda.handles import release_with
 from tensorops.runtime.device import Chip, Device, missing_library
 from tensorops.runtime.executable import Launch, Scalars, scalar_addresses
 
-DTYPES = tuple(TYPE_CODES)
+DTYPES = TYPE_CODES.keys()
 HALF_GRAIN = 8
 """If the length of a half-precision column is not a multiple of this, cuBLASLt is several times slower."""
 _MOST_WORKSPACE = 2**25
@@ -43,7 +43,7 @@ def _handle(device: Device) -> int:
 def seconds(gemm: Gemm, chip: Chip, tf32: bool) -> float:
     rates, size, (m, n) = chip.rates, gemm.dtype.itemsize, gemm.d[:2]
     flops = rates.matrix_flops[dtypes.FLOAT16] / 2 if tf32 else rates.matrix_flops[gemm.dtype]
-    if gemm.dtype in dtypes.HALVES and any(matrix.rows % HALF_GRAIN for matrix in (gemm.a, gemm.b, gemm.d)):
+    if dtypes.is_half(gemm.dtype) and any(matrix.rows % HALF_GRAIN for matrix in (gemm.a, gemm.b, gemm.d)):
         flops /= 4
     work = 2 * round_up(m, _TILE) * round_up(n, _TILE) * round_up(gemm.inner, 128 // size) * gemm.batch
     busy = min(1.0, 4 * ceil_div(m, _TILE) * ceil_div(n, _TILE) * gemm.batch / chip.multiprocessors + 0.5)

@@ -85,7 +85,7 @@ class _TiledSearch:
         else:
             rate = (
                 flops[dtypes.FLOAT16]
-                / (1 if real in dtypes.HALVES else 6 if method == "SPLIT" else 2)
+                / (1 if dtypes.is_half(real) else 6 if method == "SPLIT" else 2)
                 * _SHARE_OF_PEAK[method]
             )
         self.cycles_a_product = 2 * self.parts**2 * chip.clock * chip.multiprocessors / rate

@@ -29,7 +29,7 @@ _NAME = re.compile(
 
 def depth_of(dtype: DType) -> int:
     """How many inner positions one tensor-core instruction takes."""
-    return 16 if dtype in dtypes.HALVES else 8
+    return 16 if dtypes.is_half(dtype) else 8
 
 
 @dataclass(frozen=True)
