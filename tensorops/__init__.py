@@ -3,7 +3,8 @@
 The examples in the docstrings assume `import numpy as np` and `import tensorops as to`.
 """
 
-from tensorops import compare, fill, indexing, linalg
+import typing as _typing
+
 from tensorops.api.contraction import Contraction
 from tensorops.api.defaults import defaults, set_defaults
 from tensorops.api.einsum import einsum, einsum_async
@@ -17,11 +18,10 @@ from tensorops.api.functions import (
     permute,
     reduce,
 )
-from tensorops.api.map_form import Coordinate
-from tensorops.api.mapping import Map, map
 from tensorops.api.ncon import ncon
 from tensorops.api.permutation import Permutation
 from tensorops.api.reduction import Reduction
+from tensorops.base import forking as _forking
 from tensorops.base.errors import TensorOpsError
 from tensorops.base.options import Algorithm, Autotune, Engine, Precision, Workspace
 from tensorops.base.spec import TensorSpec
@@ -31,6 +31,28 @@ from tensorops.scalar.operators import BinaryOperator, UnaryOperator
 from tensorops.scalar.reductions import Reducer
 from tensorops.scalar.semirings import Semiring
 from tensorops.version import __version__
+
+if _typing.TYPE_CHECKING:
+    from tensorops import compare, fill, indexing, linalg
+    from tensorops.api.map_form import Coordinate
+    from tensorops.api.mapping import Map, map
+else:
+    # No contraction needs these names, so each is loaded when it is first used.
+    _LATE_MODULES = ("compare", "fill", "indexing", "linalg")
+    _LATE_NAMES = {"Coordinate": "api.map_form", "Map": "api.mapping", "map": "api.mapping"}
+
+    def __getattr__(name: str) -> object:
+        if name in _LATE_MODULES:
+            globals()[name] = _forking.import_module(f"{__name__}.{name}")
+        elif name in _LATE_NAMES:
+            globals()[name] = getattr(_forking.import_module(f"{__name__}.{_LATE_NAMES[name]}"), name)
+        else:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "Algorithm",

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextvars
 import operator
+import os
 from collections.abc import Iterable, Sequence
-from typing import Any, Self, Unpack
-from uuid import uuid4
+from typing import TYPE_CHECKING, Any, Self, Unpack
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -14,25 +14,27 @@ import numpy as np
 from tensorops.api.addend import with_addend
 from tensorops.api.bound import BoundCall
 from tensorops.api.copies import PLAIN_OPTIONS, copies_on
-from tensorops.api.in_parts import InParts, progress_bar
 from tensorops.api.lifecycle import Arguments, Operation, checking_arguments, while_open
 from tensorops.api.scalars import convert_scalar
 from tensorops.api.signatures import Array, Description, Operand, Result, Scalar, SemiringLike, SharedOptions, Stream
 from tensorops.api.spec_builder import building_spec
 from tensorops.base import dtypes
 from tensorops.base.errors import InvalidTypeError, InvalidValueError, TensorOpsError, concerning
+from tensorops.base.forking import delaying_forks
 from tensorops.base.layout import HOST, Layout
 from tensorops.base.options import parse_flag
 from tensorops.base.spec import RawTensor, TensorSpec
 from tensorops.compiler import scaling
 from tensorops.compiler.loops import on_slice
 from tensorops.compiler.target import ResultForm
-from tensorops.distributed.executors import check_executor
 from tensorops.plans.plan_file import File
 from tensorops.runtime.arrays import NUMPY, Call, allocate, gpu_library, still_writable, untracked
 from tensorops.runtime.recording import Invocation, NeedsGradientError, Recorder, is_intercepted
 from tensorops.scalar.formula import Factor, Product
 from tensorops.scalar.operators import UnaryOperator
+
+if TYPE_CHECKING:
+    from tensorops.api.in_parts import InParts
 
 BY_TOKEN: WeakValueDictionary[str, Contraction] = WeakValueDictionary()
 """How compiled code, which can hold only text, finds an operation."""
@@ -133,7 +135,7 @@ class Contraction(Operation):
         self._take_token()
 
     def _take_token(self) -> None:
-        self._token = uuid4().hex
+        self._token = os.urandom(16).hex()
         BY_TOKEN[self._token] = self
 
     def __copy__(self) -> Self:
@@ -427,6 +429,10 @@ class Contraction(Operation):
     def _execute_in_parts(
         self, arguments: Arguments, out: Any, stream: Any, form: ResultForm, executor: Any, progress: Any
     ) -> tuple[Any, int]:
+        with delaying_forks():
+            from tensorops.api.in_parts import InParts
+            from tensorops.distributed.executors import check_executor
+
         spec = self._spec
         progress = parse_flag(progress, "progress")
         if executor is not None:
@@ -453,6 +459,9 @@ class Contraction(Operation):
         return self._finish(np.asarray(values), call.arrays[-1], stream, scalars), exponent
 
     def _run_watched(self, call: Call, stream: Any) -> Any:
+        with delaying_forks():
+            from tensorops.api.in_parts import progress_bar
+
         def report(slices: int, running_on: int) -> None:
             self._device.wait_for(running_on)
             bar.total = slices

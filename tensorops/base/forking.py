@@ -7,7 +7,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor  # This import fails once the main thread has ended, so it is early.
 from contextlib import nullcontext, suppress
 from types import ModuleType
 from typing import Any, TypeVar
@@ -42,6 +42,10 @@ def delaying_forks() -> threading.RLock:
 
 
 def import_module(name: str) -> ModuleType:
+    """Import a module that few calls need. A child forked in the middle of an import would wait for it forever.
+
+    An import statement inside `delaying_forks` does the same, and keeps the module's types.
+    """
     with delaying_forks():
         return importlib.import_module(name)
 

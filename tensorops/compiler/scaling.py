@@ -1,11 +1,11 @@
 """Keeping a network's values in range, by multiplying each tensor by a power of two."""
 
-import decimal
 import math
 from typing import Any
 
 import numpy as np
 
+from tensorops.base.forking import import_module
 from tensorops.compiler.schedule import Step, TensorView, make_step
 from tensorops.scalar.formula import Apply, Factor, Product, Reduce, Scale
 from tensorops.scalar.numpy_forms import Array
@@ -75,13 +75,15 @@ def in_base_ten(values: Array, exponent: float, alpha: Any) -> tuple[Array, int]
     largest = max(np.abs(piece.astype(wide)).max(initial=0, where=np.isfinite(piece)) for piece in pieces)
     if not (largest and alpha and np.isfinite(alpha)) or exponent == -math.inf:
         return (values * alpha if alpha else np.zeros_like(values)), 0
+    decimal = import_module("decimal")
     with decimal.localcontext(decimal.Context(_DIGITS, Emin=decimal.MIN_EMIN, Emax=decimal.MAX_EMAX)):
-        exact = _decimal(largest) * _decimal(abs(alpha)) * decimal.Decimal(2) ** int(exponent)
+        magnitude = decimal.Decimal(_digits(largest)) * decimal.Decimal(_digits(abs(alpha)))
+        exact = magnitude * decimal.Decimal(2) ** int(exponent)
         leading = largest.dtype.type(str(exact.scaleb(-exact.adjusted())))
     for piece in pieces:
         piece[...] = piece.astype(wide) / largest * (alpha / abs(alpha) * leading)
     return values, exact.adjusted()
 
 
-def _decimal(number: Any) -> decimal.Decimal:
-    return decimal.Decimal(np.format_float_scientific(number, _DIGITS, unique=False))
+def _digits(number: Any) -> str:
+    return np.format_float_scientific(number, _DIGITS, unique=False)

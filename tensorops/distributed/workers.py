@@ -9,10 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from filelock import FileLock
-
 from tensorops.base.errors import DeviceError
-from tensorops.base.forking import new_lock
+from tensorops.base.forking import import_module, new_lock
 from tensorops.base.layout import HOST, Layout, packed_layout
 from tensorops.base.options import Autotune, Options
 from tensorops.compiler import pipeline
@@ -163,10 +161,10 @@ def _own_device(needs_gpu: bool | None) -> Device:
         if needs_gpu:
             raise
         return get_device(HOST)
-    folder = cache_folder() / "gpus"
+    folder, filelock = cache_folder() / "gpus", import_module("filelock")
     for index, identity in enumerate(() if hasattr(_claims, "index") else gpus):
         with suppress(OSError):
-            claim = FileLock(folder / f"{socket.gethostname()}-{identity}", thread_local=False)
+            claim = filelock.FileLock(folder / f"{socket.gethostname()}-{identity}", thread_local=False)
             claim.acquire(blocking=False)
             _claims.lock, _claims.index = claim, index
             break

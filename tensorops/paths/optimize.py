@@ -1,12 +1,11 @@
 """Reading `optimize`, and turning what a path finder returns into a path of pairs."""
 
 import operator
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from numbers import Real
 from typing import Any, NamedTuple, cast
-
-import opt_einsum
 
 from tensorops.base import limits
 from tensorops.base.choices import NamedChoice
@@ -53,7 +52,7 @@ def parse_optimize(optimize: Any, shapes: Sequence[tuple[int, ...]]) -> Optimize
         return _from_tree(optimize, shapes)
     if optimize is None or isinstance(optimize, bool):
         return Finder.AUTO
-    if isinstance(optimize, opt_einsum.paths.PathOptimizer):
+    if "opt_einsum" in sys.modules and isinstance(optimize, import_module("opt_einsum").paths.PathOptimizer):
         return cast(Optimize, optimize)
     if isinstance(optimize, str):
         return _named(optimize)
@@ -71,6 +70,7 @@ def _named(name: str) -> Optimize:
     """One of our finders, or a function that is registered with opt_einsum."""
     with suppress(ValueError):
         return Finder(name.lower())
+    opt_einsum = import_module("opt_einsum")
     with suppress(KeyError):  # A registered name wins over a loose spelling of one of ours.
         return cast(Optimize, opt_einsum.paths.get_path_fn(name))
     with suppress(InvalidValueError):
@@ -128,7 +128,7 @@ def input_order_from_both_ends(count: int) -> Path:
 
 def ask(finder: Callable[..., Any], network: Network) -> Path:
     """The path that an opt_einsum optimizer finds."""
-    symbol = opt_einsum.get_symbol
+    symbol = import_module("opt_einsum").get_symbol
     inputs = [frozenset(map(symbol, term)) for term in network.terms]
     extents = {symbol(mode): network.extents[mode] for mode in network.uses()}
     try:

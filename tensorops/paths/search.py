@@ -4,15 +4,12 @@ import bisect
 import logging
 import math
 import os
-import random
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
-
-import opt_einsum
 
 from tensorops.base.errors import InvalidPathError
 from tensorops.base.forking import import_module
@@ -73,7 +70,9 @@ def find_path(
         return _PathSearch(network, device, cost_model, memory, budget).with_all(known)
     if optimize is Finder.COTENGRA:
         return _PathSearch(network, device, cost_model, memory, budget).with_cotengra()
-    return ask(opt_einsum.paths.get_path_fn(optimize.value) if isinstance(optimize, Finder) else optimize, network)
+    if isinstance(optimize, Finder):
+        return ask(import_module("opt_einsum").paths.get_path_fn(optimize.value), network)
+    return ask(optimize, network)
 
 
 class _PathSearch:
@@ -89,8 +88,8 @@ class _PathSearch:
         self._visible = replace(
             network, terms=tuple(term & visible for term in network.terms), output=network.output & visible
         )
+        self._opt_einsum, self._random = import_module("opt_einsum"), import_module("random").Random(0)
         self._start, self._counted = time.monotonic(), 0.0
-        self._random = random.Random(0)
         self._found: list[SlicingEstimate] = []
 
     # Judging
@@ -136,7 +135,7 @@ class _PathSearch:
         if known:
             self._consider(known)
         self._consider(input_order(count))
-        self._consider(self._ask_by_number(opt_einsum.paths.greedy))
+        self._consider(self._ask_by_number(self._opt_einsum.paths.greedy))
         if count > _MOST_FOR_DP and not self._cost_model.on_host:
             self._consider(input_order_from_both_ends(count))
         if 1 < len(self._network.constants) < count:
@@ -158,7 +157,7 @@ class _PathSearch:
         factor, extents = int(objective.partition("-")[2]), self._visible.extents
         known = sum(volume(tree.spanned(n), extents) + factor * volume(tree.modes[n], extents) for n in tree.steps)
         outer = len(self._visible.terms) <= _MOST_FOR_OUTER_PRODUCTS
-        return self._ask_by_number(opt_einsum.DynamicProgramming(objective, known + 1, search_outer=outer))
+        return self._ask_by_number(self._opt_einsum.DynamicProgramming(objective, known + 1, search_outer=outer))
 
     def _consider_constants_first(self) -> None:
         """Try contracting all the constants first, since no finder knows that steps on constants are free."""
@@ -166,7 +165,7 @@ class _PathSearch:
         others = [term for position, term in enumerate(terms) if position not in self._network.constants]
         joined = frozenset[int]().union(*(terms[n] for n in constants)) & self._visible.output.union(*others)
         if volume(joined, self._visible.extents) * self._cost_model.itemsize <= self._memory:
-            rest = self._ask_by_number(opt_einsum.paths.greedy, [*others, joined])
+            rest = self._ask_by_number(self._opt_einsum.paths.greedy, [*others, joined])
             self._consider(checked_path([constants, *rest], len(terms)))
 
     # cotengra

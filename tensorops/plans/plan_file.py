@@ -1,6 +1,5 @@
 """Saved plans: versioned JSON that holds decisions, never code."""
 
-import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any
 
 from tensorops.base import limits
 from tensorops.base.errors import InvalidTypeError, InvalidValueError, MissingPlanFileError, PlanFileError
+from tensorops.base.forking import import_module
 from tensorops.paths.optimize import checked_path
 from tensorops.paths.tree import Path
 from tensorops.plans.operation_spec import OperationSpec
@@ -78,6 +78,7 @@ def write(file: File, expression: str, problem: Mapping[str, Any], plan: SavedPl
         "path": plan.path,
         "steps": [_step_fields(step) for step in plan.decisions],
     }
+    json = import_module("json")
     text = "{\n" + ",\n".join(f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in fields.items()) + "\n}\n"
     try:
         target = _located(file)
@@ -99,7 +100,7 @@ def read(file: File, problem: Mapping[str, Any]) -> SavedPlan:
         raise kind(f"the plan cannot be read from {file}: {error.strerror}") from error
     limits.PLAN_FILE.check(len(content), str(file))
     try:
-        fields = json.loads(content)
+        fields = import_module("json").loads(content)
         refusal = _refusal(fields, problem)
         if refusal is None:
             # The version of tensorops is for people: a decision holds for as long as its candidate is offered.
@@ -153,7 +154,7 @@ def _check(value: Any, schema: Any, name: str = "") -> None:
     """A schema is a type, a list of the one schema of all the items, or a dict of the fields that must be there."""
     kind: Any = schema if isinstance(schema, type) else type(schema)
     if type(value) is not kind:
-        found = _KINDS[type(value)] if isinstance(value, list | dict) else json.dumps(value)[:50]
+        found = _KINDS[type(value)] if isinstance(value, list | dict) else import_module("json").dumps(value)[:50]
         raise ValueError(f"{name or 'its content'} is {found}, but must be {_KINDS[kind]}")
     if isinstance(schema, list):
         for position, item in enumerate(value):

@@ -1,6 +1,5 @@
 """The work that one operation has in flight, and the threads on which it is awaited."""
 
-import asyncio
 import contextvars
 import os
 import threading
@@ -10,7 +9,7 @@ from concurrent.futures import Future, wait
 from typing import Any, Protocol, TypeVar, TypeVarTuple
 
 from tensorops.base.errors import ClosedError
-from tensorops.base.forking import new_lock, thread_pool
+from tensorops.base.forking import import_module, new_lock, thread_pool
 
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
@@ -32,6 +31,7 @@ class Marker(Protocol):
 
 async def wait_in_thread(function: Callable[[], Result]) -> Result:
     """Await a blocking wait. It runs in a separate pool, so it cannot take threads from the work it waits for."""
+    asyncio = import_module("asyncio")
     return await asyncio.shield(asyncio.wrap_future(thread_pool("waiter", _POOL_THREADS).submit(function)))
 
 
@@ -95,7 +95,7 @@ class Activity:
             future.add_done_callback(self._futures.pop)
             return future
 
-        return await asyncio.wrap_future(self.call(submit))
+        return await import_module("asyncio").wrap_future(self.call(submit))
 
     def wait(self) -> None:
         """Return once the work submitted so far has ended."""

@@ -1,18 +1,15 @@
 """The cache folder, and writing files that are never seen half-written."""
 
-import hashlib
 import os
 import re
-import shutil
 import stat
-import uuid
 from contextlib import suppress
 from enum import Enum
 from pathlib import Path
 
-import platformdirs
-
+from tensorops.base.forking import import_module
 from tensorops.base.printing import printable_logger
+from tensorops.scalar.stored_text import digest
 
 logger = printable_logger(__name__)
 
@@ -25,7 +22,7 @@ _warned_folders: dict[Path, object] = {}
 
 
 def cache_folder() -> Path:
-    named = os.environ.get("TENSOROPS_CACHE_DIR") or platformdirs.user_cache_dir("tensorops")
+    named = os.environ.get("TENSOROPS_CACHE_DIR") or import_module("platformdirs").user_cache_dir("tensorops")
     return Path(os.path.expanduser(named))  # noqa: PTH111 - pathlib raises for an unknown user.
 
 
@@ -39,7 +36,7 @@ def write_atomically(path: Path, content: bytes) -> None:
         replaced = path.stat()
     except FileNotFoundError:
         replaced = None
-    temporary, mode = path.with_name(f".{uuid.uuid4().hex}.tmp"), 0o666 if replaced is None else 0o600
+    temporary, mode = path.with_name(f".{os.urandom(16).hex()}.tmp"), 0o666 if replaced is None else 0o600
     try:
         with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as stream:
             stream.write(content)
@@ -54,7 +51,7 @@ def _copy_permissions(source: os.stat_result, target: Path) -> None:
     mode = stat.S_IMODE(source.st_mode)
     if target.stat().st_gid != source.st_gid:  # Never on Windows, which has no chown and reports group 0.
         try:
-            shutil.chown(target, group=source.st_gid)
+            import_module("shutil").chown(target, group=source.st_gid)
         except OSError:
             mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3  # Another group gets no more than everyone had.
     with suppress(OSError):  # Some file systems have no modes to set.
@@ -72,7 +69,7 @@ class CacheFolder(Enum):
         return cache_folder() / self.name.lower()
 
     def entry(self, key: str) -> Path:
-        return self.folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.{self.value}"
+        return self.folder / f"{digest(key)[:32]}.{self.value}"
 
     def put(self, entry: Path, content: bytes) -> None:
         """Store an entry. If the cache cannot be written, warn once and carry on."""

@@ -5,12 +5,12 @@ as those, but the names in it are only strings now: they stay when a class, a fi
 must add text only where it differs from its default.
 """
 
-import hashlib
 from collections.abc import Sequence
 from functools import cache
 from typing import assert_never
 
 from tensorops.base.dtypes import DType, Number, is_bfloat16
+from tensorops.base.forking import import_module
 from tensorops.scalar.formula import Apply, Constant, Formula, Load, Parameter, Position, Reduce, Scale, Total
 from tensorops.scalar.function import Conversion, Function, FunctionStep, Literal
 from tensorops.scalar.operators import Operator
@@ -108,4 +108,4 @@ def tuple_text(items: Sequence[str]) -> str:
 
 
 def digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
+    return import_module("hashlib").sha256(text.encode()).hexdigest()

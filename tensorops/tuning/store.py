@@ -1,11 +1,11 @@
 """The automatic store: one small JSON file for each problem that has been timed, and for each path found."""
 
-import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from tensorops.base.forking import import_module
 from tensorops.engines.decision import Request
 from tensorops.engines.offers import engine_module, engines_for
 from tensorops.problem.problem import Problem
@@ -59,7 +59,7 @@ def _file(subject: str, request: Request) -> Path:
 def read(subject: str, request: Request, parse: Callable[[Any], Stored]) -> StoreEntry[Stored] | None:
     """Return the entry for a `subject`, which is text from `store_keys`. A damaged entry is a miss."""
     try:
-        fields = json.loads(_file(subject, request).read_bytes())
+        fields = import_module("json").loads(_file(subject, request).read_bytes())
         if isinstance(fields, list):  # Release 0.2.0 stored a path by itself.
             fields = {"path": fields}
         return StoreEntry(parse(fields), float(fields.get("tune_seconds", _UNRECORDED_TUNE_SECONDS)))
@@ -68,7 +68,7 @@ def read(subject: str, request: Request, parse: Callable[[Any], Stored]) -> Stor
 
 
 def write(subject: str, request: Request, fields: Mapping[str, object]) -> None:
-    content = json.dumps({**fields, "tune_seconds": request.options.tune_seconds})
+    content = import_module("json").dumps({**fields, "tune_seconds": request.options.tune_seconds})
     CacheFolder.PLANS.put(_file(subject, request), content.encode())
 
 
