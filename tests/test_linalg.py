@@ -8,6 +8,7 @@ import pytest
 
 import tensorops as to
 from tests.support import cases
+from tests.support.call_counts import python_calls
 from tests.support.oracle import BFLOAT16
 
 EXTENTS = {"b": 3, "c": 2, "i": 4, "j": 5, "k": 6, "l": 40}
@@ -215,3 +216,36 @@ def test_a_failure_of_the_library_is_reported(backend, name, monkeypatch):
 def test_a_result_that_overflows_only_in_half_precision_gives_nans(backend):
     results = to.linalg.svd("ij->ix,xj", backend.put(np.full((2, 2), 6e4, "float16")))
     assert all(np.isnan(backend.get(result)).all() for result in results)
+
+
+@pytest.mark.parametrize(
+    ("name", "expr", "shape", "keywords", "most"),
+    [
+        ("svd", "ij->ix,xj", (8, 8), {}, 45),
+        ("svd", "ijkl->ixl,jxk", (2, 4, 2, 4), {"max_extent": 4, "cutoff": 0.01}, 55),
+        ("qr", "ij->ix,xj", (8, 8), {}, 45),
+        ("eigh", "ij->x,ix", (8, 8), {}, 50),
+        ("inv", "ij->ji", (8, 8), {}, 45),
+    ],
+)
+def test_a_known_expression_on_a_new_shape_adds_few_python_calls(name, expr, shape, keywords, most):
+    rng, ours, numpys = np.random.default_rng(0), getattr(to.linalg, name), getattr(np.linalg, name)
+    ours(expr, rng.random((3,) * len(shape)), **keywords)
+    a = rng.random(shape)
+    numpys(matrix := a.reshape(8, 8))
+    assert python_calls(lambda: ours(expr, a, **keywords)) - python_calls(lambda: numpys(matrix)) <= most
+
+
+def test_a_known_expression_is_checked_against_each_operand():
+    to.linalg.qr("ij->ix,xj", np.eye(2))
+    with pytest.raises(ValueError, match=r"shape \(2,\), 1 axes, but 2 label"):
+        to.linalg.qr("ij->ix,xj", np.ones(2))
+    with pytest.raises(ValueError, match=r"operand 0 has more than .* elements"):
+        to.linalg.qr("ij->ix,xj", np.broadcast_to(1.0, (2**29, 2**29)))
+
+
+def test_the_readings_of_expressions_are_bounded(monkeypatch):
+    monkeypatch.setattr(to.linalg, "_FORMS_KEPT", 3)
+    for label in range(2, 10):
+        to.linalg.inv(np.eye(2), [0, label], [label, 0])
+    assert len(to.linalg._forms) <= 3

@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, contextmanager
+from functools import lru_cache
+from typing import Any, Self
 
 import numpy as np
 
 from tensorops.api.functions import permute
-from tensorops.api.spec_builder import read_dtype
-from tensorops.base.dtypes import DType, check_storable, is_bfloat16
+from tensorops.base.dtypes import DType, check_storable, is_bfloat16, native, parse_dtype
 from tensorops.base.errors import InvalidValueError, OutOfMemoryError
+from tensorops.base.forking import cached_property
 from tensorops.base.layout import ANYWHERE, HOST, Layout, check_writable, packed_layout, span
 from tensorops.runtime.arrays import (
     NUMPY,
@@ -26,90 +27,122 @@ from tensorops.runtime.arrays import (
 from tensorops.runtime.device import get_device, import_gpu_module
 
 
-class ArrayView(NamedTuple):
+class ArrayView:
     """One of the caller's arrays."""
 
-    name: str
-    array: Any
-    library: Library
-    layout: Layout
-    pointer: int
+    shape: tuple[int, ...]
+
+    def __init__(self, array: Any, name: str) -> None:
+        self.array, self.name, self.is_ndarray = array, name, type(array) is np.ndarray
+        if self.is_ndarray:  # Its layout and pointer are slow to get, and reading it needs neither.
+            self.library: Library = NUMPY
+            self.shape, self._dtype, self.device = array.shape, array.dtype, HOST
+        else:
+            library = library_of(array)
+            assert library is not None
+            self.library = library
+            self.shape, self._dtype, self.device = self.layout.shape, self.layout.dtype, self.layout.device
+
+    @cached_property
+    def _description(self) -> tuple[Layout, int]:
+        fields, pointer = self.library.describe(self.array)
+        return Layout(*fields), pointer
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return self.layout.shape
+    def layout(self) -> Layout:
+        return self._description[0]
+
+    @property
+    def pointer(self) -> int:
+        return self._description[1]
 
     @property
     def dtype(self) -> DType:
-        return read_dtype(self.layout.dtype, f"the dtype of {self.name}")
+        _check_dtype(self._dtype, self.name)
+        return native(self._dtype)
 
     @property
     def is_on_host(self) -> bool:
-        return self.layout.device in (HOST, ANYWHERE)
+        return self.device in (HOST, ANYWHERE)
 
     def overlaps(self, other: "ArrayView") -> bool:
         (low, high), (start, end) = (span(x.shape, x.layout.strides, x.dtype.itemsize) for x in (self, other))
         return self.pointer + low < other.pointer + end and other.pointer + start < self.pointer + high
 
 
+@lru_cache(maxsize=256)
+def _check_dtype(dtype: DType, name: str) -> None:
+    parse_dtype(dtype, f"the dtype of {name}")
+
+
 def input_view(value: Any, position: int) -> ArrayView:
-    return _described(as_operand(value, position), f"operand {position}")
+    return ArrayView(as_operand(value, position), f"operand {position}")
 
 
 def output_view(value: Any, name: str = "out") -> ArrayView:
-    out = _described(checked_out(value), name)
+    out = ArrayView(checked_out(value), name)
     check_writable(out.layout)
     return out
 
 
-def _described(array: Any, name: str) -> ArrayView:
-    library = library_of(array)
-    assert library is not None
-    fields, pointer = library.describe(array)
-    return ArrayView(name, array, library, Layout(*fields), pointer)
-
-
-@contextmanager
 def library_context(
     data: Sequence[ArrayView], guests: Sequence[ArrayView], outs: Sequence[ArrayView], stream: Any
-) -> Iterator["LibraryContext"]:
+) -> "LibraryContext":
     """The device and the kind of result are those of `outs` and `data`. `guests` on the host are brought there."""
     leader, *rest = arrays = [*outs, *data, *guests]
-    device = HOST if leader.is_on_host else leader.layout.device
-    for position, array in enumerate(rest, start=1):
+    device, library = (HOST, NUMPY) if leader.device == ANYWHERE else (leader.device, leader.library)
+    for position, array in enumerate(rest, 1):
         travels = array.is_on_host and position >= len(outs) + len(data)
-        if array.layout.device not in (device, ANYWHERE) and not travels:
-            raise InvalidValueError(f"{array.name} is on {array.layout.device}, but {leader.name} is on {device}")
-    if device == HOST and stream is not None:
-        raise InvalidValueError("a stream was given, but the operands are on the CPU")
-    with ExitStack() as stack:
-        stack.enter_context(np.errstate(all="ignore"))
-        if device != HOST:
-            there = [array for array in arrays if not array.is_on_host]
-            owners = [(array.library.storage(array.array), array.layout.nbytes) for array in there]
-            on_stream = import_gpu_module("tensorops.runtime.cuda.cupy_views").on_stream
-            stack.enter_context(on_stream(get_device(device), [array.library for array in there], stream, owners))
-        try:
-            yield LibraryContext(device, NUMPY if leader.layout.device == ANYWHERE else leader.library, outs)
-        except OutOfMemoryError:
-            raise
-        except MemoryError as error:
-            raise OutOfMemoryError(str(error)) from error
+        if array.device not in (device, ANYWHERE) and not travels:
+            raise InvalidValueError(f"{array.name} is on {array.device}, but {leader.name} is on {device}")
+    if device == HOST:
+        if stream is not None:
+            raise InvalidValueError("a stream was given, but the operands are on the CPU")
+        return LibraryContext(device, library, outs)
+    there = [array for array in arrays if not array.is_on_host]
+    owners = [(array.library.storage(array.array), array.layout.nbytes) for array in there]
+    on_stream = import_gpu_module("tensorops.runtime.cuda.cupy_views").on_stream
+    ordering = on_stream(get_device(device), [array.library for array in there], stream, owners)
+    return LibraryContext(device, library, outs, ordering)
 
 
 class LibraryContext:
-    def __init__(self, device: str, library: Library, outs: Sequence[ArrayView]) -> None:
+    """A block in which `xp` does not warn of floating-point errors, and on a GPU works on the call's stream."""
+
+    def __init__(
+        self,
+        device: str,
+        library: Library,
+        outs: Sequence[ArrayView],
+        ordering: AbstractContextManager[None] | None = None,
+    ) -> None:
         self.on_gpu = device != HOST
         self.xp: Any = import_gpu_module("cupy") if self.on_gpu else np
-        self._device, self._library, self._outs = device, library, outs
+        self._device, self._library, self._outs, self._ordering = device, library, outs, ordering
+        self._is_native = library is (gpu_library() if self.on_gpu else NUMPY)
+        self._quiet = np.errstate(all="ignore")
+
+    def __enter__(self) -> Self:
+        if self._ordering:
+            self._ordering.__enter__()
+        self._quiet.__enter__()
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self._quiet.__exit__(kind, error, traceback)
+        if self._ordering:
+            self._ordering.__exit__(kind, error, traceback)
+        if isinstance(error, MemoryError) and not isinstance(error, OutOfMemoryError):
+            raise OutOfMemoryError(str(error)) from error
 
     def read(self, source: ArrayView, dtype: DType | None = None) -> Any:
         """Return an array of `xp` that no write to an `out` can change. It may be a view, so do not write to it."""
         dtype = dtype or source.dtype
         if self.on_gpu and source.is_on_host:
             return self.xp.asarray(np.array(LibraryContext(HOST, NUMPY, ()).read(source, dtype), order="C"))
-        if self._is_plain(source, dtype):
-            return self._view(source).astype(dtype, copy=any(map(source.overlaps, self._outs)))
+        if source.is_ndarray or self._is_plain(source, dtype):
+            view = source.array if source.is_ndarray else self._view(source)
+            return view.astype(dtype, copy=any(map(source.overlaps, self._outs)) if self._outs else False)
         return permute("...", source.array, out=self.xp.empty(source.shape, dtype))
 
     @contextmanager
@@ -125,7 +158,7 @@ class LibraryContext:
     def deliver(self, results: Mapping[str, tuple[Any, DType]]) -> tuple[Any, ...]:
         """Store each (array, dtype) in its `out`. Without outs, return packed arrays of the caller's kind."""
         if not self._outs:
-            return tuple(self._as_new(*result) for result in results.values())
+            return tuple([self._as_new(result, dtype) for result, dtype in results.values()])
         for (name, (result, dtype)), out in zip(results.items(), self._outs, strict=True):
             if out.shape != result.shape:
                 raise InvalidValueError(f"{out.name} has shape {out.shape}, but {name} has shape {result.shape}")
@@ -135,11 +168,10 @@ class LibraryContext:
         return tuple(out.array for out in self._outs)
 
     def _as_new(self, result: Any, dtype: DType) -> Any:
-        is_native = self._library is (gpu_library() if self.on_gpu else NUMPY)
-        if is_native and result.dtype == dtype and (result.flags.c_contiguous or not is_bfloat16(dtype)):
+        if self._is_native and result.dtype == dtype and (result.flags.c_contiguous or not is_bfloat16(dtype)):
             return self.xp.asarray(result, order="C")
         array, _ = allocate(self._library, packed_layout(result.shape, dtype, self._device), "result")
-        self._store(result, _described(array, "the result"))
+        self._store(result, ArrayView(array, "the result"))
         return array
 
     def _store(self, result: Any, out: ArrayView) -> None:

@@ -21,6 +21,8 @@ class NamedChoice(StrEnum):
         if isinstance(value, cls):
             return value
         if isinstance(value, str):
+            if value in cls._value2member_map_:
+                return cls(value)
             name = _plain(value)
             for member in cls:
                 if _plain(member) == name:

@@ -1,8 +1,5 @@
 """Every error derives from `TensorOpsError` and from the built-in that NumPy would raise."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from numpy.linalg import LinAlgError
 
 from tensorops.base.printing import printable
@@ -39,20 +36,25 @@ class TensorOpsError(Exception):
         self.expression = expression if len(expression) <= 120 else f"{expression[:117]}..."
 
 
-@contextmanager
-def concerning(expression: str) -> Iterator[None]:
-    try:
-        yield
-    except TensorOpsError as error:
-        error.concerning(expression)
-        raise
-    except RecursionError as error:
+class concerning:  # noqa: N801 - it is used as a function would be. A generator would cost several times as much.
+    """A block whose errors name `expression`."""
+
+    def __init__(self, expression: str) -> None:
+        self._expression = expression
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            return
+        if isinstance(error, TensorOpsError):
+            error.concerning(self._expression)
         # Quoting a deeply nested argument in a message overflows in `repr`. Any other overflow is not the user's.
-        if "while getting the repr" not in str(error):
-            raise
-        refusal = InvalidValueError("an argument has too many levels of nesting")
-        refusal.concerning(expression)
-        raise refusal from None
+        elif isinstance(error, RecursionError) and "while getting the repr" in str(error):
+            refusal = InvalidValueError("an argument has too many levels of nesting")
+            refusal.concerning(self._expression)
+            raise refusal from None
 
 
 class InvalidValueError(TensorOpsError, ValueError):

@@ -259,15 +259,21 @@ class Explicit(NamedTuple):
         return terms, outputs, extents
 
 
+@lru_cache(maxsize=1024)
+def _parse_explicit(text: str, result_count: int) -> tuple[tuple[Term, ...], tuple[Term, ...]]:
+    with concerning(text):
+        limits.EXPRESSION.check(len(text), "the expression")
+        head, arrow, tail = text.partition("->")
+        if not arrow or tail.count(",") + 1 != result_count:
+            raise InvalidValueError(f"the expression must name {result_count} result(s) after '->'")
+        return _parse(head).inputs, tuple(map(_parse_term, tail.split(",")))
+
+
 def split_explicit(arguments: tuple[Any, ...], operand_count: int | None = None, result_count: int = 1) -> Explicit:
     """Read `(expr, *operands)`, or the interleaved form with a list of labels for each result at its end."""
     if arguments and isinstance(text := arguments[0], str):
-        with concerning(text):
-            limits.EXPRESSION.check(len(text), "the expression")
-            head, arrow, tail = text.partition("->")
-            if not arrow or tail.count(",") + 1 != result_count:
-                raise InvalidValueError(f"the expression must name {result_count} result(s) after '->'")
-            call = Explicit(text, _parse(head).inputs, tuple(map(_parse_term, tail.split(","))), arguments[1:])
+        inputs, outputs = _parse_explicit(text, result_count)
+        call = Explicit(text, inputs, outputs, arguments[1:])
     else:
         pairs = arguments[:-result_count]
         if not pairs or len(pairs) % 2:
