@@ -99,6 +99,7 @@ class Contraction(Operation):
     """
 
     _scalar_names = ("alpha", "beta")
+    _may_be_product = True
     _in_parts: InParts | None = None
     _semiring: Any = None
     _backward: Any = None

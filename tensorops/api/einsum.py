@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Unpack
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from tensorops.api.contraction import Contraction
 from tensorops.api.function_cache import operation_for
 from tensorops.api.lifecycle import Operation
+from tensorops.api.runnable import UNSCALED, Runnable
 from tensorops.api.signatures import Array, EinsumKeywords, Operand, Result, Stream
 from tensorops.api.spec_builder import building_spec, read_dtype
 from tensorops.base import dtypes
@@ -18,7 +20,7 @@ from tensorops.base.choices import NamedChoice
 from tensorops.base.dtypes import DType
 from tensorops.base.equation import Equation
 from tensorops.base.errors import InvalidTypeError, InvalidValueError, TensorOpsError, concerning
-from tensorops.base.layout import Layout, packed_strides
+from tensorops.base.layout import Layout, is_packed
 from tensorops.ir.notation import Subscripts, resolve, spell, split_arguments
 from tensorops.runtime.arrays import Call, check_items
 from tensorops.runtime.recording import Invocation, NeedsGradientError, Recorder, is_intercepted
@@ -177,7 +179,7 @@ def _is_list_of_tensors(operand: Any) -> bool:
 
 def _prepare(
     expression: str | Subscripts, operands: Sequence[Any], out: Any, keywords: Mapping[str, Any]
-) -> tuple[Operation, Call]:
+) -> tuple[Runnable, Call]:
     call = Call(operands, out)
     if keywords and keywords.get("dtype") is not None and any(fields[2].kind == "O" for fields in call.layouts):
         dtype, casting = read_dtype(keywords["dtype"]), _Casting.parse(keywords.get("casting", "safe"), "casting")
@@ -186,7 +188,7 @@ def _prepare(
         )
     kind = TorchEinsum if call.library.sums_ellipsis else NumPyEinsum
     operation = operation_for(kind, expression, call, len(operands), keywords)
-    return operation, operation._accept(call, (1,))
+    return operation, operation._accept(call, UNSCALED)
 
 
 def _returned(result: Any, out: Any) -> Any:
@@ -207,8 +209,6 @@ def _from_objects(array: Any, dtype: DType, casting: _Casting, position: int) ->
 
 class NumPyEinsum(Contraction):
     """Here `dtype` is the type of the arithmetic, and `casting` rules every conversion."""
-
-    _sums_ellipsis = False
 
     def __init__(
         self,
@@ -239,9 +239,8 @@ class NumPyEinsum(Contraction):
                     _check_cast("the result", working, out.dtype, rule)
             formula = Product(tuple(map(Factor, range(len(operands))))).node
             typed = TypedFormula(formula, UnaryOperator.IDENTITY, working, [*results, working][0])
-            Operation.__init__(
-                self, builder.typed_spec(equation, typed, out, options, _is_column_major(order, operands))
-            )
+            self._is_column_major = partial(_is_column_major, order)
+            Operation.__init__(self, builder.typed_spec(equation, typed, out, options, self._is_column_major(operands)))
 
 
 class TorchEinsum(NumPyEinsum):
@@ -262,16 +261,10 @@ def _broadcast_to(equation: Equation, shape: tuple[int, ...]) -> Equation:
     return replace(equation, extents=tuple(extents))
 
 
-def _is_column_major(order: _Order, operands: Sequence[Layout]) -> bool:
-    def all_packed(step: int) -> bool:
-        return all(
-            extent <= 1 or stride == packed
-            for shape, strides, dtype, *_ in operands
-            for extent, stride, packed in zip(
-                shape, strides, packed_strides(shape, dtype.itemsize, range(len(shape))[::step]), strict=True
-            )
-        )
-
-    if order in (_Order.C, _Order.F):
+def _is_column_major(order: _Order, operands: Sequence[Any]) -> bool:
+    if order is _Order.C or order is _Order.F:
         return order is _Order.F
-    return all_packed(-1) and (order is _Order.A or not all_packed(1))
+    for shape, strides, dtype, _, _, _ in operands:
+        if not is_packed(shape, strides, dtype.itemsize):
+            return False
+    return order is _Order.A or not all(is_packed(x[0][::-1], x[1][::-1], x[2].itemsize) for x in operands)

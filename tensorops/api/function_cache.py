@@ -1,28 +1,54 @@
-"""The operations behind the functions, kept for the next call that looks exactly the same."""
+"""The operations behind the functions, cached by stage.
+
+A call that looks exactly like an earlier one finds its operation by one look-up. Otherwise an ordinary product reuses
+what it shares with earlier calls: a `Prototype` for its keywords and dtypes, a `Pattern` for its expression, and the
+plans of its `SizeClass`. Any other call builds its operation from nothing.
+"""
 
 from collections.abc import Mapping
-from functools import lru_cache
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from tensorops.api.defaults import Settings, current_defaults
+from tensorops.api.generic_operation import Family, GenericOperation, Prototype
 from tensorops.api.lifecycle import Operation
 from tensorops.api.operator_arguments import holds_functions, with_functions_recorded
+from tensorops.api.runnable import Runnable
 from tensorops.base import dtypes, limits
-from tensorops.base.errors import InvalidValueError
+from tensorops.base.bounded_cache import BoundedCache
 from tensorops.base.layout import Layout
 from tensorops.base.options import Autotune
 from tensorops.ir.notation import Subscripts
+from tensorops.plans.pattern import forget_patterns, pattern_of
+from tensorops.plans.size_class import Template, forget_size_classes
+from tensorops.plans.storage import Storage, storage_of
 from tensorops.runtime.arrays import Call, LayoutFields
 
-CAPACITY = 1024
+CAPACITY, _EXACT_WEIGHT = 8192, 8
+"""An operation with plans of its own takes the room of several that share theirs. So does a long network's."""
+_OPERANDS_A_WEIGHT = 8
+_FAMILIES_KEPT, _PROTOTYPES_KEPT = 2048, 256
+
+_operations = BoundedCache[Any](CAPACITY)
+_families = BoundedCache[Family](_FAMILIES_KEPT)
+_prototypes = BoundedCache[tuple[Prototype | None]](_PROTOTYPES_KEPT)
 
 
-class _UnrecordedError(Exception):
-    """A keyword holds a function, which must be traced to serve as a key. Only a miss checks, so hits pay nothing."""
+class _Signature(NamedTuple):
+    """All that a function's operation depends on. A plain tuple of the same fields finds it in the cache."""
+
+    kind: Any
+    expression: str | Subscripts
+    layouts: tuple[LayoutFields, ...]
+    operand_count: int
+    has_out: bool
+    defaults: Settings
+    keywords: tuple[Any, ...] | None
+    """Their names, values and types. None if they cannot be hashed."""
 
 
 def clear_cache() -> None:
-    """Drop the plans that the functions keep for their last 1,024 distinct calls.
+    """Drop the plans that the functions keep for their recent calls.
 
     Work in flight is unaffected, and so is the store on disk.
 
@@ -30,68 +56,120 @@ def clear_cache() -> None:
     --------
     >>> to.clear_cache()
     """
-    _operation.cache_clear()
+    _operations.clear()
+    _prototypes.clear()
+    _families.clear()
+    forget_size_classes()
+    forget_patterns()
 
 
 def operation_for(
     kind: type[Operation], expression: str | Subscripts, call: Call, operand_count: int, keywords: Mapping[str, Any]
-) -> Operation:
-    key: tuple[Any, ...] = (kind, expression, call.layouts, operand_count, call.has_result, current_defaults())
-    if keywords:
-        if "on_zero" in keywords:
-            limits.check_nesting(keywords["on_zero"], "on_zero")
-            key += (repr(keywords["on_zero"]),)  # Otherwise -0.0 and 0.0 would share a key.
-        try:
-            hash(tuple(keywords.values()))
-        except TypeError:
-            try:
-                keywords = {name: _frozen(value) for name, value in keywords.items()}
-                hash(tuple(keywords.values()))
-            except (TypeError, RecursionError):
-                _check_nesting(keywords)
-                return _operation.__wrapped__(*key, **with_functions_recorded(keywords))
+) -> Runnable:
+    settings = _hashable(keywords) if keywords else ()
+    key = kind, expression, call.layouts, operand_count, call.has_result, current_defaults(), settings
+    return _operations.get(key) or _new_operation(_Signature(*key), call, keywords)
+
+
+def exact_operation(operation: Runnable) -> Any:
+    """The operation of the same call that has a spec and plans of its own."""
+    return operation.exact() if isinstance(operation, GenericOperation) else operation
+
+
+def _hashable(keywords: Mapping[str, Any]) -> tuple[Any, ...] | None:
+    values = tuple(keywords.values())
     try:
-        return _operation(*key, **keywords)
-    except _UnrecordedError:
-        pass
-    return _operation(*key, **with_functions_recorded(keywords))
-
-
-def _check_nesting(keywords: Mapping[str, Any]) -> None:
-    for name, value in keywords.items():
+        hash(values)
+    except TypeError:
         try:
-            limits.check_nesting(value, name)
-        except InvalidValueError as error:
-            raise error from None  # The context may be a RecursionError, with its thousand frames.
+            hash(values := _frozen(values))
+        except (TypeError, RecursionError):
+            return None
+    if "on_zero" in keywords:
+        limits.check_nesting(keywords["on_zero"], "on_zero")
+        values += (repr(keywords["on_zero"]),)  # Otherwise -0.0 and 0.0 would share a key.
+    return *keywords, *values, *map(type, values)
 
 
 def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
 
 
-@lru_cache(maxsize=CAPACITY, typed=True)
-def _operation(
-    kind: Any,
-    expression: str | Subscripts,
-    fields: tuple[LayoutFields, ...],
-    operand_count: int,
-    has_out: bool,
-    defaults: Settings,
-    /,
-    *_distinctions: str,
-    **keywords: Any,
-) -> Operation:
-    _check_nesting(keywords)
-    if holds_functions(keywords):
-        raise _UnrecordedError
-    layouts = [Layout(*layout) for layout in fields]
+def _new_operation(signature: _Signature, call: Call, keywords: Mapping[str, Any]) -> Runnable:
+    kind, expression, layouts, count, has_out, defaults, settings = signature
+    family = None
+    if kind._may_be_product:
+        storages = tuple(map(storage_of, layouts))
+        family = _families.get(key := (kind, expression, storages, count, has_out, defaults, settings))
+    if family is None:
+        if keywords:
+            _check_nesting(keywords)
+            if holds_functions(keywords):  # A function may read other values each time, so only its trace is a key.
+                return operation_for(kind, expression, call, count, with_functions_recorded(keywords))
+        if settings is None:
+            return _built(signature, keywords)
+        if kind._may_be_product and (family := _new_family(signature, call, keywords, storages)):
+            _families.add(key, family)
+    if family is None or (generic := family.bind(call)) is None:
+        return _operations.get(signature) or _operations.add(signature, _built(signature, keywords), _EXACT_WEIGHT)
+    exact = partial(_exact, signature, keywords, family.prototype.template)
+    operation = GenericOperation(family.prototype, generic, exact) if generic.executable else exact()
+    if generic.is_provisional:
+        return operation
+    return _operations.add(
+        signature, operation, 1 + count // _OPERANDS_A_WEIGHT if generic.executable else _EXACT_WEIGHT
+    )
+
+
+def _new_family(
+    signature: _Signature, call: Call, keywords: Mapping[str, Any], storages: tuple[Storage, ...]
+) -> Family | None:
+    if (prototype := _prototype_for(signature, call, keywords)) is None:
+        return None
+    template = prototype.template
+    ranks = tuple([storage[3] for storage in storages[: template.count]])
+    pattern = pattern_of(signature.expression, ranks, template.sums, template.sums_ellipsis)
+    return pattern and Family.of(prototype, pattern, call, storages)
+
+
+def _check_nesting(keywords: Mapping[str, Any]) -> None:
+    for name, value in keywords.items():
+        limits.check_nesting(value, name)
+
+
+def _prototype_for(signature: _Signature, call: Call, keywords: Mapping[str, Any]) -> Prototype | None:
+    """Return None if calls with these keywords and dtypes take no generic plans."""
+    kind, _, layouts, count, has_out, defaults, settings = signature
+    storage = tuple([(dtype, device, pending) for _, _, dtype, device, _, pending in layouts])
+    # `einsum` lets more be cast to an `out` that has no axes.
+    key = kind, storage, count, has_out and bool(layouts[-1][0]), has_out, defaults, settings
+    if (known := _prototypes.get(key)) is None:
+        operation = _built(signature, keywords)
+        serves = Template.serves(operation._spec, layouts)
+        known = _prototypes.add(key, (Prototype(operation, call) if serves else None,))
+        if not serves:
+            _operations.add(signature, operation, _EXACT_WEIGHT)
+    return known[0]
+
+
+def _exact(signature: _Signature, keywords: Mapping[str, Any], template: Template) -> Operation:
+    """A backward pass may ask for this under other defaults, so it passes every option that its call had."""
+    key = signature, "exact"
+    return _operations.get(key) or _operations.add(
+        key, _built(signature, {**keywords, **vars(template.spec.options)}), _EXACT_WEIGHT
+    )
+
+
+def _built(signature: _Signature, given: Mapping[str, Any]) -> Operation:
+    kind, expression, fields, count, has_out, defaults, _ = signature
+    layouts, keywords = [Layout(*layout) for layout in fields], {**given}
     if "autotune" not in dict(defaults):
         keywords.setdefault("autotune", Autotune.INCREMENTAL)
     if has_out:
         keywords["out"] = layouts[-1]
-    operation: Operation = kind(expression, *layouts[:operand_count], **keywords)
-    if len(layouts) > operand_count and not has_out and keywords.get("dtype") is None:
+    operation: Operation = kind(expression, *layouts[:count], **keywords)
+    if len(layouts) > count and not has_out and keywords.get("dtype") is None:
         # Unlike a constructor, a function is given C, so C takes part in promotion.
         types = [operation._spec.typed.result_dtype, dtypes.parse_dtype(layouts[-1].dtype, "the dtype of c")]
-        operation = kind(expression, *layouts[:operand_count], **keywords | {"dtype": dtypes.promote(types)})
+        operation = kind(expression, *layouts[:count], **keywords | {"dtype": dtypes.promote(types)})
     return operation

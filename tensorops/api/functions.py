@@ -11,7 +11,7 @@ from typing import Any, Unpack
 from tensorops.api.addend import with_addend
 from tensorops.api.contraction import Contraction
 from tensorops.api.elementwise import ElementwiseBinary, ElementwiseTrinary
-from tensorops.api.function_cache import operation_for
+from tensorops.api.function_cache import exact_operation, operation_for
 from tensorops.api.lifecycle import Operation
 from tensorops.api.numbers import numbers_promoted
 from tensorops.api.permutation import Permutation
@@ -30,7 +30,7 @@ from tensorops.api.signatures import (
     TrinaryKeywords,
 )
 from tensorops.base.errors import TensorOpsError, concerning
-from tensorops.ir.notation import spell, split_arguments
+from tensorops.ir.notation import Subscripts, spell, split_arguments
 from tensorops.runtime.arrays import Call
 from tensorops.runtime.recording import Invocation, NeedsGradientError, Recorder, is_intercepted
 
@@ -119,7 +119,7 @@ def contract(
             expression, arrays = split_arguments(operands)
             with concerning(spell(expression)):
                 call = Call(with_addend(expression, arrays, alpha, beta, c, out)[0], out)
-                operation: Any = operation_for(Contraction, expression, call, len(arrays), keywords)
+                operation = exact_operation(operation_for(Contraction, expression, call, len(arrays), keywords))
             return operation.execute(*arrays, alpha=alpha, beta=beta, c=c, out=out, stream=stream, **spreading)
     return _run(Contraction, operands, (alpha, beta), out, stream, keywords, c)
 
@@ -482,6 +482,20 @@ def _run(
     inputs: Sequence[Any] = operands
     if kind in (Contraction, Reduction):
         inputs, scalars = with_addend(expression, operands, scalars[0], scalars[1], c, out)
+    return run_function(kind, expression, operands, inputs, scalars, out, stream, keywords)
+
+
+def run_function(
+    kind: type[Operation],
+    expression: str | Subscripts,
+    operands: Sequence[Any],
+    inputs: Sequence[Any],
+    scalars: tuple[Any, ...],
+    out: Any,
+    stream: Any,
+    keywords: Mapping[str, Any],
+) -> Any:
+    """Run a call whose arguments are sorted. The `inputs` are the operands, and then C if there is one."""
     try:
         if kind is ElementwiseBinary or kind is ElementwiseTrinary:
             inputs = numbers_promoted(operands, {**keywords, "out": out})

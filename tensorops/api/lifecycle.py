@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -11,7 +10,8 @@ from typing import Any, ClassVar, NoReturn, Self, TypeVar, cast
 
 from tensorops.api.bound import BoundCall
 from tensorops.api.fast_path import FastPath
-from tensorops.api.scalars import convert_scalar, flushed
+from tensorops.api.runnable import Runnable
+from tensorops.api.scalars import ScalarChecks
 from tensorops.base.errors import InvalidTypeError, OutOfMemoryError, TensorOpsError, concerning
 from tensorops.base.layout import HOST, Layout
 from tensorops.base.printing import printable_logger
@@ -21,14 +21,11 @@ from tensorops.plans.cache import CachedPlan, PlanCache
 from tensorops.plans.explanation import Explanation, explain
 from tensorops.plans.operation_spec import OperationSpec
 from tensorops.runtime.activity import Activity, wait_in_thread
-from tensorops.runtime.arrays import Call, untracked
+from tensorops.runtime.arrays import Call
 from tensorops.runtime.device import Binding, get_device, import_gpu_module
 from tensorops.tuning import store
 
 logger = printable_logger(__name__)
-
-_SMALLEST_SCALAR, _LARGEST_SCALAR = 2.0**-149, sys.float_info.max
-"""A magnitude between these fits a Python float, and does not round to zero in any dtype that scalars take."""
 
 Arguments = tuple[Sequence[Any], tuple[Any, ...]]
 """A call's inputs and scalars."""
@@ -66,12 +63,17 @@ def checking_arguments(method: Method) -> Method:
     return cast(Method, wraps(method)(call_async if inspect.iscoroutinefunction(method) else call))
 
 
-class Operation:
+class Operation(Runnable):
     """Holds an `OperationSpec` and its plans, and never the data. Any thread may use it."""
 
     _scalar_names: ClassVar[tuple[str, ...]]
     _arguments: Callable[..., Arguments]
     """Reads the arguments of `execute`, all but `stream`."""
+    _may_be_product: ClassVar[bool] = False
+    """Whether the class's function may take generic plans."""
+    _sums_ellipsis: ClassVar[bool] = False
+    _is_column_major: Callable[[Sequence[Any]], bool] = staticmethod(lambda operands: False)
+    """Whether operands with these layouts would have a new result in F order."""
 
     def __init__(self, spec: OperationSpec) -> None:
         self._spec, self._expression = spec, spec.expression
@@ -81,7 +83,7 @@ class Operation:
         self._bound: weakref.WeakValueDictionary[int, BoundCall[Any]] = weakref.WeakValueDictionary()
         self._notes: dict[str, str] = {}
         self._fast_path: FastPath | None = None
-        self._ready_scalars = {"b": (), "i": (int,), "u": (int,)}.get(spec.typed.scalar_dtype.kind, (int, float))
+        self._scalar_checks, self._result = ScalarChecks(spec.typed, self._scalar_names), spec.result
 
     def __repr__(self) -> str:
         typed, state = self._spec.typed, ", closed" if self._activity.closed else ""
@@ -304,17 +306,6 @@ class Operation:
         """Return `out`. A subclass allocates it here for a call without inputs, which names no kind of array."""
         return out
 
-    def _accept(self, call: Call, scalars: tuple[Any, ...]) -> Call:
-        for scalar in scalars:
-            if type(scalar) not in self._ready_scalars or not (
-                scalar in (1, 0) or _SMALLEST_SCALAR <= abs(scalar) <= _LARGEST_SCALAR
-            ):
-                typed, named = self._spec.typed, zip(scalars, self._scalar_names, strict=False)
-                scalars = tuple(flushed(typed, convert_scalar(typed, untracked(value), name)) for value, name in named)
-                break
-        call.scalars, call.result_layout = scalars, self._spec.result
-        return call
-
     def _run(self, call: Call, stream: Any, blocking: bool = False) -> Any:
         with self._activity.thread_lock():
             if self._activity.closed:
@@ -339,19 +330,9 @@ class Operation:
                 self._device.run(cached.plan.executable, call, stream, blocking, self._activity)
             return call.arrays[-1]
 
-    async def _run_async(self, call: Call, stream: Any) -> Any:
-        handed_over = self._activity.call(self._hand_over, call, stream)
-
-        def run_to_completion(_keep_alive: object = (stream, call.storages())) -> Any:
-            with handed_over as worker_stream:
-                return self._run(call, worker_stream, blocking=True)
-
-        return await self._activity.in_thread(run_to_completion)
-
     def _hand_over(self, call: Call, stream: Any) -> AbstractContextManager[Any]:
         self._needs_transfers(call)
-        self._allocate_result(call)  # Here, so that it belongs to the stream on which it will be used.
-        return self._device.hand_over(call, stream)
+        return super()._hand_over(call, stream)
 
     def _layouts(self, call: Call) -> tuple[list[Layout], Layout | None]:
         layouts = [Layout(*fields) for fields in call.layouts]
@@ -372,10 +353,6 @@ class Operation:
     def _plan_for(self, call: Call, stream: Any, shortcut: Any = None) -> CachedPlan:
         signature = self._spec.signature_of(*self._layouts(call), call.has_result and self._spec.overlaps(call))
         return self._plans.plan_for(signature, self._device.is_capturing(call, stream), shortcut)
-
-    def _allocate_result(self, call: Call) -> None:
-        with self._device.active():
-            call.allocate_result()
 
     def _check_fits(self, result: Layout) -> None:
         if result.nbytes > (memory := get_device(result.device).total_memory):

@@ -252,7 +252,7 @@ class Map(Operation):
             raise InvalidValueError("a label repeats in the result, so pass out=, whose diagonal is then written")
         if None not in self._roles:  # The result stands in as the one input.
             call = call if call.has_result else Call([], self._new_result())
-            call.arrays, call.layouts, call.pointers = 2 * call.arrays, 2 * call.layouts, 2 * call.pointers
+            call.pointers, call.arrays, call.layouts = 2 * call.pointers, 2 * call.arrays, 2 * call.layouts
         if form.writes_diagonal:
             call.layouts = tuple(form.on_diagonals([Layout(*fields) for fields in call.layouts]))
         call.scalars, call.result_layout = scalars, self._spec.result

@@ -49,6 +49,7 @@ class Permutation(Operation):
     """
 
     _scalar_names = ("alpha",)
+    _may_be_product = True
 
     def __init__(
         self,

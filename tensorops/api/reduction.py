@@ -53,6 +53,7 @@ class Reduction(Operation):
     """
 
     _scalar_names = ("alpha", "beta")
+    _may_be_product = True
 
     def __init__(
         self,

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Sequence
 from numbers import Complex
 from typing import Any
 
@@ -9,8 +10,27 @@ import numpy as np
 
 from tensorops.base.dtypes import is_inexact
 from tensorops.base.errors import InvalidTypeError, InvalidValueError
+from tensorops.runtime.arrays import untracked
 from tensorops.runtime.executable import Scalar
 from tensorops.scalar.inference import TypedFormula
+
+_SMALLEST, _LARGEST = 2.0**-149, sys.float_info.max
+"""A magnitude between these fits a Python float, and does not round to zero in any dtype that scalars take."""
+
+
+class ScalarChecks:
+    """Checks the scalars of one operation's calls. Most need no conversion."""
+
+    def __init__(self, typed: TypedFormula, names: Sequence[str]) -> None:
+        self._typed, self._names = typed, names
+        self._ready = {"b": (), "i": (int,), "u": (int,)}.get(typed.scalar_dtype.kind, (int, float))
+
+    def checked(self, scalars: tuple[Any, ...]) -> tuple[Any, ...]:
+        for scalar in scalars:
+            if type(scalar) not in self._ready or not (scalar in (1, 0) or _SMALLEST <= abs(scalar) <= _LARGEST):
+                typed, named = self._typed, zip(scalars, self._names, strict=False)
+                return tuple(flushed(typed, convert_scalar(typed, untracked(value), name)) for value, name in named)
+        return scalars
 
 
 def convert_scalar(typed: TypedFormula, value: Any, name: str) -> Scalar:

@@ -59,6 +59,16 @@ def packed_strides(shape: Sequence[int], itemsize: int, order: Sequence[int] | N
     return tuple(strides)
 
 
+def is_packed(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
+    """Whether there are no gaps, with the first axis the fastest."""
+    for extent, stride in zip(shape, strides, strict=True):
+        if extent > 1:
+            if stride != itemsize:
+                return False
+            itemsize *= extent
+    return True
+
+
 def slowest_first(strides: Sequence[int]) -> list[int]:
     return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
 

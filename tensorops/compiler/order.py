@@ -38,9 +38,12 @@ def order(computation: Computation, target: Target, tree: Tree, slicing: Slicing
         )
 
     steps = [*folded, *tree.steps]
-    fixed = {n: _order_of(operand, layouts[operand.value.number]) for n, operand in enumerate(contraction.operands)}
-    fixed[tree.root] = _order_of(scaling.result.operand, target.signature.result)
-    orders = choose_orders(tree.with_steps(steps), slicing.extents, fixed, target.cost_model)
+    if target.is_generic:
+        orders = {step: tuple(sorted(tree.modes[step])) for step in steps}
+    else:
+        fixed = {n: _order_of(one, layouts[one.value.number]) for n, one in enumerate(contraction.operands)}
+        fixed[tree.root] = _order_of(scaling.result.operand, target.signature.result)
+        orders = choose_orders(tree.with_steps(steps), slicing.extents, fixed, target.cost_model)
     if is_backward and len(tree.children) == 1 and not is_strict:
         in_halves = {tree.root}  # As in the forward pass, a single step reads half-precision operands as they are.
     else:

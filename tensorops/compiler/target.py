@@ -42,6 +42,8 @@ class Target:
     cost_model: PathCostModel
     constants: Mapping[int, Layout] = field(default_factory=dict)
     """The layouts of the constant inputs, by their numbers."""
+    is_generic: bool = False
+    """Whether the plan will serve other extents too. It then chooses the intermediates' layouts with its decisions."""
 
     def needs_loop(self, slicing: Slicing) -> bool:
         """A result in parts comes from a loop even if there is only one slice."""

@@ -54,6 +54,8 @@ class Request:
     """If set, only the decision of this name is needed, so an engine may skip its search."""
     brief: bool = False
     """Whether the problem is one of many, so that its search must be short."""
+    hurried: bool = False
+    """Whether the first call should start at once, so that a kernel that other shapes share is preferred."""
     in_background: bool = False
     """Whether timing will run beside the user's own code, so that no decision may change a process-wide setting."""
     plan_helper: PlanHelper = field(default=_no_planner, compare=False)

@@ -6,11 +6,14 @@ import operator
 import reprlib
 import sys
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any, SupportsIndex, Unpack, cast
 
 import numpy as np
 
-from tensorops.api.functions import contract
+from tensorops.api.contraction import Contraction
+from tensorops.api.functions import contract, run_function
+from tensorops.api.runnable import UNSCALED
 from tensorops.api.signatures import Array, ForwardedKeywords, Operand, Result
 from tensorops.base.errors import InvalidTypeError, InvalidValueError
 from tensorops.ir.notation import Subscripts
@@ -66,17 +69,18 @@ def tensordot(
     if "dims" in keywords:
         raise InvalidTypeError("tensordot takes axes=, as NumPy's does, for what torch.tensordot calls dims=")
     first, second = _shape_of(a, 0), _shape_of(b, 1)
-    left, right = _paired_axes(axes, len(first), len(second))
-    for one, other in zip(left, right, strict=True):
+    # torch.compile warns of caches, and traces the function inside anyway.
+    pair = _paired if type(first) is not tuple or type(second) is not tuple else _cached_paired
+    subscripts, pairs = pair(*_axes_as_tuples(axes, len(first), len(second)), len(first), len(second))
+    for one, other in pairs:
         if first[one] != second[other]:
             raise InvalidValueError(
                 f"axis {one} of a has extent {first[one]}, but axis {other} of b has extent {second[other]}"
             )
-    labels_a = tuple(range(len(first)))
-    labels_b = tuple(left[right.index(axis)] if axis in right else len(first) + axis for axis in range(len(second)))
-    kept = tuple(label for label in labels_a + labels_b if label not in left)
     operands: tuple[Any, Any] = a, b
-    return contract(Subscripts((labels_a, labels_b), kept), *operands, out=out, **keywords)
+    if keywords:
+        return contract(subscripts, *operands, out=out, **keywords)
+    return run_function(Contraction, subscripts, operands, operands, UNSCALED, out, None, {})
 
 
 def transpose(a: Operand[Array], axes: Iterable[int] | None = None) -> Array:
@@ -107,7 +111,7 @@ def transpose(a: Operand[Array], axes: Iterable[int] | None = None) -> Array:
     (4, 2, 3)
     """
     rank = len(_shape_of(a, 0))
-    order = list(range(rank))[::-1] if axes is None else _distinct_axes(axes, rank, "a")
+    order = list(range(rank))[::-1] if axes is None else _distinct_axes(_integers(axes, "a"), rank, "a")
     if len(order) != rank:
         raise InvalidValueError(f"axes={axes!r} names {len(order)} axes, but a has {rank}")
     return _permuted(a, order)
@@ -151,32 +155,49 @@ def _is_tensor(value: Any) -> bool:
 
 
 def _shape_of(operand: Any, position: int) -> Any:
-    if _is_tensor(operand) or isinstance(getattr(operand, "shape", None), (tuple, list)):
+    if type(operand) is np.ndarray or _is_tensor(operand) or isinstance(getattr(operand, "shape", None), (tuple, list)):
         return operand.shape
     return as_operand(operand, position).shape
 
 
-def _paired_axes(axes: Any, first_rank: int, second_rank: int) -> tuple[list[int], list[int]]:
+def _axes_as_tuples(axes: Any, first_rank: int, second_rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     if isinstance(axes, (int, np.integer)):  # Not every version of torch.compile follows a union of types.
         axes = operator.index(axes)
         if not 0 <= axes <= min(first_rank, second_rank):
             raise InvalidValueError(f"axes={axes} is out of range, as a has {first_rank} axes and b has {second_rank}")
-        return list(range(first_rank - axes, first_rank)), list(range(axes))
+        return tuple(range(first_rank - axes, first_rank)), tuple(range(axes))
     try:
         of_a, of_b = axes
     except (TypeError, ValueError):
         raise InvalidTypeError(f"axes={reprlib.repr(axes)} is neither a count nor a pair of lists of axes") from None
+    return _integers(of_a, "a"), _integers(of_b, "b")
+
+
+def _paired(
+    of_a: tuple[int, ...], of_b: tuple[int, ...], first_rank: int, second_rank: int
+) -> tuple[Subscripts, list[tuple[int, int]]]:
+    """The subscripts of a `tensordot`, and its pairs of axes."""
     left, right = _distinct_axes(of_a, first_rank, "a"), _distinct_axes(of_b, second_rank, "b")
     if len(left) != len(right):
-        raise InvalidValueError(f"axes={axes!r} pairs {len(left)} axes of a with {len(right)} of b")
-    return left, right
+        raise InvalidValueError(f"axes={(list(of_a), list(of_b))} pairs {len(left)} axes of a with {len(right)} of b")
+    labels_a = tuple(range(first_rank))
+    labels_b = tuple([left[right.index(axis)] if axis in right else first_rank + axis for axis in range(second_rank)])
+    kept = tuple([label for label in labels_a + labels_b if label not in left])
+    return Subscripts((labels_a, labels_b), kept), list(zip(left, right, strict=True))
 
 
-def _distinct_axes(given: Any, rank: int, name: str) -> list[int]:
+_cached_paired = lru_cache(maxsize=2048)(_paired)
+
+
+def _integers(given: Any, name: str) -> tuple[int, ...]:
     try:
-        axes = [operator.index(axis) for axis in (given if isinstance(given, Iterable) else [given])]
+        is_several = isinstance(given, (tuple, list)) or isinstance(given, Iterable)  # noqa: SIM101 - the first is quick.
+        return tuple(map(operator.index, given)) if is_several else (operator.index(given),)
     except TypeError:
         raise InvalidTypeError(f"the axes of {name} must be integers, not {reprlib.repr(given)}") from None
+
+
+def _distinct_axes(axes: tuple[int, ...], rank: int, name: str) -> list[int]:
     if not all(-rank <= axis < rank for axis in axes) or len({axis % rank for axis in axes}) < len(axes):
-        raise InvalidValueError(f"{given!r} are not distinct axes of {name}, which has {rank}")
+        raise InvalidValueError(f"{list(axes)} are not distinct axes of {name}, which has {rank}")
     return [axis % rank for axis in axes]

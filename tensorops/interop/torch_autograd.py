@@ -7,8 +7,9 @@ import numpy as np
 import torch
 
 from tensorops.api.function_cache import operation_for
+from tensorops.api.generic_operation import GenericOperation
 from tensorops.base.errors import InvalidTypeError, InvalidValueError
-from tensorops.interop.torch_gradients import Backward
+from tensorops.interop.torch_gradients import Backward, GenericBackward
 from tensorops.runtime.arrays import Call, as_operand, library_of, untracked
 from tensorops.runtime.recording import Invocation
 
@@ -51,6 +52,8 @@ def execute(invocation: Invocation) -> Any:
 
 def backward_of(operation: Any) -> Backward:
     """Return the operation's `Backward`. Each node holds it too, since a backward pass may come after `close`."""
+    if type(operation) is GenericOperation:
+        return GenericBackward(operation, backward_of)
     backward: Backward = operation._backward or operation._activity.call(_add_backward, operation)
     return backward
 

@@ -1,6 +1,6 @@
 """The gradients of a contraction's inputs, as PyTorch tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
 
@@ -10,8 +10,9 @@ from tensorops.api.backward import BackwardPlans
 from tensorops.api.contraction import Contraction
 from tensorops.api.copies import copy_all, stored
 from tensorops.api.functions import contract
+from tensorops.api.generic_operation import GenericOperation
 from tensorops.base import dtypes
-from tensorops.base.errors import InvalidTypeError, InvalidValueError, TensorOpsError
+from tensorops.base.errors import InvalidTypeError, InvalidValueError, concerning
 from tensorops.base.forking import cached_property
 from tensorops.compiler.differentiate import shared_modes
 from tensorops.interop.pytorch import LIBRARY
@@ -32,7 +33,7 @@ class Backward:
         _check_differentiable(operation)
         self._spec = spec = operation._spec
         self._plans, self._device = BackwardPlans(operation), torch.device(spec.device)
-        self._conjugated = frozenset(spec.parameters.get("conj", ()))
+        self._variables, self._conjugated = spec.variables, spec.parameters.get("conj", ())
         self._modes = shared_modes(spec.computation(), spec.equation.extents)
         self._last_recorded: tuple[tuple[int, ...], Computation] | None = None
 
@@ -40,7 +41,7 @@ class Backward:
         self, inputs: Sequence[torch.Tensor], scalars: Sequence[Any], gradient: torch.Tensor, wanted: Sequence[bool]
     ) -> list[torch.Tensor | None]:
         """For each input of a call, its gradient if that is `wanted`, given the `gradient` of the result."""
-        variables = self._spec.variables
+        variables = self._variables
         operands = inputs[: len(variables)]
         if scalars[0] == 0:
             found = iter(_zeros_like(list(compress(operands, wanted)), [*operands, gradient]))
@@ -59,27 +60,25 @@ class Backward:
     def _operand_gradients(
         self, operands: Sequence[torch.Tensor], gradient: torch.Tensor, alpha: Any, wanted: Sequence[bool]
     ) -> list[torch.Tensor]:
-        positions = tuple(compress(self._spec.variables, wanted))
-        try:
-            compact = self._compact_gradients(operands, gradient, alpha, positions)
-        except TensorOpsError as error:
-            error.concerning(self._spec.expression)
-            raise
-        return [
-            _cast_like(self._spread(found, position), tensor, position in self._conjugated)
-            for found, position, tensor in zip(compact, positions, compress(operands, wanted), strict=True)
-        ]
+        positions, results = tuple(compress(self._variables, wanted)), []
+        compact = self._compact_gradients(operands, gradient, alpha, positions) if positions else ()
+        for found, position, tensor in zip(compact, positions, compress(operands, wanted), strict=True):
+            whole = found
+            if found.shape != tensor.shape:
+                lacks_only_unit_axes = found.numel() == tensor.numel() > 0
+                whole = found.reshape(tensor.shape) if lacks_only_unit_axes else self._spread(found, position)
+            results.append(_cast_like(whole, tensor, position in self._conjugated))
+        return results
 
     def _compact_gradients(
         self, operands: Sequence[torch.Tensor], gradient: torch.Tensor, alpha: Any, positions: tuple[int, ...]
     ) -> Sequence[torch.Tensor]:
         """The gradients of the operands at `positions`, each with only its `shared_modes`."""
-        if not positions:
-            return []
         tensors = [x if x.device == self._device else x.to(self._device) for x in (*operands, gradient)]
-        if torch.is_grad_enabled() or 0 in self._spec.equation.extents:
-            return self._step_by_step(tensors[:-1], tensors[-1], alpha, positions)
-        return self._plans.run(tensors, alpha, positions, torch._foreach_zero_)
+        with concerning(self._spec.expression):
+            if torch.is_grad_enabled() or 0 in self._spec.equation.extents:
+                return self._step_by_step(tensors[:-1], tensors[-1], alpha, positions)
+            return self._plans.run(tensors, alpha, positions, torch._foreach_zero_)
 
     def _step_by_step(
         self, operands: Sequence[torch.Tensor], gradient: torch.Tensor, alpha: Any, positions: tuple[int, ...]
@@ -118,8 +117,6 @@ class Backward:
     def _spread(self, gradient: torch.Tensor, position: int) -> torch.Tensor:
         """Give an operand's gradient its unit axes, the modes that it alone has, and its diagonals."""
         shape = self._spec.operands[position].shape
-        if gradient.ndim == len(shape):
-            return gradient
         term = self._spec.equation.inputs[position]
         labels = [_UNIT if extent == 1 else mode for mode, extent in zip(term, shape, strict=True)]
         modes = [label for label in dict.fromkeys(labels) if label != _UNIT]
@@ -132,6 +129,26 @@ class Backward:
         strides = [sum(s for label, s in zip(labels, whole.stride(), strict=True) if label == mode) for mode in modes]
         whole.as_strided(extents, strides).copy_(gradient)
         return whole
+
+
+class GenericBackward(Backward):
+    """The backward pass of a call that took a generic plan. What that cannot do, the exact operation's pass does."""
+
+    def __init__(self, operation: GenericOperation, backward_of: Callable[[Any], Backward]) -> None:
+        self._operation, self._backward_of, spec = operation, backward_of, operation.template.spec
+        self._variables, self._conjugated = spec.variables, spec.parameters.get("conj", ())
+
+    def _compact_gradients(
+        self, operands: Sequence[torch.Tensor], gradient: torch.Tensor, alpha: Any, positions: tuple[int, ...]
+    ) -> Sequence[torch.Tensor]:
+        if not torch.is_grad_enabled() and (
+            found := self._operation.gradients((*operands, gradient), alpha, positions)
+        ):
+            return found
+        return self._backward_of(self._operation.exact())._compact_gradients(operands, gradient, alpha, positions)
+
+    def _spread(self, gradient: torch.Tensor, position: int) -> torch.Tensor:
+        return self._backward_of(self._operation.exact())._spread(gradient, position)
 
 
 def _zeros_like(tensors: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -21,7 +21,6 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from tensorops.api.contraction import BY_TOKEN, Contraction
 from tensorops.api.defaults import Settings, current_defaults
 from tensorops.api.einsum import TorchEinsum
-from tensorops.api.function_cache import CAPACITY
 from tensorops.api.spec_builder import read_dtype
 from tensorops.base.errors import ClosedError, TensorOpsError, concerning
 from tensorops.base.layout import HOST
@@ -116,7 +115,7 @@ class _Recipe:
     """The defaults of the last forward call. Its backward pass may run outside their block or on another thread."""
 
 
-@lru_cache(CAPACITY)
+@lru_cache(1024)
 def _parse_recipe(text: str) -> _Recipe:
     return _Recipe(*json.loads(text))
 

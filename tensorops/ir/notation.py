@@ -133,6 +133,8 @@ def _parse(text: str) -> Subscripts:
 
 
 def _parse_term(text: str) -> Term:
+    if text.isalpha() and len(text) <= limits.MODES.most:
+        return tuple(text)
     tokens = re.findall(r"\.\.\.|\S", text)
     limits.MODES.check(len(tokens), "a term of the expression")
     for token in tokens:

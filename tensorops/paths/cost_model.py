@@ -40,7 +40,10 @@ class PathCostModel(NamedTuple):
     def work(self, tree: Tree, node: int, extents: Sequence[int]) -> float:
         """The time of a step, less the overheads."""
         sizes = [volume(tree.modes[tensor], extents) for tensor in (*tree.children[node], node)]
-        points = volume(tree.spanned(node), extents)
+        return self.step_work(sizes, volume(tree.spanned(node), extents))
+
+    def step_work(self, sizes: Sequence[float], points: float) -> float:
+        """The same from the sizes of the step's tensors and its number of multiply-adds."""
         if points == math.inf:
             return points
         # A matrix product reaches its rate only if each element is used several times.

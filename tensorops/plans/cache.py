@@ -114,6 +114,11 @@ class PlanCache:
                 if is_wanted():  # `load_plan` may have replaced every plan meanwhile, and its path must stay.
                     cached.plan, self._path, self.path_is_hurried = plan, path, False
 
+    def tuned_plan(self, signature: CallSignature) -> Plan:
+        """Search and time in the background, for a caller that keeps the plan itself."""
+        request = replace(self.request, in_background=True)
+        return self._plan(signature, timed=True, path=self.paths.find_path(timed=True), request=request)
+
     def replan_with_less_memory(self, cached: CachedPlan) -> bool:
         """Replace a plan whose workspace does not fit with a leaner one, and return whether there was one."""
         options = replace(self.request.options, workspace=Workspace.MIN, autotune=Autotune.NONE)

@@ -15,7 +15,6 @@ from tensorops.base.layout import (
     check_writable,
     packed_layout,
     slowest_first,
-    span,
 )
 from tensorops.base.options import Options, Workspace
 from tensorops.base.sizes import Share
@@ -181,14 +180,5 @@ class OperationSpec:
 
     def overlaps(self, call: Call) -> bool:
         """Whether writing the call's result could spoil an input. C may be the result itself."""
-        *inputs, (result, pointer) = zip(call.layouts, call.pointers, strict=True)
-        if self.in_place:
-            inputs = [one for n, one in enumerate(inputs) if n not in self.in_place or one != (result, pointer)]
-        elif inputs[-1:] == [(result, pointer)] and self._ends_with_c(len(inputs)):
-            inputs.pop()
-        low, high = span(result[0], result[1], result[2].itemsize)
-        for (shape, strides, dtype, _, _, _), address in inputs:
-            start, end = span(shape, strides, dtype.itemsize)
-            if address + start < pointer + high and pointer + low < address + end:
-                return True
-        return False
+        count = len(call.arrays) - 1
+        return call.overlaps_result(self.in_place or ((count - 1,) if self._ends_with_c(count) else ()))

@@ -4,7 +4,7 @@ import ctypes
 import sys
 from abc import ABC, abstractmethod
 from collections import UserString
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 from tensorops.base.dtypes import BYTE, DType
 from tensorops.base.errors import InvalidTypeError, InvalidValueError, MissingExtraError, OutOfMemoryError
 from tensorops.base.forking import import_module
-from tensorops.base.layout import ANYWHERE, FULL_ALIGNMENT, HOST, Layout
+from tensorops.base.layout import ANYWHERE, FULL_ALIGNMENT, HOST, Layout, span
 from tensorops.base.sizes import format_size
 from tensorops.base.spec import RawTensor, TensorSpec, spec_layout
 from tensorops.runtime.executable import Scalars
@@ -96,10 +96,13 @@ class _NumPy(Library):
         self.name, self._device, self.is_special = name, device, device == ANYWHERE
 
     def describe(self, array: np.ndarray) -> tuple[LayoutFields, int]:
+        return self.layout(array), array.ctypes.data
+
+    def layout(self, array: np.ndarray) -> LayoutFields:
         if type(array) is not np.ndarray:
             _refuse_masked(array)
         alignment = FULL_ALIGNMENT if array.flags.aligned else 1  # The CPU engine asks no more than that.
-        return (array.shape, array.strides, array.dtype, self._device, alignment, ()), array.ctypes.data
+        return array.shape, array.strides, array.dtype, self._device, alignment, ()
 
     def is_writable(self, array: np.ndarray) -> bool:
         return array.flags.writeable
@@ -285,12 +288,12 @@ class Call:
     """The arguments of one call: the inputs and then, once it exists, the result."""
 
     __slots__ = (
+        "_pointers",
         "arrays",
         "has_result",
         "layouts",
         "library",
         "other_libraries",
-        "pointers",
         "result_layout",
         "scalars",
     )
@@ -302,19 +305,44 @@ class Call:
     def __init__(self, inputs: Sequence[Any], out: Any = None) -> None:
         self.has_result = out is not None
         self.arrays = arrays = [*inputs] if out is None else [*inputs, checked_out(out)]
-        self.pointers: list[int] = []
-        layouts = []
-        first = _BY_TYPE.get(type(arrays[0])) if arrays else None
-        for array in arrays:  # Fast path: every array is from one known library.
-            if first is None or _BY_TYPE.get(type(array)) is not first or first.is_special:
+        self.other_libraries: Sequence[Library] = ()
+        kind = type(arrays[0]) if arrays else np.ndarray
+        library, layouts, pointers = _BY_TYPE.get(kind), [], []
+        for array in arrays:  # Fast path: every array is of one known type.
+            if type(array) is not kind or library is None or library.is_special:
                 self._describe_mixture()
                 return
-            layout, pointer = first.describe(array)
-            layouts.append(layout)
-            self.pointers.append(pointer)
+            if kind is np.ndarray:
+                layouts.append(library.layout(array))
+            else:
+                layout, pointer = library.describe(array)
+                layouts.append(layout)
+                pointers.append(pointer)
         self.layouts: tuple[LayoutFields, ...] = tuple(layouts)
-        self.library: Library = first or NUMPY
-        self.other_libraries: Sequence[Library] = ()
+        self.library: Library = library or NUMPY
+        self._pointers: list[int] | None = None if kind is np.ndarray else pointers
+
+    @property
+    def pointers(self) -> list[int]:
+        """NumPy is slow to tell an address, and a generic plan needs none."""
+        if self._pointers is None:
+            self._pointers = [array.ctypes.data for array in self.arrays]
+        return self._pointers
+
+    @pointers.setter
+    def pointers(self, pointers: list[int]) -> None:
+        self._pointers = pointers
+
+    def overlaps_result(self, may_be_result: Container[int]) -> bool:
+        """Whether writing the result could spoil an input. Those at the given positions may be the result itself."""
+        *inputs, (result, pointer) = zip(self.layouts, self.pointers, strict=True)
+        low, high = span(result[0], result[1], result[2].itemsize)
+        for position, (layout, address) in enumerate(inputs):
+            start, end = span(layout[0], layout[1], layout[2].itemsize)
+            is_harmless = position in may_be_result and (layout, address) == (result, pointer)
+            if address + start < pointer + high and pointer + low < address + end and not is_harmless:
+                return True
+        return False
 
     def _describe_mixture(self) -> None:
         self.arrays = [as_operand(array, position) for position, array in enumerate(self.arrays)]
@@ -333,16 +361,16 @@ class Call:
     def allocate_result(self) -> None:
         if not self.has_result:
             result, pointer = allocate(self.library, self.result_layout, "result")
-            self.arrays.append(result)
             self.pointers.append(pointer)
+            self.arrays.append(result)
             self.layouts += (self.result_layout,)
             self.has_result = True
 
     def allocate_results(self, layouts: Sequence[Layout]) -> list[Any]:
         """Allocate the results of a call that has several, such as a backward pass."""
         results, pointers = zip(*(allocate(self.library, layout, "result") for layout in layouts), strict=True)
-        self.arrays += results
         self.pointers += pointers
+        self.arrays += results
         self.layouts += tuple(layouts)
         self.has_result = True
         return list(results)

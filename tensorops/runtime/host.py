@@ -3,14 +3,12 @@
 import ctypes
 import os
 import platform
-import re
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from threadpoolctl import threadpool_info
@@ -18,14 +16,12 @@ from threadpoolctl import threadpool_info
 from tensorops.base import dtypes
 from tensorops.base.dtypes import DType
 from tensorops.base.errors import InvalidValueError, OutOfMemoryError
-from tensorops.base.forking import delaying_forks, import_module
+from tensorops.base.forking import cached_property, delaying_forks, import_module
 from tensorops.base.layout import HOST, Layout
 from tensorops.runtime.activity import Activity
 from tensorops.runtime.arrays import NUMPY, Call, allocate, allocate_workspace
 from tensorops.runtime.device import Binding, Block, Device, Rates
 from tensorops.runtime.executable import Executable, Launch, Scalars
-
-_MEMORY_FILE = Path("/proc/meminfo")
 
 
 class Host(Device):
@@ -39,7 +35,6 @@ class Host(Device):
             blas_threads = [pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"]
         self.threads: int = min(blas_threads, default=os.cpu_count() or 1)
         self.model = f"{platform.machine()} CPU, {self.threads} threads"
-        self.total_memory = _memory_bytes("total")
         double = 40e9 * self.threads
         self.rates = Rates(
             bytes_per_second=8e9,
@@ -48,8 +43,13 @@ class Host(Device):
             launch_seconds=2e-6,
         )
 
+    @cached_property
+    def total_memory(self) -> int:  # type: ignore[override]
+        """Small calls never ask for this, which spares them the loading of psutil."""
+        return import_module("psutil").virtual_memory().total
+
     def free_memory(self) -> int:
-        return _memory_bytes("available")
+        return import_module("psutil").virtual_memory().available
 
     def hold(self, nbytes: int, purpose: str) -> Block:
         array, pointer = allocate(NUMPY, Layout((nbytes,), (1,), dtypes.BYTE, HOST), purpose)
@@ -85,7 +85,7 @@ class Host(Device):
     @contextmanager
     def test_bed(self, tensors: Sequence[tuple[DType, tuple[int, int]]]) -> Iterator["_HostTestBed"]:
         # Allocation does not fail when memory is overcommitted, so check what is available first.
-        if sum(high - low for _, (low, high) in tensors) > _memory_bytes("available") // 2:
+        if sum(high - low for _, (low, high) in tensors) > self.free_memory() // 2:
             raise OutOfMemoryError("tuning's scratch does not fit")
         try:
             buffers = [np.resize(sample_bytes(dtype, high - low), high - low) for dtype, (low, high) in tensors]
@@ -93,14 +93,6 @@ class Host(Device):
             raise OutOfMemoryError("tuning's scratch does not fit") from error
         pointers = [buffer.ctypes.data - low for buffer, (_, (low, _)) in zip(buffers, tensors, strict=True)]
         yield _HostTestBed(pointers, buffers)
-
-
-def _memory_bytes(which: Literal["total", "available"]) -> int:
-    """The machine's memory. On Linux this reads the file that psutil would, since psutil is slow to import."""
-    with suppress(OSError):
-        if found := re.search(rf"Mem{which.title()}: +([1-9]\d*) kB", _MEMORY_FILE.read_text("utf-8")):
-            return 1024 * int(found[1])
-    return getattr(import_module("psutil").virtual_memory(), which)
 
 
 def sample_bytes(dtype: DType, nbytes: int) -> np.ndarray:

@@ -62,10 +62,11 @@ class Planner:
     """Chooses for the problems of one plan, which share its time for searching and for timing."""
 
     def __init__(self, request: Request, timed: bool) -> None:
-        self._request, options = request, request.options
+        options = request.options
         self._timed = timed and not options.deterministic and options.tune_seconds > 0
         self.hurried = options.autotune is Autotune.INCREMENTAL and not options.deterministic and not self._timed
         """Whether to compile only where there is no other way, so that the first call starts at once."""
+        self._request = replace(request, hurried=self.hurried)
         self._search_deadline = time.monotonic() + (_SEARCH_SECONDS_IF_TIMED if self._timed else _SEARCH_SECONDS)
         self._searches, self._total_weight = 0, 0.0
         self._unspent_tune_seconds = options.tune_seconds

@@ -1,11 +1,13 @@
 """Timing decisions against each other within a time budget."""
 
+import itertools
 import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from tensorops.base.errors import OutOfMemoryError
+from tensorops.base.options import Engine
 from tensorops.engines.decision import Decision
 from tensorops.runtime.device import TestBed
 from tensorops.runtime.executable import Executable, Launch, Scalars
@@ -96,6 +98,33 @@ def time_decisions(
         for trial in close:
             trial.sample(bed)
     return sorted(trials, key=score)
+
+
+def quickest(executables: Sequence[Executable], bed: TestBed, scalars: Scalars, budget_seconds: float) -> int:
+    """Return the position of the quickest. The first is the one in use, and wins if nothing could be timed."""
+    decisions = [Decision(Engine.CPU, "built", position, "", 0) for position in range(len(executables))]
+    trials = time_decisions(decisions, lambda one: executables[one.configuration], bed, scalars, budget_seconds)
+    return trials[0].decision.configuration if trials else 0
+
+
+class Race:
+    """Gives a program's own calls to some executables in turn, and then reports the quickest. It is for the CPU."""
+
+    def __init__(self, executables: Sequence[Executable], report: Callable[[Executable], None]) -> None:
+        self._executables, self._report, self._turns = executables, report, itertools.count()
+        self._best = [math.inf] * len(executables)
+        self.workspace_bytes = max(executable.workspace_bytes for executable in executables)
+
+    def launcher(self, pointers: Sequence[int], scalars: Scalars, workspace: int, stream: int) -> Launch:
+        def launch() -> None:
+            rounds, position = divmod(next(self._turns), len(self._executables))
+            start = time.perf_counter()
+            self._executables[position].launcher(pointers, scalars, workspace, stream)()
+            self._best[position] = min(self._best[position], time.perf_counter() - start)
+            if rounds >= _RETIMING_ROUNDS:
+                self._report(self._executables[self._best.index(min(self._best))])
+
+        return launch
 
 
 def short_list(decisions: Sequence[Decision], most_compiles: int | None = None) -> list[Decision]:

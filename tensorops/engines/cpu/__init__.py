@@ -10,12 +10,13 @@ import numpy as np
 
 from tensorops.base import dtypes
 from tensorops.base.options import Engine
-from tensorops.engines.cpu import products, ufuncs
+from tensorops.engines.cpu import products
 from tensorops.engines.cpu.blas import WithBlasThreads
 from tensorops.engines.cpu.products import EinsumLoops, Matmul, PackedTensors
 from tensorops.engines.cpu.script import PRIVATE, SHARED, Script
 from tensorops.engines.cpu.tiled import Method, ScratchBytes, ScriptWriter, Tiled, only_scales
 from tensorops.engines.cpu.tiling import Tiler, TileShape
+from tensorops.engines.cpu_costs import LONGEST_PLAIN_SUM
 from tensorops.engines.decision import Decision, Request
 from tensorops.problem.problem import Problem
 from tensorops.runtime.executable import Executable, Launch, Scalars
@@ -139,7 +140,7 @@ def _lowerings(problem: Problem, tiler: Tiler, request: Request) -> Iterator[tup
     start = problem.extents
     if factors and dtypes.is_inexact(problem.dtype):
         blocks = tiler.shrinking(start, problem.reduced_modes)
-        start = next(block for block in blocks if math.prod(block[problem.kept :]) <= ufuncs.LONGEST_PLAIN_SUM)
+        start = next(block for block in blocks if math.prod(block[problem.kept :]) <= LONGEST_PLAIN_SUM)
     for family, method in methods.items():
         for block in tiler.shrinking(start, range(len(start)), _LOOP_FOOTPRINT if request.brief else None):
             cached = tiler.footprint(block) <= _loop_footprint(request) and (method or math.prod(block) <= _LOOP_POINTS)

@@ -12,14 +12,11 @@ from numpy import einsum  # Bound now, because programs replace numpy.einsum wit
 from tensorops.base import dtypes
 from tensorops.engines.cpu import ufuncs
 from tensorops.engines.cpu.script import Gemms, Script, View, loop_seconds
+from tensorops.engines.cpu_costs import LONGEST_PLAIN_SUM, SHORT_ROW, gemm_seconds
 from tensorops.problem.problem import fusable_runs
 from tensorops.scalar.formula import Factor
 from tensorops.scalar.operators import BinaryOperator, UnaryOperator
 
-_BLAS_CALL_SECONDS = 70e-9
-_BLAS_WORD_SECONDS = 0.3e-9
-_HALF_SPEED_EXTENT = 10
-_SHORT_ROW = 48
 EINSUM_LABELS = 52
 
 
@@ -90,7 +87,7 @@ class Matmul:
         strided = any(
             not p and m.strides[axis] != m.dtype.itemsize for p, m, axis in zip(packs, matrices, (1, 0), strict=False)
         )
-        if strided and not rows and not columns and matrices[0].size > ufuncs.LONGEST_PLAIN_SUM:
+        if strided and not rows and not columns and matrices[0].size > LONGEST_PLAIN_SUM:
             return None  # BLAS adds the terms of a strided dot product one by one, which is less accurate.
         return cls(factors, packs, rows, columns, inner, lone, rate, threads)
 
@@ -99,7 +96,7 @@ class Matmul:
         along_rows = _fastest(script.tensor(len(script.problem.inputs)), [*self.rows, *self.columns]) in self.rows
         sides = (self.rows, self.columns) if along_rows else (self.columns, self.rows)
         length, count = (math.prod(script.block[mode] for mode in side) for side in sides)
-        if not 1 < length < _SHORT_ROW < count:
+        if not 1 < length < SHORT_ROW < count:
             return None
         return replace(self, packs=self.packs._replace(result=True), transposed=True)
 
@@ -135,11 +132,9 @@ class Matmul:
         return ufuncs.converted(script, view, [mode for mode in view.modes if mode not in matrix] + matrix)
 
     def _seconds(self, script: Script, product: View, k: int) -> float:
-        (*_, m, n), work = product.shape, script.gemms.multiply_adds
+        *_, m, n = product.shape
         rate = self.flops_per_second / (1 if script.uses_blas_threads else self.blas_threads)
-        arithmetic = 2 * work / rate * (1 + _HALF_SPEED_EXTENT / max(m, n, k)) * (1.3 if 1 < n < _SHORT_ROW < m else 1)
-        movement = (m * k + k * n + m * n) * product.dtype.itemsize / 8 * _BLAS_WORD_SECONDS
-        return product.size / (m * n) * (_BLAS_CALL_SECONDS + arithmetic + movement)
+        return product.size / (m * n) * gemm_seconds(m, n, k, product.dtype, rate)
 
 
 def _longest_run(block: Sequence[int], modes: list[int], leader: View, direct: Sequence[View]) -> tuple[int, ...]:

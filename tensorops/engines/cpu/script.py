@@ -10,6 +10,7 @@ import numpy as np
 from tensorops.base.dtypes import INT64, DType, Number, number_as
 from tensorops.base.layout import packed_strides, slowest_first
 from tensorops.base.sizes import round_up
+from tensorops.engines.cpu_costs import SMALLEST_THREADED_GEMM, element_seconds
 from tensorops.problem.problem import Problem, fusable_runs
 from tensorops.scalar.formula import Position
 
@@ -24,13 +25,10 @@ _WIDEST_ELEMENT = 256
 # Sizes of a BLAS call, in multiply-adds.
 _UNTHREADED_VECTOR, _UNTHREADED_GEMM = 2**13, 2**17
 """Up to these sizes, BLAS always runs on one thread."""
-_SMALLEST_THREADED_GEMM = 2**20
-"""From this size on, BLAS's threads are a gain on an idle machine."""
 _LONG_GEMM = 2**29
-"""From this size on, they are a gain on a busy machine too."""
+"""From this size on, BLAS's threads are a gain even on a busy machine."""
 
-# NumPy's costs, in seconds. They only rank candidates.
-_CALL, _INNER_LOOP, _ELEMENT, _STRIDED_ELEMENT = 3e-6, 9e-9, 0.35e-9, 1.0e-9
+_CALL_SECONDS = 3e-6
 
 
 class View(NamedTuple):
@@ -79,7 +77,7 @@ class Gemms(NamedTuple):
 
     @property
     def are_worth_threads(self) -> bool:
-        return self.multiply_adds >= _SMALLEST_THREADED_GEMM
+        return self.multiply_adds >= SMALLEST_THREADED_GEMM
 
     @property
     def may_use_threads(self) -> bool:
@@ -153,7 +151,7 @@ class Script:
         """Add `function(*views)`, whose last view is the one written."""
         phase = SHARED if views[-1].slot == SHARED else PRIVATE
         self.instructions[phase].append(Instruction(function, tuple(views)))
-        self.seconds[phase] += _CALL + seconds
+        self.seconds[phase] += _CALL_SECONDS + seconds
 
     def apply(self, function: Callable[..., object], arguments: Sequence[View], out: View) -> None:
         """Add an elementwise function. NumPy is slow on a short inner loop, so a longer axis is moved innermost."""
@@ -207,5 +205,4 @@ def loop_seconds(views: Sequence[View], inner: int) -> float:
     if not shape:
         return 0.0
     strided = any(view.shape[inner] > 1 and view.strides[inner] not in (0, view.dtype.itemsize) for view in views)
-    words = max(1.0, max(view.dtype.itemsize for view in views) / 8)
-    return math.prod(shape) * (_INNER_LOOP / shape[inner] + _ELEMENT * words + _STRIDED_ELEMENT * strided)
+    return math.prod(shape) * element_seconds(shape[inner], max(view.dtype.itemsize for view in views), strided)

@@ -9,13 +9,11 @@ from tensorops.base import dtypes
 from tensorops.base.dtypes import DType
 from tensorops.engines.cpu import folds
 from tensorops.engines.cpu.script import PRIVATE, Script, View, loop_seconds
+from tensorops.engines.cpu_costs import LONGEST_PLAIN_SUM
 from tensorops.scalar.evaluation import numpy_form
 from tensorops.scalar.formula import Apply, Constant, Formula, Load, Parameter, Position, Reduce, Scale
 from tensorops.scalar.function import Action
 from tensorops.scalar.operators import BinaryOperator, Structural, UnnamedBinary
-
-LONGEST_PLAIN_SUM = 256
-"""How many terms may be added one by one before the error exceeds that of a BLAS."""
 
 
 def evaluate(

@@ -2,13 +2,24 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 from tensorops.base import dtypes
 from tensorops.base.options import Engine, Precision
 from tensorops.engines.chain import Chain, Link, WorkspaceOffset
-from tensorops.engines.decision import Decision, Request
-from tensorops.engines.kernels import blocked, compiler, crossed, direct, direct_search, tiled, tiled_search
+from tensorops.engines.decision import Decision, DeclinedError, Request
+from tensorops.engines.kernels import (
+    blocked,
+    compiler,
+    costs,
+    crossed,
+    direct,
+    direct_search,
+    generic,
+    tiled,
+    tiled_search,
+)
 from tensorops.engines.kernels.source import KernelSource, c_type
 from tensorops.engines.kernels.tiling import TileLayout, Tiling
 from tensorops.engines.kernels.totals import with_kernel_totals
@@ -24,6 +35,7 @@ SHORT_LIST = 6
 SMALLEST_TILED_POINTS = 2**20
 _FIRST_TILED_ARCHITECTURE = 80
 _TRANSPOSING_SLOWDOWN = 1.25
+_LONGEST_GENERIC_SECONDS = 0.05
 PRUNING_RATIO = 2.0
 """A decision is not offered if its estimate is more than this many times the best."""
 NEAR_LOWER_BOUND = 1.02
@@ -47,6 +59,9 @@ def candidates(problem: Problem, request: Request) -> list[Decision]:
     for dtype in (problem.dtype, *(access.dtype for access in problem.tensors)):
         c_type(dtype)
     problem = with_kernel_totals(problem)
+    if request.wanted == generic.NAME or (request.hurried and request.wanted is None):
+        with suppress(DeclinedError):
+            return [_generic(problem, request)]
     offered = [] if request.wanted and not request.wanted.startswith("direct") else list(_direct(problem, request))
     offered = sorted([*offered, *_crossed(problem, request)], key=lambda decision: decision.seconds)
     lower_bound = problem.traffic / request.device.rates.bytes_per_second + request.device.rates.launch_seconds
@@ -59,6 +74,19 @@ def candidates(problem: Problem, request: Request) -> list[Decision]:
 
 def _workspace_limit(request: Request) -> int:
     return 0 if request.minimizes_workspace else request.workspace_limit
+
+
+def _generic(problem: Problem, request: Request) -> Decision:
+    """Offer the kernel that other shapes share, unless one call of it would outlast the compiling of a better one."""
+    chip, itemsizes = request.chip, [access.dtype.itemsize for access in problem.tensors]
+    arrangement = generic.arrange(*generic.modes_of(problem), len(problem.inputs), chip)
+    seconds = costs.LAUNCH_SECONDS + generic.seconds(
+        arrangement, itemsizes, costs.multiply_add_slots(problem, chip), chip
+    )
+    workspace_bytes = arrangement.partial_results * generic.total_bytes(problem)
+    if seconds > _LONGEST_GENERIC_SECONDS or workspace_bytes > _workspace_limit(request):
+        raise DeclinedError("the generic kernel would be too slow")
+    return Decision(Engine.KERNELS, "generic", arrangement, generic.NAME, seconds, compiles=True)
 
 
 def _direct(problem: Problem, request: Request) -> Iterator[Decision]:
@@ -126,6 +154,8 @@ def diverse_short_list(found: Iterable[Found], kind: Callable[[Found], Hashable]
 def build(problem: Problem, decision: Decision, request: Request) -> Executable:
     problem, configuration = with_kernel_totals(problem), decision.configuration
     match decision.family:
+        case "generic":
+            return _load(problem, generic.kernel_source(problem, configuration), request)
         case "direct":
             return _load(problem, direct.generate(problem, configuration), request)
         case "crossed":
@@ -136,9 +166,9 @@ def build(problem: Problem, decision: Decision, request: Request) -> Executable:
 
 
 def _load(problem: Problem, source: KernelSource, request: Request) -> Executable:
-    from tensorops.engines.kernels.loaded import LoadedKernel  # Only loading needs CuPy.
+    from tensorops.engines.kernels.loaded import load  # Only loading needs CuPy.
 
-    return LoadedKernel(problem, source, request.device)
+    return load(problem, source, request.device)
 
 
 def _build_tiled(problem: Problem, configuration: _TiledConfiguration, request: Request) -> Executable:

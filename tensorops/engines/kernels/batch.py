@@ -177,12 +177,12 @@ extern "C" __global__ void TEAM __launch_bounds__(THREADS, 1) batch(const __grid
 
 def build_batch(members: Sequence[Member], workspace_bytes: int, request: Request) -> Executable:
     compiler.check_architecture(request.chip.architecture)
-    from tensorops.engines.kernels.loaded import LoadedKernel  # Only loading needs CuPy.
+    from tensorops.engines.kernels.loaded import load  # Only loading needs CuPy.
 
     whole, program, table = generate(members, workspace_bytes, request.chip.architecture)
     block = request.device.hold(table.nbytes, "table of tiny steps")
     request.device.write(block.pointer, table)
-    return _Batch(LoadedKernel(whole, program, request.device), block, workspace_bytes)
+    return _Batch(load(whole, program, request.device), block, workspace_bytes)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import hashlib
 import logging
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from cuda.bindings import nvrtc
@@ -55,15 +56,25 @@ def check_architecture(architecture: int) -> None:
     )
 
 
-def binary_for(source: str, architecture: int) -> bytes:
-    """Return the binary from the cache folder, or compile it. Each file starts with a checksum that reveals damage."""
-    entry = CacheFolder.KERNELS.entry(f"{version()} {architecture} {source}")
+def _entry(source: str, architecture: int) -> Path:
+    return CacheFolder.KERNELS.entry(f"{version()} {architecture} {source}")
+
+
+def cached_binary(source: str, architecture: int) -> bytes | None:
+    """Return the binary if the cache folder has it. Each file starts with a checksum that reveals damage."""
     with suppress(OSError):
-        content = entry.read_bytes()
+        content = _entry(source, architecture).read_bytes()
         if content[:_CHECKSUM_BYTES] == hashlib.sha256(content[_CHECKSUM_BYTES:]).digest():
             return content[_CHECKSUM_BYTES:]
-    binary = compile_source(source, architecture)
-    CacheFolder.KERNELS.put(entry, hashlib.sha256(binary).digest() + binary)
+    return None
+
+
+def binary_for(source: str, architecture: int) -> bytes:
+    """Return the binary from the cache folder, or compile and store it."""
+    entry = _entry(source, architecture)
+    if (binary := cached_binary(source, architecture)) is None:
+        binary = compile_source(source, architecture)
+        CacheFolder.KERNELS.put(entry, hashlib.sha256(binary).digest() + binary)
     return binary
 
 

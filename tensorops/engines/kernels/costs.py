@@ -46,7 +46,12 @@ def bank_cycles(addresses: tuple[int, ...], width: int) -> int:
 
 def multiply_add_slots(problem: Problem, chip: Chip) -> float:
     """Return the issue slots that one term takes outside the tensor cores, be it a multiply-add or other operators."""
-    real = dtypes.real_part(dtypes.arithmetic(problem.dtype))
-    slowdown = chip.double_slowdown if real == dtypes.FLOAT64 else 2 if real.kind != "f" else 1
     operations = max(1, len(problem.product.factors) - 1 if problem.product else problem.operations)
-    return operations * slowdown * (5 if problem.dtype.kind == "c" else 1)
+    return operations * arithmetic_slots(problem.dtype, chip)
+
+
+def arithmetic_slots(dtype: dtypes.DType, chip: Chip) -> int:
+    """Return the issue slots of one multiply-add."""
+    real = dtypes.real_part(dtypes.arithmetic(dtype))
+    slowdown = chip.double_slowdown if real == dtypes.FLOAT64 else 2 if real.kind != "f" else 1
+    return slowdown * (5 if dtype.kind == "c" else 1)

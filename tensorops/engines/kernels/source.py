@@ -44,6 +44,10 @@ class EntryPoint(NamedTuple):
     blocks: int
     threads: int
     shared_bytes: int = 0
+    splits: int = 1
+    """The second dimension of the grid."""
+    geometry: bytes = b""
+    """The second parameter of a generic kernel, which holds the extents and strides."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,7 @@ class KernelSource:
     source: str
     entries: tuple[EntryPoint, ...]
     workspace_bytes: int = 0
+    geometry_bytes: int = 0
 
 
 def c_type(dtype: DType) -> str:
