@@ -4,14 +4,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 
-from tensorops.runtime import host
-
 NEEDED_BY_NO_PLAIN_CALL = {
-    *("asyncio", "cotengra", "decimal", "filelock", "ml_dtypes", "multiprocessing", "opt_einsum", "socket", "tqdm"),
-    *("cuda", "cupy", "jax", "matplotlib", "scipy", "torch", "uuid"),
+    *("asyncio", "cotengra", "decimal", "filelock", "ml_dtypes", "multiprocessing", "opt_einsum", "psutil", "socket"),
+    *("cuda", "cupy", "jax", "matplotlib", "scipy", "torch", "tqdm", "uuid"),
     *(f"tensorops.{name}" for name in ("api.mapping", "compare", "distributed", "fill", "indexing", "linalg")),
 }
 NEEDED_BY_A_FIRST_CALL = {"hashlib", "json", "platformdirs", "random", "shutil", "threadpoolctl"}
@@ -30,13 +27,12 @@ def loaded_by(code):
 
 
 def test_the_import_loads_little():
-    assert not loaded_by("import tensorops") & {*NEEDED_BY_NO_PLAIN_CALL, *NEEDED_BY_A_FIRST_CALL, "psutil"}
+    assert not loaded_by("import tensorops") & {*NEEDED_BY_NO_PLAIN_CALL, *NEEDED_BY_A_FIRST_CALL}
 
 
 def test_a_plain_call_loads_little():
     loaded = loaded_by("import tensorops as to; a = np.ones((2, 2), 'float16'); to.einsum('ij,jk', a, a)")
     assert not loaded & NEEDED_BY_NO_PLAIN_CALL
-    assert "psutil" not in loaded or sys.platform != "linux"
 
 
 def test_looking_up_a_dtype_for_a_gpu_does_not_load_ml_dtypes():
@@ -76,14 +72,6 @@ def work():
 threading.Thread(target=work).start()
 """
     assert printed_by(code) == ["2.0"] * 4
-
-
-def test_the_memory_is_what_psutil_reports(monkeypatch, tmp_path):
-    assert host.Host().total_memory == psutil.virtual_memory().total
-    monkeypatch.setattr(host, "_MEMORY_FILE", tmp_path / "meminfo")
-    assert host.Host().total_memory == psutil.virtual_memory().total
-    host._MEMORY_FILE.write_text("MemTotal:     8 kB\nMemFree:      1 kB\nMemAvailable: 3 kB\n")
-    assert (host.Host().total_memory, host.Host().free_memory()) == (8192, 3072)
 
 
 def test_torch_compile_can_be_the_first_to_use_a_late_name():

@@ -8,8 +8,9 @@ import numpy as np
 import tensorops as to
 from bench.load.rig import Rig, require, require_flat, whole_numbers
 from tensorops.api.function_cache import CAPACITY
+from tensorops.api.runnable import Runnable
 
-_EXTENTS = range(2, 16)
+_EXTENTS = range(2, 28)
 
 
 def check(rig: Rig) -> str:
@@ -22,17 +23,17 @@ def check(rig: Rig) -> str:
             rig.compare(to.einsum("ij,jk->ik", *rig.put([a, b])), a @ b, (i, j, k))
 
     to.clear_cache()
-    others = _contractions_alive()
+    others = _operations_alive()
     multiply(shapes[: len(shapes) // 2])
     halfway = rig.usage()
     multiply(shapes[len(shapes) // 2 :])
-    growth, kept = require_flat(halfway, rig.usage()), _contractions_alive() - others
+    growth, kept = require_flat(halfway, rig.usage()), _operations_alive() - others
     require(kept <= CAPACITY, f"{kept:,} operations are alive")
     to.clear_cache()
-    require(_contractions_alive() <= others, "clear_cache left operations alive")
+    require(_operations_alive() <= others, "clear_cache left operations alive")
     return f"{len(shapes):,} exact results leave {kept:,} operations cached; over the second half, {growth}"
 
 
-def _contractions_alive() -> int:
+def _operations_alive() -> int:
     gc.collect()
-    return sum(issubclass(type(thing), to.Contraction) for thing in gc.get_objects())
+    return sum(issubclass(type(thing), Runnable) for thing in gc.get_objects())

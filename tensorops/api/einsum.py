@@ -10,7 +10,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from tensorops.api.contraction import Contraction
-from tensorops.api.function_cache import operation_for
+from tensorops.api.function_cache import operation_for, repeated_on_numpy
 from tensorops.api.lifecycle import Operation
 from tensorops.api.runnable import UNSCALED, Runnable
 from tensorops.api.signatures import Array, EinsumKeywords, Operand, Result, Stream
@@ -109,6 +109,9 @@ def einsum(
     [[7, 10], [15, 22]]
     """
     expression, operands = split_arguments(operands)
+    is_bare = out is None and stream is None and not keywords
+    if is_bare and (result := repeated_on_numpy(NumPyEinsum, expression, operands)) is not None:
+        return result if result.ndim else result[()]
     if len(operands) == 1 and _is_list_of_tensors(operands[0]):
         operands = tuple(operands[0])  # type: ignore[arg-type]
     try:
@@ -118,7 +121,7 @@ def einsum(
                 return _returned(operation._run(call, stream), out)
             except NeedsGradientError:
                 pass
-        return Recorder.run(Invocation(TorchEinsum, expression, keywords, operands, (1,), out, stream))
+        return Recorder.run(Invocation(TorchEinsum, expression, keywords, operands, UNSCALED, out, stream))
     except TensorOpsError as error:
         error.concerning(spell(expression))
         raise

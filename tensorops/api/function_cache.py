@@ -5,9 +5,11 @@ what it shares with earlier calls: a `Prototype` for its keywords and dtypes, a 
 plans of its `SizeClass`. Any other call builds its operation from nothing.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from tensorops.api.defaults import Settings, current_defaults
 from tensorops.api.generic_operation import Family, GenericOperation, Prototype
@@ -16,7 +18,7 @@ from tensorops.api.operator_arguments import holds_functions, with_functions_rec
 from tensorops.api.runnable import Runnable
 from tensorops.base import dtypes, limits
 from tensorops.base.bounded_cache import BoundedCache
-from tensorops.base.layout import Layout
+from tensorops.base.layout import FULL_ALIGNMENT, HOST, Layout
 from tensorops.base.options import Autotune
 from tensorops.ir.notation import Subscripts
 from tensorops.plans.pattern import forget_patterns, pattern_of
@@ -29,7 +31,7 @@ CAPACITY, _EXACT_WEIGHT = 8192, 8
 _OPERANDS_A_WEIGHT = 8
 _FAMILIES_KEPT, _PROTOTYPES_KEPT = 2048, 256
 
-_operations = BoundedCache[Any](CAPACITY)
+_operations: BoundedCache[Any] = BoundedCache(CAPACITY)
 _families = BoundedCache[Family](_FAMILIES_KEPT)
 _prototypes = BoundedCache[tuple[Prototype | None]](_PROTOTYPES_KEPT)
 
@@ -69,6 +71,21 @@ def operation_for(
     settings = _hashable(keywords) if keywords else ()
     key = kind, expression, call.layouts, operand_count, call.has_result, current_defaults(), settings
     return _operations.get(key) or _new_operation(_Signature(*key), call, keywords)
+
+
+def repeated_on_numpy(kind: type[Operation], expression: str | Subscripts, operands: Sequence[Any]) -> Any:
+    """Return the result of a known call on NumPy arrays that has no keywords, or None if this is not one.
+
+    Such a call may take a microsecond, so this skips what it does not need: addresses, streams and scalars. NumPy
+    itself copes with a misaligned array.
+    """
+    layouts = []
+    for x in operands:
+        if type(x) is not np.ndarray:
+            return None
+        layouts.append((x.shape, x.strides, x.dtype, HOST, FULL_ALIGNMENT, ()))
+    operation = _operations.get((kind, expression, tuple(layouts), len(layouts), False, current_defaults(), ()))
+    return operation.repeat(operands) if type(operation) is GenericOperation else None
 
 
 def exact_operation(operation: Runnable) -> Any:
@@ -129,7 +146,7 @@ def _new_family(
     template = prototype.template
     ranks = tuple([storage[3] for storage in storages[: template.count]])
     pattern = pattern_of(signature.expression, ranks, template.sums, template.sums_ellipsis)
-    return pattern and Family.of(prototype, pattern, call, storages)
+    return Family.of(prototype, pattern, call, storages) if pattern else None
 
 
 def _check_nesting(keywords: Mapping[str, Any]) -> None:

@@ -30,7 +30,7 @@ from tensorops.api.signatures import (
     TrinaryKeywords,
 )
 from tensorops.base.errors import TensorOpsError, concerning
-from tensorops.ir.notation import Subscripts, spell, split_arguments
+from tensorops.ir.notation import spell, split_arguments
 from tensorops.runtime.arrays import Call
 from tensorops.runtime.recording import Invocation, NeedsGradientError, Recorder, is_intercepted
 
@@ -482,20 +482,6 @@ def _run(
     inputs: Sequence[Any] = operands
     if kind in (Contraction, Reduction):
         inputs, scalars = with_addend(expression, operands, scalars[0], scalars[1], c, out)
-    return run_function(kind, expression, operands, inputs, scalars, out, stream, keywords)
-
-
-def run_function(
-    kind: type[Operation],
-    expression: str | Subscripts,
-    operands: Sequence[Any],
-    inputs: Sequence[Any],
-    scalars: tuple[Any, ...],
-    out: Any,
-    stream: Any,
-    keywords: Mapping[str, Any],
-) -> Any:
-    """Run a call whose arguments are sorted. The `inputs` are the operands, and then C if there is one."""
     try:
         if kind is ElementwiseBinary or kind is ElementwiseTrinary:
             inputs = numbers_promoted(operands, {**keywords, "out": out})

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensorops.api.lifecycle import Operation
-from tensorops.api.runnable import Runnable
+from tensorops.api.runnable import UNSCALED, Runnable
 from tensorops.api.scalars import ScalarChecks
 from tensorops.base.errors import OutOfMemoryError
 from tensorops.base.layout import Layout, packed_layout, packed_strides
@@ -16,7 +16,7 @@ from tensorops.plans.pattern import Pattern
 from tensorops.plans.size_class import SizeClass, Template, size_class_of
 from tensorops.plans.storage import Storage, packed_storage, storage_of
 from tensorops.runtime.activity import Activity
-from tensorops.runtime.arrays import NUMPY, Call
+from tensorops.runtime.arrays import Call
 
 _BACKWARD_PASSES_KEPT = 4
 
@@ -53,7 +53,7 @@ class Family:
                 packed_storage(template.spec.typed.result_dtype, template.device.name, len(pattern.output), axes),
             )
         size_class = size_class_of(template, pattern, storages)
-        return size_class and cls(prototype, size_class, column_major)
+        return cls(prototype, size_class, column_major) if size_class else None
 
     def bind(self, call: Call) -> GenericCall | None:
         """Return None if the call's shapes do not agree."""
@@ -104,28 +104,37 @@ class GenericOperation(Runnable):
             generic.review()
         executable: Any = generic.executable
         try:
-            if (
-                type(executable) is NumpyProgram
-                and call.library is NUMPY
-                and not call.other_libraries
-                and stream is None
-            ):
-                if call.has_result:
-                    executable.run(call.arrays, call.scalars)
-                    return call.arrays[-1]
-                shape, strides, dtype, _, _, _ = self._result
-                result = np.ndarray(shape, dtype, None, 0, strides)
-                executable.run([*call.arrays, result], call.scalars)
+            if type(executable) is NumpyProgram and call.is_plain_numpy and stream is None:
+                result = call.arrays[-1] if call.has_result else self._new_array()
+                executable.run([*call.arrays] if call.has_result else [*call.arrays, result], call.scalars)
                 return result
             self._device.run(executable, call, stream, blocking or template.blocking, self._activity)
         except MemoryError:  # An exact plan can make do with less, or else says what is short.
             return self.exact()._run(call, stream, blocking)
         return call.arrays[-1]
 
+    def _new_array(self) -> np.ndarray:
+        shape, strides, dtype, _, _, _ = self._result
+        return np.ndarray(shape, dtype, None, 0, strides)
+
+    def repeat(self, operands: Sequence[np.ndarray]) -> np.ndarray | None:
+        """Run a call that has only its NumPy operands, or return None if it needs more of what `_run` does."""
+        generic = self._generic
+        executable = generic.executable
+        if generic.calls_until_review < 1 or type(executable) is not NumpyProgram:
+            return None
+        generic.calls_until_review -= 1
+        try:
+            executable.run([*operands, result := self._new_array()], UNSCALED)
+        except MemoryError:
+            return None
+        return result
+
     def gradients(self, tensors: Sequence[Any], alpha: Any, wanted: tuple[int, ...]) -> list[Any] | None:
         """Do what `BackwardPlans.run` does, or return None if that takes an exact plan."""
         call = Call(tensors)
-        if (generic := self._backward_calls.get((call.layouts, wanted)) or self._backward_call(call, wanted)) is None:
+        generic: Any = self._backward_calls.get((call.layouts, wanted)) or self._backward_call(call, wanted)
+        if generic is None:
             return None
         generic.calls_until_review -= 1
         if generic.calls_until_review < 0 and not self._device.is_capturing(call, None):
@@ -138,7 +147,7 @@ class GenericOperation(Runnable):
             return None
         return results
 
-    def _backward_call(self, call: Call, wanted: tuple[int, ...]) -> Any:
+    def _backward_call(self, call: Call, wanted: tuple[int, ...]) -> GenericCall | None:
         forward, template = self._generic, self.template
         # Autograd does not notice if a tensor's `data` has been swapped, and a gradient may be a lazy conjugate.
         expected = (*forward.layouts[: template.count], forward.layouts[-1])

@@ -66,7 +66,7 @@ def checking_arguments(method: Method) -> Method:
 class Operation(Runnable):
     """Holds an `OperationSpec` and its plans, and never the data. Any thread may use it."""
 
-    _scalar_names: ClassVar[tuple[str, ...]]
+    _scalar_names: ClassVar[tuple[str, ...]] = ()
     _arguments: Callable[..., Arguments]
     """Reads the arguments of `execute`, all but `stream`."""
     _may_be_product: ClassVar[bool] = False

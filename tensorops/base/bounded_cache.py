@@ -1,7 +1,6 @@
 """A cache of bounded weight whose hits cost one look-up."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -25,19 +24,19 @@ class BoundedCache(Generic[Kept]):
 
     def __init__(self, capacity: int) -> None:
         self._capacity, self.weight, self._lock = capacity, 0, new_lock()
-        self._slots: OrderedDict[Hashable, _Slot[Kept]] = OrderedDict()
+        self._slots: OrderedDict[object, _Slot[Kept]] = OrderedDict()
 
     def __len__(self) -> int:
         return len(self._slots)
 
-    def get(self, key: Hashable) -> Kept | None:
+    def get(self, key: object) -> Kept | None:
         slot = self._slots.get(key)
         if slot is None:
             return None
         slot.is_used = True
         return slot.value
 
-    def add(self, key: Hashable, value: Kept, weight: int = 1) -> Kept:
+    def add(self, key: object, value: Kept, weight: int = 1) -> Kept:
         """Keep the value unless the key has one, and return the value that it has then."""
         with self._lock:
             slot = self._slots.setdefault(key, new := _Slot(value, weight))

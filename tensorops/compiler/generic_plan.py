@@ -4,21 +4,37 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from functools import cache
 
-from tensorops.base.forking import import_module
 from tensorops.base.layout import HOST
 from tensorops.compiler.generic_select import GenericNode, floor_seconds, select_generic, spanned
 from tensorops.engines.decision import Request
-from tensorops.engines.generic.offers import GenericEngine, Offer
+from tensorops.engines.generic.cpu import CpuEngine, one_einsum
+from tensorops.engines.generic.offers import Binder, GenericEngine, Offer
 from tensorops.problem.generic import GenericTensor, Sizes
 from tensorops.runtime.device import import_gpu_module
-from tensorops.runtime.executable import Executable
+
+_UNPLANNED_SECONDS_A_POINT = 6e-9
 
 
 @cache
-def _engine_class(on_host: bool) -> type:
-    if on_host:
-        return import_module("tensorops.engines.generic.cpu").CpuEngine
+def _gpu_engine() -> type:
     return import_gpu_module("tensorops.engines.generic.gpu").GpuEngine
+
+
+class Unplanned:
+    """What a small product on the CPU runs until its calls have paid for planning: NumPy's own einsum loops."""
+
+    overhead, efficiency = 0.0, 1.0
+    outputs: Sequence[GenericTensor] = ()
+
+    def __init__(self, arguments: Sequence[GenericTensor], terms: Sequence[str], modes: str) -> None:
+        self._modes, summed = modes, "".join([mode for mode in modes if mode not in terms[-1]])
+        self.bind: Binder = one_einsum(arguments, terms, summed)
+
+    def seconds(self, sizes: Sizes) -> float:
+        return sizes[self._modes] * _UNPLANNED_SECONDS_A_POINT
+
+    def slot_bytes(self, sizes: Sizes) -> list[int]:
+        return []
 
 
 class GenericPlan:
@@ -35,13 +51,13 @@ class GenericPlan:
     ) -> None:
         """If the best plan needs kernels that are still being compiled, their compilations are added to `awaited`."""
         self.nodes = nodes
-        engine: GenericEngine = _engine_class(request.device.name == HOST)(request)
+        engine: GenericEngine = (CpuEngine if request.device.name == HOST else _gpu_engine())(request)
         rates = request.device.rates
         self.offers = select_generic(nodes, arguments, sizes, engine, rates, ranks)
         if engine.withdraw_unready(self.offers, awaited):
             self.offers = select_generic(nodes, arguments, sizes, engine, rates, ranks)
         slots, self._tenants = _slots(self.offers, len(arguments), sizes)
-        self._bind = engine.link(self.offers, arguments, sizes.terms, slots)
+        self.bind: Binder = engine.link(self.offers, arguments, sizes.terms, slots)
         self.outputs = [one.problem.output for one in self.offers if one.problem.output.number < len(arguments)]
         self.overhead, self._seconds_a_point, seconds, floor = 0.0, [], 0.0, 0.0
         for offer in self.offers:
@@ -65,9 +81,6 @@ class GenericPlan:
         if not self._tenants:
             return []
         return [max([sizes[modes] * itemsize for modes, itemsize in tenants]) for tenants in self._tenants]
-
-    def bind(self, sizes: Sizes, slot_bytes: Sequence[int]) -> Executable:
-        return self._bind(sizes, slot_bytes)
 
 
 def _slots(offers: Sequence[Offer], arguments: int, sizes: Sizes) -> tuple[dict[int, int], list[list[tuple[str, int]]]]:

@@ -199,7 +199,7 @@ class _GenericSelector:
                 factors[side] = self._temporary(orders[side] if orders else factor.modes, working)
                 if factors[side][1:] == factor[1:]:
                     return None
-                before += self._engine.offers(GenericProblem((factor,), factors[side], problem.dtype), self._sizes)
+                before += self._best(GenericProblem((factor,), factors[side], problem.dtype))
         inner = problem._replace(factors=tuple(factors))
         if packs[2]:
             # The scalars and the addend wait for the copy, so that the product is rounded only once.
@@ -207,8 +207,12 @@ class _GenericSelector:
             if total[1:] == output[1:] and not problem.addend:
                 return None
             inner = GenericProblem(inner.factors, total, problem.dtype)
-            after += self._engine.offers(problem._replace(factors=(total,), dtype=total.dtype), self._sizes)
+            after += self._best(problem._replace(factors=(total,), dtype=total.dtype))
         return (inner, before, after) if len(before) + len(after) == sum(packs) else None
+
+    def _best(self, copy: GenericProblem) -> list[Offer]:
+        """The best offer for a copy, if there is any."""
+        return sorted(self._engine.offers(copy, self._sizes), key=lambda offer: offer.seconds)[:1]
 
 
 def floor_seconds(problem: GenericProblem, sizes: Sizes, rates: Rates) -> float:

@@ -1,6 +1,7 @@
 """Several executables run as one, passing data through buffers in the workspace."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from tensorops.base.layout import FULL_ALIGNMENT
@@ -31,30 +32,27 @@ class Chain:
     """Runs its links in turn. The first `buffer_bytes` of its workspace hold the data that they pass on."""
 
     def __init__(self, links: Sequence[Link], buffer_bytes: int) -> None:
-        self._links = tuple(links)
-        self._shared = WorkspaceOffset(round_up(buffer_bytes, FULL_ALIGNMENT))
-        sharing = (link.executable.workspace_bytes for link in links if link.workspace is None)
-        self.workspace_bytes = self._shared.offset + max(sharing, default=0)
+        shared = round_up(buffer_bytes, FULL_ALIGNMENT)
+        self.workspace_bytes, self._links = shared, []
+        for executable, places, scalars, workspace in links:
+            self._links.append((executable, places, scalars, shared if workspace is None else workspace.offset))
+            if workspace is None and executable.workspace_bytes:
+                self.workspace_bytes = max(self.workspace_bytes, shared + executable.workspace_bytes)
 
     def part_launcher(
         self, number: int, pointers: Sequence[int], scalars: Scalars, workspace: int, stream: int
     ) -> Launch:
-        link = self._links[number]
-        return link.executable.launcher(
-            [
-                workspace + place.offset if isinstance(place, WorkspaceOffset) else pointers[place]
-                for place in link.places
-            ],
-            scalars if link.scalars is None else link.scalars,
-            workspace + (link.workspace or self._shared).offset,
-            stream,
-        )
+        executable, places, own_scalars, offset = self._links[number]
+        own = []
+        for place in places:
+            own.append(pointers[place] if type(place) is int else workspace + place[0])  # type: ignore[index]
+        return executable.launcher(own, scalars if own_scalars is None else own_scalars, workspace + offset, stream)
 
     def launcher(self, pointers: Sequence[int], scalars: Scalars, workspace: int, stream: int) -> Launch:
         launches = [self.part_launcher(n, pointers, scalars, workspace, stream) for n in range(len(self._links))]
+        return partial(_launch_all, launches)
 
-        def launch_all() -> None:
-            for launch in launches:
-                launch()
 
-        return launch_all
+def _launch_all(launches: Sequence[Launch]) -> None:
+    for launch in launches:
+        launch()

@@ -29,6 +29,8 @@ class Decision(NamedTuple):
     """Whether building it runs a compiler, which may take a second."""
     needs_timing: bool = False
     """Whether the estimate assumes a rate that was never measured on this device, so that it must win by timing."""
+    is_stopgap: bool = False
+    """Whether the engine has better decisions, which it left out because the request is hurried."""
 
 
 class PlanHelper(Protocol):

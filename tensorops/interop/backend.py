@@ -12,8 +12,8 @@ from typing import Any, SupportsIndex, Unpack, cast
 import numpy as np
 
 from tensorops.api.contraction import Contraction
-from tensorops.api.functions import contract, run_function
-from tensorops.api.runnable import UNSCALED
+from tensorops.api.function_cache import repeated_on_numpy
+from tensorops.api.functions import contract
 from tensorops.api.signatures import Array, ForwardedKeywords, Operand, Result
 from tensorops.base.errors import InvalidTypeError, InvalidValueError
 from tensorops.ir.notation import Subscripts
@@ -78,9 +78,9 @@ def tensordot(
                 f"axis {one} of a has extent {first[one]}, but axis {other} of b has extent {second[other]}"
             )
     operands: tuple[Any, Any] = a, b
-    if keywords:
-        return contract(subscripts, *operands, out=out, **keywords)
-    return run_function(Contraction, subscripts, operands, operands, UNSCALED, out, None, {})
+    if out is None and not keywords and (result := repeated_on_numpy(Contraction, subscripts, operands)) is not None:
+        return result
+    return contract(subscripts, *operands, out=out, **keywords)
 
 
 def transpose(a: Operand[Array], axes: Iterable[int] | None = None) -> Array:

@@ -27,7 +27,8 @@ def run(invocation: Invocation) -> Any:
     refuse_function_transforms()
     for scalar in invocation.scalars:  # Check now, as autograd is off inside the node.
         untracked(scalar)
-    invocation.inputs = _with_literals_as_tensors(invocation.inputs)
+    if not all(map(library_of, invocation.inputs)):
+        invocation.inputs = _with_literals_as_tensors(invocation.inputs)
     return _EagerContractNode.apply(invocation, *invocation.inputs)
 
 
@@ -82,12 +83,13 @@ class _EagerContractNode(torch.autograd.Function):  # type: ignore[misc]
         return None, *context.backward_pass.gradients(context.saved_tensors, context.scalars, gradient, wanted)
 
 
-def _tensors_to_save(inputs: Sequence[torch.Tensor], wanted: Sequence[bool]) -> list[torch.Tensor]:
+def _tensors_to_save(inputs: Sequence[torch.Tensor], wanted: Sequence[bool]) -> Sequence[torch.Tensor]:
     """Replace each input that the backward pass will not read with a placeholder, so it may change or be freed.
 
     An operand is read only for the gradients of the other operands, and C is never read.
     """
-    total = sum(wanted)
+    if (total := sum(wanted)) > 1 and len(wanted) == len(inputs):
+        return inputs
     return [
         x if n < len(wanted) and total > wanted[n] else x.new_empty(()).expand(x.shape) for n, x in enumerate(inputs)
     ]

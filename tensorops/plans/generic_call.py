@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from tensorops.base.layout import HOST
-from tensorops.compiler.generic_plan import GenericPlan
+from tensorops.compiler.generic_plan import GenericPlan, Unplanned
 from tensorops.engines.decision import DeclinedError
 from tensorops.plans import hot_calls
 from tensorops.plans.size_class import Anchor, SizeClass
@@ -14,7 +14,7 @@ from tensorops.runtime.arrays import LayoutFields
 from tensorops.runtime.executable import Executable
 
 _FIRST_REVIEW, _MOST_BETWEEN_REVIEWS, _SECONDS_BETWEEN_REVIEWS = 4, 128, 0.02
-_LONGEST_SECONDS, _MOST_AVOIDABLE_SECONDS = 1.0, 0.01
+_LONGEST_SECONDS, _MOST_AVOIDABLE_SECONDS = 1.0, 0.02
 """A call that would take longer, or lose more than this, gets an exact plan at once."""
 _SMALL_SECONDS = 20e-6
 _SMALL_BYTES, _MOST_BYTES, _SHARE_OF_MEMORY = 2**28, 2**31, 1 / 32
@@ -52,7 +52,7 @@ class GenericCall:
         self.executable: Executable | None = None
         """None if only an exact plan will do."""
         self.calls_until_review: float = _FIRST_REVIEW
-        self._plan: GenericPlan | None = None
+        self._plan: GenericPlan | Unplanned | None = None
         self._interval, self._heat, GenericCall._last_new = _FIRST_REVIEW, 0.0, time.monotonic()
         sizes = self.sizes()
         self._follow(size_class.anchor_for(extents, sizes, 1), sizes, 1)
@@ -81,7 +81,7 @@ class GenericCall:
             hot_calls.tune_class(self.size_class, anchor, sizes)
         return gain
 
-    def _bind(self, plan: GenericPlan, sizes: Sizes, seconds: float) -> None:
+    def _bind(self, plan: GenericPlan | Unplanned, sizes: Sizes, seconds: float) -> None:
         """Bind the plan, unless the call is too large for a generic one."""
         slot_bytes = plan.slot_bytes(sizes)
         if seconds > _SMALL_SECONDS:

@@ -88,7 +88,7 @@ def tune_class(size_class: SizeClass, anchor: Anchor, sizes: Sizes) -> None:
 def _tune_class(size_class: SizeClass, anchor: Anchor, sizes: Sizes) -> None:
     """Try the next best options of each node in turn, and keep those that make the whole plan quicker."""
     template, best, ranks = size_class.template, anchor.plan, dict[int, int]()
-    assert best is not None
+    assert isinstance(best, GenericPlan)
     nodes, deadline = best.nodes, time.monotonic() + template.spec.options.tune_seconds
     tensors = [(dtype, span(shape, strides, dtype.itemsize)) for shape, strides, dtype, *_ in sizes.layouts]
     longest = _SLOWEST_TIMED * (best.seconds(sizes) + best.overhead)

@@ -28,7 +28,7 @@ from tensorops.scalar.formula import find_reduce
 from tensorops.scalar.inference import TypedFormula
 from tensorops.scalar.operators import Operator
 
-_MOST_RESULT_MODES = 64
+MOST_RESULT_MODES = 64
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,8 @@ class OperationSpec:
 
     def _check_modes(self) -> None:
         equation, reduce = self.equation, find_reduce(self.typed.formula)
-        if (rank := len(equation.output)) > _MOST_RESULT_MODES:
-            raise InvalidValueError(f"the result has {rank} modes, but arrays hold {_MOST_RESULT_MODES} at most")
+        if (rank := len(equation.output)) > MOST_RESULT_MODES:
+            raise InvalidValueError(f"the result has {rank} modes, but arrays hold {MOST_RESULT_MODES} at most")
         for mode in equation.reduced:
             label = equation.labels[mode]
             if reduce is None:

@@ -3,10 +3,12 @@
 from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from itertools import chain
+from typing import Any
 
 from tensorops.base.equation import Equation
 from tensorops.base.errors import TensorOpsError
 from tensorops.ir.notation import Subscripts, label_axes, parse, resolve
+from tensorops.plans.operation_spec import MOST_RESULT_MODES
 from tensorops.problem.generic import spelled
 from tensorops.runtime.arrays import LayoutFields
 
@@ -16,13 +18,12 @@ _PATTERNS_KEPT = 2048
 class Pattern:
     """Subscripts that have been matched with their operands' ranks."""
 
-    def __init__(self, equation: Equation) -> None:
-        self.inputs, self.output = equation.inputs, equation.output
-        self.modes = spelled(range(len(equation.extents)))
-        self.terms, self.result_term = [spelled(term) for term in self.inputs], spelled(self.output)
-        self._axis_modes = list(chain(*self.inputs))
-        first_axes = {mode: axis for axis, mode in reversed(list(enumerate(self._axis_modes)))}
-        self._first_axes = [first_axes[mode] for mode in range(len(self.modes))]
+    def __init__(self, inputs: tuple[tuple[int, ...], ...], output: tuple[int, ...]) -> None:
+        """Modes are numbered in order of appearance."""
+        self.inputs, self.output, self._axis_modes = inputs, output, tuple(chain(*inputs))
+        first_axes = dict(zip(self._axis_modes[::-1], range(len(self._axis_modes))[::-1], strict=True))
+        self._first_axes, self.modes = sorted(first_axes.values()), spelled(range(len(first_axes)))
+        self.terms, self.result_term = list(map(spelled, inputs)), spelled(output)
 
     def __str__(self) -> str:
         return f"{','.join(self.terms)}->{self.result_term}"
@@ -59,8 +60,16 @@ def pattern_of(expression: str | Subscripts, ranks: tuple[int, ...], sums: bool,
 
 @lru_cache(_PATTERNS_KEPT)
 def _pattern(subscripts: Subscripts, ranks: tuple[int, ...], sums: bool, sums_ellipsis: bool) -> Pattern | None:
-    equation = resolve(subscripts, [(1,) * rank for rank in ranks], sums=sums, sums_ellipsis=sums_ellipsis)
-    return Pattern(equation) if sums or not equation.reduced else None
+    inputs: Any = subscripts.inputs
+    output: Any = subscripts.output
+    labels = set().union(*inputs)
+    # Numbered labels that are all written out are modes already, and `resolve` would take as long as a small call.
+    is_resolved = output is not None and ... not in labels and tuple(map(len, inputs)) == ranks
+    if not (is_resolved and len(labels.intersection(output)) == len(output) <= MOST_RESULT_MODES):
+        equation = resolve(subscripts, [(1,) * rank for rank in ranks], sums=sums, sums_ellipsis=sums_ellipsis)
+        inputs, output = equation.inputs, equation.output
+    pattern = Pattern(inputs, output)
+    return pattern if (sums or len(output) == len(pattern.modes)) and len(output) <= MOST_RESULT_MODES else None
 
 
 forget_patterns = _pattern.cache_clear

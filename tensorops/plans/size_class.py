@@ -5,19 +5,19 @@ again is paid for by the time that this may have lost, so it never takes more th
 """
 
 import math
-import operator
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from operator import sub
 from typing import Any
 
 from tensorops.base import dtypes
 from tensorops.base.layout import ANYWHERE, HOST, Layout
 from tensorops.base.options import Autotune, Workspace
 from tensorops.compiler import pipeline
-from tensorops.compiler.generic_plan import GenericPlan
+from tensorops.compiler.generic_plan import GenericPlan, Unplanned
 from tensorops.compiler.generic_select import GenericNode, generic_nodes
 from tensorops.compiler.target import CallSignature, Target
 from tensorops.engines.decision import DeclinedError, Request
@@ -38,6 +38,7 @@ from tensorops.scalar.formula import as_product, find_reduce
 from tensorops.scalar.operators import BinaryOperator, UnaryOperator
 
 _CLASSES_KEPT, _PLANS_KEPT = 1024, 12
+_LETTERS = 26
 _NEAR = 0.5
 """A plan is as good as new while no extent differs by more than this power of two."""
 _PLANNING_SECONDS_A_NODE = 500e-6
@@ -57,6 +58,15 @@ class Template:
         self.blocking = spec.options.blocking
         self.gain_over_blas = 2 if spec.device != HOST and spec.typed.dtype.char in "fF" else 1
         """How much quicker than BLAS an exact plan may be, since it can run single precision on tensor cores."""
+        factors = as_product(spec.typed.formula).factors  # type: ignore[union-attr]
+        self.may_go_unplanned = (
+            spec.device == HOST
+            and self.count == 2
+            and not self.has_addend
+            and all(fields[2] == dtypes.arithmetic(spec.typed.dtype) and not fields[5] for fields in layouts)
+            and spec.typed.result_dtype == spec.typed.dtype
+            and all(operator is UnaryOperator.IDENTITY for _, operator in factors)
+        )
         self.single_step: Sequence[GenericNode] | None = None
         """The nodes for one operand or two, which do not depend on the expression."""
 
@@ -86,7 +96,7 @@ class Anchor:
     """A generic plan, and the binary logarithms of the extents for which it was made."""
 
     position: tuple[float, ...]
-    plan: GenericPlan | None
+    plan: GenericPlan | Unplanned | None
     """None if there is no generic plan at these extents."""
     awaited: Sequence[Future[bytes]] = ()
     """The compilations after which to plan again."""
@@ -97,7 +107,7 @@ class Anchor:
 
 
 class SizeClass:
-    """`storages` describe a call's arrays. A forward pass writes the last, and a backward pass the `wanted` gradients."""
+    """`storages` describe a call's arrays. It writes the last or, in a backward pass, the `wanted` gradients."""
 
     def __init__(
         self, template: Template, pattern: Pattern, storages: Sequence[Storage], wanted: tuple[int, ...]
@@ -110,6 +120,7 @@ class SizeClass:
         self.arguments += self.gradients
         self.terms += [gradient.modes for gradient in self.gradients]
         self._anchors: list[Anchor] = []
+        self._unplanned: Anchor | None = None
 
     def _gradient(self, position: int, number: int) -> GenericTensor:
         """A gradient has only the modes that its operand shares with another, or with the result."""
@@ -120,7 +131,7 @@ class SizeClass:
     def anchor_for(self, extents: tuple[int, ...], sizes: Sizes, calls: int) -> Anchor:
         """Return the plan for a shape, which has just had this many more `calls`."""
         if not (anchors := self._anchors):
-            return self.plan_anew(extents, sizes)
+            return self._before_planning(sizes, calls) or self.plan_anew(extents, sizes)
         position, anchor = tuple(map(math.log2, extents)), anchors[0]
         if len(anchors) > 1:
             distances = [math.dist(position, other.position) for other in anchors]
@@ -128,15 +139,25 @@ class SizeClass:
         if anchor.awaited and all(compiling.done() for compiling in anchor.awaited):
             self._anchors = [other for other in anchors if other is not anchor]
             return self.plan_anew(extents, sizes)
-        distance = max(map(abs, map(operator.sub, position, anchor.position)), default=0)
+        distance = max(map(abs, map(sub, position, anchor.position)), default=0)
         if distance <= _NEAR:
             return anchor
-        if anchor.plan:
+        if isinstance(anchor.plan, GenericPlan):
             anchor.doubt += calls * anchor.plan.seconds(sizes) * (1 - 0.5**distance)
             if anchor.doubt < _PLANNING_SECONDS_A_NODE * len(anchor.plan.nodes):
                 return anchor
             anchor.doubt = 0
         return self.plan_anew(extents, sizes)
+
+    def _before_planning(self, sizes: Sizes, calls: int) -> Anchor | None:
+        """Many patterns are met only a few times, on small tensors. Return the stand-in that spares them planning."""
+        pattern, anchor = self.pattern, self._unplanned
+        if not (self.template.may_go_unplanned and not self.wanted and len(pattern.modes) <= _LETTERS):
+            return None
+        if anchor is None:
+            self._unplanned = anchor = Anchor((), Unplanned(self.arguments, self.terms, pattern.modes), heat=-math.inf)
+        anchor.doubt += calls * anchor.plan.seconds(sizes)  # type: ignore[union-attr]
+        return anchor if anchor.doubt < _PLANNING_SECONDS_A_NODE / 2 else None
 
     def plan_anew(self, extents: tuple[int, ...], sizes: Sizes) -> Anchor:
         anchor, awaited = Anchor(tuple(map(math.log2, extents)), None), list[Future[bytes]]()

@@ -75,6 +75,10 @@ class Library(ABC):
         """A new packed array and its address, from the current stream. Raises MemoryError."""
         raise InvalidTypeError(f"{self.name} cannot be allocated, so pass out=")
 
+    def scratch(self, nbytes: int, device: str) -> tuple[object, int]:
+        """New memory that only we use, as its owner and its address. Raises MemoryError."""
+        return self.empty(Layout((nbytes,), (1,), BYTE, device))
+
     def cached_bytes(self, device: int) -> int:
         """The bytes of GPU memory that the library's pool holds but does not use."""
         return 0
@@ -273,15 +277,20 @@ def allocate(library: Library, layout: Layout, purpose: str) -> tuple[Any, int]:
     try:
         return library.empty(layout)
     except MemoryError as error:
-        raise OutOfMemoryError(
-            f"the {purpose} needs {format_size(layout.nbytes)}, which {layout.device} does not have free"
-        ) from error
+        raise _shortage(purpose, layout.nbytes, layout.device) from error
+
+
+def _shortage(purpose: str, nbytes: int, device: str) -> OutOfMemoryError:
+    return OutOfMemoryError(f"the {purpose} needs {format_size(nbytes)}, which {device} does not have free")
 
 
 def allocate_workspace(library: Library, nbytes: int, device: str) -> tuple[Any, int]:
     if library.is_immutable:  # Its pool would hand the memory on without waiting for our stream.
         library = gpu_library()
-    return allocate(library, Layout((nbytes,), (1,), BYTE, device), "workspace") if nbytes else (None, 0)
+    try:
+        return library.scratch(nbytes, device) if nbytes else (None, 0)
+    except MemoryError as error:
+        raise _shortage("workspace", nbytes, device) from error
 
 
 class Call:
@@ -291,6 +300,7 @@ class Call:
         "_pointers",
         "arrays",
         "has_result",
+        "is_plain_numpy",
         "layouts",
         "library",
         "other_libraries",
@@ -320,6 +330,7 @@ class Call:
                 pointers.append(pointer)
         self.layouts: tuple[LayoutFields, ...] = tuple(layouts)
         self.library: Library = library or NUMPY
+        self.is_plain_numpy = kind is np.ndarray
         self._pointers: list[int] | None = None if kind is np.ndarray else pointers
 
     @property
@@ -345,6 +356,7 @@ class Call:
         return False
 
     def _describe_mixture(self) -> None:
+        self.is_plain_numpy = False
         self.arrays = [as_operand(array, position) for position, array in enumerate(self.arrays)]
         owners = [_BY_TYPE[type(array)] for array in self.arrays]
         described = [owner.describe(array) for owner, array in zip(owners, self.arrays, strict=True)]
@@ -368,12 +380,15 @@ class Call:
 
     def allocate_results(self, layouts: Sequence[Layout]) -> list[Any]:
         """Allocate the results of a call that has several, such as a backward pass."""
-        results, pointers = zip(*(allocate(self.library, layout, "result") for layout in layouts), strict=True)
-        self.pointers += pointers
+        pointers, results = self.pointers, []
+        for layout in layouts:
+            result, pointer = allocate(self.library, layout, "result")
+            results.append(result)
+            pointers.append(pointer)
         self.arrays += results
         self.layouts += tuple(layouts)
         self.has_result = True
-        return list(results)
+        return results
 
     def storages(self) -> list[object]:
         """The objects to hold in order to keep the arrays' memory alive after the call."""
@@ -381,9 +396,11 @@ class Call:
 
     def library_on(self, gpu: str) -> Library:
         """The library whose pool and streams this call uses. Preferring that of its arrays avoids a second pool."""
-        if self.library in (NUMPY, _RAW_POINTERS) or all(fields[3] != gpu for fields in self.layouts):
-            return gpu_library()
-        return self.library
+        if self.library is not NUMPY and self.library is not _RAW_POINTERS:
+            for fields in self.layouts:
+                if fields[3] == gpu:
+                    return self.library
+        return gpu_library()
 
 
 def checked_out(out: Any) -> Any:

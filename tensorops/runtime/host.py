@@ -44,7 +44,7 @@ class Host(Device):
         )
 
     @cached_property
-    def total_memory(self) -> int:  # type: ignore[override]
+    def total_memory(self) -> int:
         """Small calls never ask for this, which spares them the loading of psutil."""
         return import_module("psutil").virtual_memory().total
 
@@ -74,13 +74,15 @@ class Host(Device):
         return False
 
     def run(self, executable: Executable, call: Call, stream: Any, blocking: bool, activity: Activity) -> None:
-        _prepare(executable, call, stream)()
+        launch, _workspace = _prepare(executable, call, stream)
+        launch()
 
     def hand_over(self, call: Call, stream: Any) -> AbstractContextManager[Any]:
         return nullcontext(stream)
 
     def bind(self, executable: Executable, call: Call, stream: Any, blocking: bool, activity: Activity) -> Binding:
-        return Binding(partial(activity.call, _prepare(executable, call, stream)))
+        launch, workspace = _prepare(executable, call, stream)
+        return Binding(partial(activity.call, _OwningLaunch(launch, (call.storages(), workspace))))
 
     @contextmanager
     def test_bed(self, tensors: Sequence[tuple[DType, tuple[int, int]]]) -> Iterator["_HostTestBed"]:
@@ -117,11 +119,12 @@ def _refuse_stream(stream: Any) -> None:
         raise InvalidValueError("a stream was given, but the operands are on the CPU; add device='cuda:0'")
 
 
-def _prepare(executable: Executable, call: Call, stream: Any) -> Launch:
+def _prepare(executable: Executable, call: Call, stream: Any) -> tuple[Launch, object]:
+    """Return the launch, and the workspace that must outlive it."""
     _refuse_stream(stream)
     call.allocate_result()
     workspace, address = allocate_workspace(NUMPY, executable.workspace_bytes, HOST)
-    return _OwningLaunch(executable.launcher(call.pointers, call.scalars, address, 0), (call.storages(), workspace))
+    return executable.launcher(call.pointers, call.scalars, address, 0), workspace
 
 
 @dataclass

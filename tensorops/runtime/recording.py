@@ -44,12 +44,17 @@ class Recorder:
 
 
 def is_intercepted(operands: Sequence[Any]) -> bool:
-    """Whether autocast or torch.compile must see a call. torch.compile traces this before any adapter loads."""
+    """Whether autocast or torch.compile must see a call. torch.compile traces this before any adapter loads.
+
+    It also says so if the first tensor requires a gradient, which is quicker than to catch `NeedsGradientError`.
+    """
     for operand in operands:
         if hasattr(operand, "requires_grad") and "torch" in sys.modules:  # The quickest test for a tensor.
             torch = sys.modules["torch"]
             try:
-                return torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled()
+                if torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled():
+                    return True
+                return operand.requires_grad is True and torch.is_grad_enabled()
             except AttributeError:  # This PyTorch is too old, as its adapter will say when it loads.
                 return False
     return False

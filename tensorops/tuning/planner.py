@@ -173,7 +173,8 @@ class Planner:
     def _decide(self, candidates: CandidateList, share: float) -> Selection:
         """Choose for a problem that may use this `share` of the time for timing."""
         options = self._request.options
-        cost = timing.expected_seconds(candidates.decisions, options.tune_seconds, more=bool(candidates.unasked))
+        more = bool(candidates.unasked) or any(decision.is_stopgap for decision in candidates.decisions)
+        cost = timing.expected_seconds(candidates.decisions, options.tune_seconds, more)
         if self._timed and share and cost < math.inf:
             start = time.monotonic()
             if share < 1:  # A step's share of the time may be shorter than one compile.

@@ -139,7 +139,7 @@ def short_list(decisions: Sequence[Decision], most_compiles: int | None = None) 
 def expected_seconds(decisions: Sequence[Decision], budget_seconds: float, more: bool) -> float:
     """Estimate how long timing would take, or return infinity if there is nothing to compare.
 
-    `more` says that an engine that compiles has not been asked for its decisions yet.
+    `more` says that an engine that compiles has not given all its decisions yet.
     """
     likely = short_list(decisions)
     compiling = _COMPILE_SECONDS if more or any(decision.compiles for decision in likely) else 0

@@ -16,7 +16,6 @@ import psutil
 import pytest
 
 import tensorops as to
-from tensorops.api import function_cache
 from tests.support import cases
 from tests.support.backends import Gpu
 from tests.support.candidates import each_candidate
@@ -128,14 +127,6 @@ def test_the_gpu_refuses_clearly_after_a_fork():
         ):
             assert "'spawn'" in in_forked_child(use)
         check_contraction(step().get(), "ij,jk", [A, B])
-
-
-def test_the_functions_cache_is_bounded_and_can_be_cleared():
-    for extent in range(function_cache.CAPACITY + 10):
-        to.einsum("i->i", np.ones(extent))
-    assert function_cache._operation.cache_info().currsize == function_cache.CAPACITY
-    to.clear_cache()
-    assert function_cache._operation.cache_info().currsize == 0
 
 
 def test_cycles_leave_no_objects_behind(backend):

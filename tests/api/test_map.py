@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tensorops as to
-from tensorops.api.function_cache import _operation
+from tensorops.api.function_cache import _operations
 from tensorops.runtime.arrays import Call
 from tests.support import cases
 from tests.support.candidates import each_candidate
@@ -182,7 +182,7 @@ def test_the_class_traces_once_and_takes_other_scalars(backend):
 def test_equal_functions_share_a_plan():
     for scalar in 1.0, 2.0:
         to.map("ij", lambda x, s: x * s + 1, A, scalar)
-    assert _operation.cache_info().currsize == 1
+    assert len(_operations) == 1
 
 
 def test_a_shared_value_is_computed_once(backend):

@@ -32,11 +32,11 @@ def test_every_conflict_is_ordered_and_nothing_alive_is_overwritten(seed, limit)
     device = SimpleNamespace(has_graphs=True, replaying=lambda *parts: parts)
     chain, dependencies = link_stage(jobs, {}, device, limit, as_graph=True)
     before, touched, written = [], [], []
-    for job, link, earlier in zip(jobs, chain._links, dependencies, strict=True):
+    for job, (_, places, _, offset), earlier in zip(jobs, chain._links, dependencies, strict=True):
         before.append(earlier.union(*(before[other] for other in earlier)))
-        buffers = zip(job.reads + job.writes, link.places, strict=True)
+        buffers = zip(job.reads + job.writes, places, strict=True)
         ranges = {buffer: range(place.offset, place.offset + buffer.nbytes) for buffer, place in buffers}
-        scratch = range(link.workspace.offset, link.workspace.offset + job.executable.workspace_bytes)
+        scratch = range(offset, offset + job.executable.workspace_bytes)
         touched.append(ranges | {"scratch": scratch})
         written.append([scratch, *(ranges[buffer] for buffer in job.writes)])
         assert max(taken.stop for taken in touched[-1].values()) <= chain.workspace_bytes

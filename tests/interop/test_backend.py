@@ -88,9 +88,9 @@ def test_gradients_pass_through_opt_einsum():
 
 def assert_agrees_on_our_engine(program):
     unchanged = program(False)
-    assert function_cache._operation.cache_info().currsize == 0
+    assert len(function_cache._operations) == 0
     assert program(True) == pytest.approx(unchanged, rel=1e-11)
-    assert function_cache._operation.cache_info().currsize > 0
+    assert len(function_cache._operations) > 0
 
 
 def test_a_quimb_circuit_amplitude():

@@ -58,7 +58,7 @@ def versions() -> dict[str, str]:
 
 def candidates(problem: Problem, request: Request) -> list[Decision]:
     host, tiler = cast(Host, request.device), Tiler(problem)
-    brief = request.brief and request.wanted is None
+    brief = (request.brief or request.hurried) and request.wanted is None
     request = replace(request, workspace_limit=max(request.workspace_limit, _LEAST_SCRATCH), brief=brief)
     offered: dict[str, Decision] = {}
     good_enough = _NEAR_LOWER_BOUND * _lower_bound(problem, host) + _PLANNING_SECONDS

@@ -24,7 +24,8 @@ from tensorops.runtime.executable import Launch, Scalars, scalar_array
 
 _MOST_AXES = 30
 """NumPy's iterators take no more."""
-_EINSUM_SLOWDOWN = 1.6
+_EINSUM_SLOWDOWN, _PART_SECONDS = 1.6, 12e-6
+_FEWEST_COPIED_WITH_CARE, _WIDEST_ELEMENT, _LONGEST_PEELED = 2048, 256, 8
 
 with np.errstate(all="ignore"):
     _WITHOUT_WARNINGS = contextvars.copy_context()
@@ -71,9 +72,7 @@ class CpuEngine:
                 offers.append(Offer(problem, "matmul", matrices, seconds, self.call_seconds))
                 if not matrices.batch:
                     return offers
-        if dtype.kind not in "fc" or sizes["".join(summed)] <= LONGEST_PLAIN_SUM:
-            offers.append(self._loop("einsum", problem, kept, summed, sizes))
-        return offers
+        return [*offers, self._loop("einsum", problem, kept, summed, sizes)]
 
     def _loop(self, family: str, problem: GenericProblem, kept: list[str], summed: list[str], sizes: Sizes) -> Offer:
         """NumPy runs along the fastest mode of the output if it can, and otherwise along that of its first input."""
@@ -84,7 +83,9 @@ class CpuEngine:
         points = sizes[problem.output.modes] * sizes["".join(summed)]
         seconds = points * element_seconds(sizes[inner], problem.output.dtype.itemsize, strided)
         if family == "einsum":
-            return Offer(problem, family, (kept, summed), _EINSUM_SLOWDOWN * seconds, 2 * self.call_seconds)
+            parts = sizes["".join(summed)] // LONGEST_PLAIN_SUM * (problem.output.dtype.kind in "fc")
+            seconds = _EINSUM_SLOWDOWN * seconds + parts * _PART_SECONDS
+            return Offer(problem, family, (kept, summed), seconds, 2 * self.call_seconds)
         traffic = sum([sizes[tensor.modes] * tensor.dtype.itemsize for tensor in tensors])
         seconds += traffic / self._host.rates.bytes_per_second / 2
         return Offer(problem, family, (kept, summed), seconds, self.call_seconds)
@@ -99,8 +100,20 @@ class CpuEngine:
         count = len(arguments)
         places = {number: count + slot for number, slot in slots.items()}
         reorderings = [(x.number, view) for x, term in zip(arguments, terms, strict=True) if (view := _sorter(x, term))]
-        spare = [None] * (1 + max(slots.values(), default=-1))
-        return partial(NumpyProgram, [_call_for(offer, places) for offer in offers], reorderings, spare)
+        calls, spare = [_call_for(offer, places) for offer in offers], [None] * (1 + max(slots.values(), default=-1))
+        return partial(NumpyProgram, _ProgramForm(calls, reorderings, spare, self._host.threads > 1))
+
+
+def one_einsum(arguments: Sequence[GenericTensor], terms: Sequence[str], summed: str) -> Binder:
+    """Run a whole product as one `numpy.einsum` on the arguments as they are. Its modes must be letters."""
+    function = partial(_einsum, f"{','.join(terms[:-1])}->{terms[-1]}")
+    views = [
+        _View(x.number, term if len(term) == len(x.modes) else [mode * (mode in x.modes) for mode in term])
+        for x, term in zip(arguments, terms, strict=True)
+    ]
+    return partial(
+        NumpyProgram, _ProgramForm([_NumpyCall(function, views, partial(_then_scaled, function), None, summed)])
+    )
 
 
 def _plain_sum(problem: GenericProblem, matrices: Matrices) -> str:
@@ -132,6 +145,16 @@ class _NumpyCall(NamedTuple):
     """The modes of a sum that is accurate only if it is short."""
 
 
+class _ProgramForm(NamedTuple):
+    """What the programs of one plan share."""
+
+    calls: Sequence[_NumpyCall]
+    reorderings: Sequence[tuple[int, Callable[[np.ndarray], np.ndarray]]] = ()
+    spare: Sequence[None] = ()
+    """A place for each slot of temporary memory."""
+    may_use_threads: bool = False
+
+
 def _call_for(offer: Offer, places: Mapping[int, int]) -> _NumpyCall:
     problem, tensors, plain_sum = offer.problem, offer.problem.tensors, ""
     dtype = dtypes.arithmetic(problem.dtype)
@@ -146,11 +169,11 @@ def _call_for(offer: Offer, places: Mapping[int, int]) -> _NumpyCall:
         function = _copy if offer.family == "copy" else np.multiply
         if summed:
             labels = ascii_letters[: len(kept) + len(summed)]
-            function = partial(_einsum, f"{','.join([labels] * len(problem.factors))}->{labels[: len(kept)]}")
-        if offer.family == "sum":
-            function = partial(_sum, function, tuple(range(len(kept), len(labels))))
-        elif summed and dtype.kind in "fc":
-            plain_sum = "".join(summed)
+            subscripts = f"{','.join([labels] * len(problem.factors))}->{labels[: len(kept)]}"
+            if dtype.kind not in "fc":
+                function = partial(_einsum, subscripts)
+            else:
+                function = partial(_sum if offer.family == "sum" else _einsum_by_halves, subscripts)
     takes_scalars, conjugates = problem.takes_scalars, problem.factors[0].conjugated
     scaled = None
     if takes_scalars:
@@ -191,22 +214,48 @@ def _diagonal(axes: Sequence[Sequence[int]], x: np.ndarray) -> np.ndarray:
     return host_view(x.ctypes.data, [x.shape[repeats[0]] for repeats in axes], strides, x.dtype)
 
 
-def _copy(x: np.ndarray, out: np.ndarray) -> None:
-    out[...] = x
+def _copy(x: np.ndarray, out: np.ndarray, passes: int = _LONGEST_PEELED) -> None:
+    """NumPy is slow if the last axis is short. So that becomes one wide element, or is looped over here."""
+    if out.size < _FEWEST_COPIED_WITH_CARE or out.ndim < 2 or x.shape != out.shape:
+        out[...] = x
+        return
+    extent, size = out.shape[-1], out.itemsize
+    if x.dtype == out.dtype and x.strides[-1] == out.strides[-1] == size and extent * size <= _WIDEST_ELEMENT:
+        wide = np.dtype(np.complex128 if extent * size == 16 else (np.void, extent * size))
+        _copy(x.view(wide)[..., 0], out.view(wide)[..., 0], passes)
+    elif extent <= min(passes, _LONGEST_PEELED // 2):
+        for index in range(extent):
+            _copy(x[..., index], out[..., index], passes // extent)
+    else:
+        out[...] = x
 
 
 def _einsum(subscripts: str, *arrays: np.ndarray) -> None:
     einsum(subscripts, *arrays[:-1], out=arrays[-1])
 
 
-def _sum(short_sum: Callable[..., None], axes: tuple[int, ...], x: np.ndarray, out: np.ndarray) -> None:
+def _einsum_by_halves(subscripts: str, a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
+    """`einsum` adds its terms one by one, so a long sum is halved until that is accurate. Summed axes come last."""
+    summed = a.shape[out.ndim :]
+    if math.prod(summed) <= LONGEST_PLAIN_SUM:
+        einsum(subscripts, a, b, out=out)
+        return
+    axis = next(axis for axis, extent in enumerate(summed) if extent > 1)
+    before, middle, rest = (slice(None),) * (out.ndim + axis), summed[axis] // 2, np.empty_like(out)
+    for half, total in (((*before, slice(middle)), out), ((*before, slice(middle, None)), rest)):
+        _einsum_by_halves(subscripts, a[half], b[half], total)
+    out += rest
+
+
+def _sum(subscripts: str, x: np.ndarray, out: np.ndarray) -> None:
     """NumPy adds pairwise only along the fastest axis. A long sum along others needs a wider total."""
-    if x.size <= LONGEST_PLAIN_SUM * out.size or x.dtype.kind not in "fc":
-        short_sum(x, out)
-    else:
-        in_turn = math.prod([x.shape[axis] for axis in axes if x.strides[axis] != x.itemsize])
-        wide = dtypes.promote([x.dtype, dtypes.FLOAT64]) if in_turn > LONGEST_PLAIN_SUM else x.dtype
-        out[...] = np.add.reduce(x, axes, wide)
+    if x.size <= LONGEST_PLAIN_SUM * out.size:
+        einsum(subscripts, x, out=out)
+        return
+    axes = tuple(range(out.ndim, x.ndim))
+    in_turn = math.prod([x.shape[axis] for axis in axes if x.strides[axis] != x.itemsize])
+    wide = dtypes.promote([x.dtype, dtypes.FLOAT64]) if in_turn > LONGEST_PLAIN_SUM else x.dtype
+    out[...] = np.add.reduce(x, axes, wide)
 
 
 def _then_scaled(function: Callable[..., object], scalars: Scalars, *arrays: np.ndarray) -> None:
@@ -231,47 +280,42 @@ def _scaled_copy(dtype: DType, conjugates: bool, scalars: Scalars, x: Any, *othe
 class NumpyProgram:
     """A generic plan's calls at one call's extents. NumPy allocates the temporary arrays."""
 
-    __slots__ = ("_calls", "_layouts", "_reorderings", "_spare")
+    __slots__ = ("_calls", "_form", "_layouts")
     workspace_bytes = 0
 
-    def __init__(
-        self,
-        calls: Sequence[_NumpyCall],
-        reorderings: Sequence[tuple[int, Callable[[np.ndarray], np.ndarray]]],
-        spare: Sequence[Any],
-        sizes: Sizes,
-        slot_bytes: Sequence[int],
-    ) -> None:
-        size_of = sizes.__getitem__
-        self._reorderings, self._spare, self._layouts, self._calls = reorderings, spare, sizes.layouts, []
-        for function, views, scaled, temporary, plain_sum in calls:
+    def __init__(self, form: _ProgramForm, sizes: Sizes, slot_bytes: Sequence[int]) -> None:
+        self._form, self._layouts, self._calls, size_of = form, sizes.layouts, [], sizes.__getitem__
+        for function, views, scaled, temporary, plain_sum in form.calls:
             if size_of(plain_sum) > LONGEST_PLAIN_SUM:
                 raise DeclinedError("the sum is too long for NumPy's own loops")
             shaped = [(place, tuple(map(size_of, runs)), axes) for place, runs, axes in views]
             self._calls.append((function, shaped, scaled, temporary))
 
-    def run(self, arrays: Sequence[np.ndarray], scalars: Scalars) -> None:
-        """Compute on the inputs and outputs themselves, which is quicker than to go through their addresses."""
-        _WITHOUT_WARNINGS.copy().run(self._run, arrays, scalars)
+    def run(self, arrays: list[Any], scalars: Scalars) -> None:
+        """Compute on plain NumPy arrays, which is quicker than to go through their addresses. The list is used up."""
+        if self._form.may_use_threads:
+            with delaying_forks():  # OpenBLAS hangs if the process forks while its threads are at work.
+                _WITHOUT_WARNINGS.copy().run(self._run, arrays, scalars)
+        else:
+            _WITHOUT_WARNINGS.copy().run(self._run, arrays, scalars)
 
-    def _run(self, arrays: Sequence[np.ndarray], scalars: Scalars) -> None:
-        memory = [*map(np.asarray, arrays), *self._spare]
-        for place, reorder in self._reorderings:
+    def _run(self, memory: list[Any], scalars: Scalars) -> None:
+        for place, reorder in self._form.reorderings:
             memory[place] = reorder(memory[place])
-        with delaying_forks():  # OpenBLAS hangs if the process forks while its threads are at work.
-            for function, views, scaled, temporary in self._calls:
-                if temporary is not None:
-                    place, shape, _ = views[-1]
-                    memory[place] = np.empty(shape, temporary)
-                arguments = []
-                for place, shape, axes in views:
-                    view = memory[place].reshape(shape)
-                    arguments.append(view if axes is None else view.transpose(axes))
-                if scaled is None or scalars == (1,):
-                    function(*arguments)
-                else:
-                    scaled(scalars, *arguments)
+        memory += self._form.spare
+        for function, views, scaled, temporary in self._calls:
+            if temporary is not None:
+                place, shape, _ = views[-1]
+                memory[place] = np.empty(shape, temporary)
+            arguments = []
+            for place, shape, axes in views:
+                view = memory[place].reshape(shape)
+                arguments.append(view if axes is None else view.transpose(axes))
+            if scaled is None or scalars == (1,):
+                function(*arguments)
+            else:
+                scaled(scalars, *arguments)
 
     def launcher(self, pointers: Sequence[int], scalars: Scalars, workspace: int, stream: int) -> Launch:
         views = [host_view(pointer, *layout[:3]) for pointer, layout in zip(pointers, self._layouts, strict=True)]
-        return partial(self.run, views, scalars)
+        return lambda: self.run(views.copy(), scalars)

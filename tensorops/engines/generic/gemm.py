@@ -19,7 +19,7 @@ MOST_CALLS = 256
 _CALL_SECONDS = 10e-6
 _TILE, _DEPTH = 32, 16
 _EFFICIENCY = 0.8
-_TILE_SECONDS, _DEPTH_SECONDS = 0.4e-6, 0.25e-6
+_TILE_SECONDS, _DEPTH_SECONDS = 0.22e-6, 0.25e-6
 """What a multiprocessor spends on starting a tile, and how long a tile waits for each step along the sum."""
 _DEEPEST_UNSPLIT = 512
 _PLAIN, _TRANSPOSED, _CONJUGATED = 0, 1, 2
@@ -91,7 +91,8 @@ def _seconds(problem: GenericProblem, m: int, n: int, k: int, batch: int, reques
     traffic = (m * k + k * n + m * n) * batch * dtype.itemsize / chip.rates.bytes_per_second
     padded = round_up(m, _TILE) * round_up(n, _TILE) * round_up(k, _DEPTH) if m > 1 < n else m * n * k
     arithmetic = padded * batch * (8 if dtype.kind == "c" else 2) / flops
-    starts = ceil_div(m, 4 * _TILE) * ceil_div(n, 4 * _TILE) * batch * _TILE_SECONDS / chip.multiprocessors
+    tiles = ceil_div(m, 4 * _TILE) * ceil_div(n, 4 * _TILE) if m > 1 < n else ceil_div(m * n, 16 * _TILE) / 2
+    starts = tiles * batch * _TILE_SECONDS / chip.multiprocessors
     waits = (k if batch > 1 else min(k, _DEEPEST_UNSPLIT)) / _DEPTH * _DEPTH_SECONDS
     return math.hypot(traffic / _EFFICIENCY, arithmetic / _EFFICIENCY + starts, waits)
 

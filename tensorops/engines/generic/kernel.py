@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorops.base.dtypes import DType
 from tensorops.base.errors import DeviceError
 from tensorops.base.forking import new_lock, thread_pool
 from tensorops.engines.decision import DeclinedError, Request
-from tensorops.engines.generic.offers import Offer
+from tensorops.engines.generic.offers import COMPILER_THREADS, Offer
 from tensorops.engines.kernels import compiler, costs, generic
 from tensorops.engines.kernels.loaded import LoadedKernel, LoadedSource, Module
 from tensorops.problem.generic import GenericProblem, SizeKey, Sizes
@@ -23,40 +23,43 @@ from tensorops.scalar.operators import UnaryOperator
 
 FAMILY = "generic kernel"
 LAUNCH_SECONDS = 5e-6
-_COMPILER_THREADS = 4
 
-_ModeKeys = list[tuple[SizeKey, ...]]
+
+class _KernelConfiguration(NamedTuple):
+    kept: Sequence[Sequence[SizeKey]]
+    summed: Sequence[Sequence[SizeKey]]
+    """For each run of modes from the fastest, its extent and each tensor's stride."""
+    box: generic.Box
 
 
 def offers(
     problem: GenericProblem, kept: Sequence[str], summed: Sequence[str], sizes: Sizes, chip: Chip
 ) -> list[Offer]:
-    tensors = problem.tensors
+    tensors, slots, found = problem.tensors, costs.arithmetic_slots(problem.dtype, chip), []
     keys = [[(run, *[tensor.stride(run) for tensor in tensors]) for run in runs[::-1]] for runs in (kept, summed)]
-    try:
-        arrangement = _arranged(keys, len(tensors) - 1, sizes, chip)
-    except DeclinedError:
-        return []
-    slots = costs.arithmetic_slots(problem.dtype, chip)
-    seconds = generic.seconds(arrangement, [tensor.dtype.itemsize for tensor in tensors], slots, chip)
-    return [Offer(problem, FAMILY, keys, seconds, LAUNCH_SECONDS * (1 + (arrangement.splits > 1)))]
+    modes = _modes(keys[0], sizes), _modes(keys[1], sizes)
+    with suppress(DeclinedError):
+        for box in generic.boxes_for(*modes, len(problem.factors) == 2):
+            geometry = generic.arrange(*modes, len(tensors) - 1, box, chip)
+            seconds = generic.seconds(geometry, [tensor.dtype.itemsize for tensor in tensors], slots, chip)
+            overhead = LAUNCH_SECONDS * (1 + (geometry.splits > 1))
+            found.append(Offer(problem, FAMILY, _KernelConfiguration(keys[0], keys[1], box), seconds, overhead))
+    return found
 
 
-def _arranged(keys: Sequence[_ModeKeys], inputs: int, sizes: Sizes, chip: Chip) -> generic.Arrangement:
-    size_of, (kept, summed) = sizes.__getitem__, keys
-    return generic.arrange(
-        [tuple(map(size_of, mode)) for mode in kept], [tuple(map(size_of, mode)) for mode in summed], inputs, chip
-    )
+def _modes(keys: Sequence[Sequence[SizeKey]], sizes: Sizes) -> list[generic.Mode]:
+    size_of = sizes.__getitem__
+    return [tuple(map(size_of, mode)) for mode in keys]
 
 
 def prepare(offer: Offer, request: Request) -> Callable[[Sizes], Executable]:
-    kernel, keys, chip = kernel_for(offer, request.device), offer.configuration, request.chip
+    kernel, (kept, summed, box), chip = kernel_for(offer, request.device), offer.configuration, request.chip
     source, inputs, total_bytes = kernel.source, len(kernel.problem.inputs), generic.total_bytes(kernel.problem)
     assert source is not None
 
     def bind(sizes: Sizes) -> Executable:
-        arrangement = _arranged(keys, inputs, sizes, chip)
-        return LoadedKernel(source, arrangement.entries(), arrangement.partial_results * total_bytes)
+        geometry = generic.arrange(_modes(kept, sizes), _modes(summed, sizes), inputs, box, chip)
+        return LoadedKernel(source, geometry.entries(), geometry.partial_results * total_bytes)
 
     return bind
 
@@ -64,8 +67,8 @@ def prepare(offer: Offer, request: Request) -> Callable[[Sizes], Executable]:
 class PendingKernel:
     """The generic kernel of one formula on one GPU, which may not be compiled yet."""
 
-    def __init__(self, problem: Problem, gpu: Any) -> None:
-        self.problem, self._gpu, self._lock = problem, gpu, new_lock()
+    def __init__(self, problem: Problem, box: generic.Box, gpu: Any) -> None:
+        self.problem, self._box, self._gpu, self._lock = problem, box, gpu, new_lock()
         self.source: LoadedSource | None = None
         self.compiling: Future[bytes] | None = None
         self._failed = False
@@ -91,24 +94,24 @@ class PendingKernel:
     def _binary(self) -> bytes | None:
         if self.compiling:
             return self.compiling.result() if self.compiling.done() else None
-        text, architecture = generic.generate(self.problem), self._gpu.chip.architecture
+        text, architecture = generic.generate(self.problem, self._box), self._gpu.chip.architecture
         if binary := compiler.cached_binary(text, architecture):
             return binary
         compiler.check_architecture(architecture)
         with suppress(RuntimeError):  # Pools take no work once the main thread has ended.
-            self.compiling = thread_pool("compiler", _COMPILER_THREADS).submit(compiler.binary_for, text, architecture)
+            self.compiling = thread_pool("compiler", COMPILER_THREADS).submit(compiler.binary_for, text, architecture)
         return None
 
 
 def kernel_for(offer: Offer, device: Device) -> PendingKernel:
-    problem, sums = offer.problem, bool(offer.configuration[1])
+    problem, (_, summed, box) = offer.problem, offer.configuration
     conjugated, dtypes = [factor.conjugated for factor in problem.factors], [x.dtype for x in problem.tensors]
-    return _kernel(tuple(conjugated), sums, tuple(dtypes), problem.dtype, device)
+    return _kernel(tuple(conjugated), bool(summed), tuple(dtypes), problem.dtype, box, device)
 
 
 @lru_cache(maxsize=256)
 def _kernel(
-    conjugated: tuple[bool, ...], sums: bool, stored: tuple[DType, ...], dtype: DType, device: Device
+    conjugated: tuple[bool, ...], sums: bool, stored: tuple[DType, ...], dtype: DType, box: generic.Box, device: Device
 ) -> PendingKernel:
     *inputs, output = (Access(one, ()) for one in stored)
     factors = [
@@ -117,4 +120,4 @@ def _kernel(
     formula = Product(tuple(factors), addend=Factor(len(factors)) if len(inputs) > len(factors) else None).node
     if not sums:
         formula = tree.rewrite(formula, lambda node: node.arguments[0] if isinstance(node, Reduce) else node)
-    return PendingKernel(Problem((), 0, tuple(inputs), output, *tree.split_epilogue(formula), dtype), device)
+    return PendingKernel(Problem((), 0, tuple(inputs), output, *tree.split_epilogue(formula), dtype), box, device)

@@ -8,6 +8,9 @@ from tensorops.base.dtypes import DType
 from tensorops.problem.generic import GenericProblem, GenericTensor, Sizes
 from tensorops.runtime.executable import Executable
 
+COMPILER_THREADS = 4
+"""How many generic kernels are compiled at once, in the background."""
+
 
 class Offer(NamedTuple):
     """One way to run a generic problem, as plain data, with its estimate at the extents for which it was offered."""

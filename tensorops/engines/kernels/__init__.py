@@ -78,15 +78,16 @@ def _workspace_limit(request: Request) -> int:
 
 def _generic(problem: Problem, request: Request) -> Decision:
     """Offer the kernel that other shapes share, unless one call of it would outlast the compiling of a better one."""
-    chip, itemsizes = request.chip, [access.dtype.itemsize for access in problem.tensors]
-    arrangement = generic.arrange(*generic.modes_of(problem), len(problem.inputs), chip)
-    seconds = costs.LAUNCH_SECONDS + generic.seconds(
-        arrangement, itemsizes, costs.multiply_add_slots(problem, chip), chip
-    )
-    workspace_bytes = arrangement.partial_results * generic.total_bytes(problem)
+    chip, (kept, reduced) = request.chip, generic.modes_of(problem)
+    if not (boxes := generic.boxes_for(kept, reduced, generic.may_tile(problem))):
+        raise DeclinedError("it has too many modes for the generic kernel")
+    geometry = generic.arrange(kept, reduced, len(problem.inputs), boxes[0], chip)
+    itemsizes = [access.dtype.itemsize for access in problem.tensors]
+    seconds = costs.LAUNCH_SECONDS + generic.seconds(geometry, itemsizes, costs.multiply_add_slots(problem, chip), chip)
+    workspace_bytes = geometry.partial_results * generic.total_bytes(problem)
     if seconds > _LONGEST_GENERIC_SECONDS or workspace_bytes > _workspace_limit(request):
         raise DeclinedError("the generic kernel would be too slow")
-    return Decision(Engine.KERNELS, "generic", arrangement, generic.NAME, seconds, compiles=True)
+    return Decision(Engine.KERNELS, "generic", geometry, generic.NAME, seconds, compiles=True, is_stopgap=True)
 
 
 def _direct(problem: Problem, request: Request) -> Iterator[Decision]:

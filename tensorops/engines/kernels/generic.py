@@ -1,51 +1,57 @@
 """The generic kernel, which takes extents and strides as arguments. One compilation serves every shape of a formula.
 
 As in the direct kernel, a team of threads shares the reduction of a few outputs, and a long one is split among blocks.
-Here that arrangement comes from a few rules and not from a search, so that a new shape costs microseconds.
+Here that geometry comes from a few rules and not from a search, so that a new shape costs microseconds.
 """
 
 import math
-import struct
+from array import array
 from collections.abc import Sequence
-from itertools import chain
 from typing import NamedTuple
 
-from tensorops.base.sizes import ceil_div
+from tensorops.base.sizes import ceil_div, round_up
 from tensorops.engines.decision import DeclinedError
 from tensorops.engines.kernels import costs, source
-from tensorops.engines.kernels.source import EntryPoint, KernelSource, c_type, lines
+from tensorops.engines.kernels.source import EntryPoint, KernelSource, c_type
 from tensorops.problem.problem import Problem
 from tensorops.runtime.device import Chip
 from tensorops.scalar import formula as tree
-from tensorops.scalar.formula import Formula, Position
+from tensorops.scalar.formula import Position
 
 NAME = "generic"
 THREADS, WARP = 256, 32
-MOST_ROWS, MOST_MODES, _MOST_STRIDES = 8, 24, 16
+MOST_MODES, _MOST_STRIDES = 24, 16
 INDEX_LIMIT = 2**31
 """Offsets and counters have 32 bits."""
 
+_POINT, _STRIP, _TILE = (1, 1), (8, 1), (4, 4)
+"""The boxes of outputs that a thread may compute. A strip is for maps, and a tile for products of two matrices."""
+_NO_SIDES = (-1, -1)
+_LARGEST_TILED_TOTAL = 16
 _THREADS_TO_FILL = 1024
-"""A multiprocessor hides the latency of memory with about this many threads."""
-_FEWEST_POINTS_FOR_ROWS, _FEWEST_OUTPUTS_FOR_ROWS = 2**21, 2**17
+"""A multiprocessor hides the latency of memory with about this many threads that each compute a point."""
+_FEWEST_POINTS_FOR_TILES, _FEWEST_POINTS_FOR_STRIPS = 2**21, 2**17
 _SHORTEST_TEAM_RUN = 16
-_LONGEST_UNSPLIT, _SHORTEST_SPLIT = 64, 16
+_LONGEST_UNSPLIT, _SHORTEST_SPLIT = 32, 8
 """In terms for each thread. A split costs a second launch."""
+_ACCESS_CYCLES = 4.0
+"""What a warp's load takes of its multiprocessor, besides a cycle for each line that it touches."""
 _FIELDS = 9
 """The numbers in a `Geometry` before its modes."""
 
-Mode = Sequence[int]
+Box = tuple[int, int]
+Mode = tuple[int, ...]
 """An extent, and then a stride in elements for each input, for the output and for each position."""
 
 
-class Arrangement(NamedTuple):
-    """How threads share one shape. Modes run from the fastest to the slowest."""
+class Geometry(NamedTuple):
+    """How threads share one shape, as the kernel's argument of this name says. Modes start with the fastest."""
 
     kept: Sequence[Mode]
     reduced: Sequence[Mode]
-    row_mode: int
-    rows: int
-    """How many outputs a thread computes along the kept mode at `row_mode`."""
+    box: Box
+    sides: tuple[int, int]
+    """The positions of the kept modes along which the box lies."""
     teams: int
     terms: int
     team_size: int
@@ -60,88 +66,116 @@ class Arrangement(NamedTuple):
         return launches
 
     def _entry(self, terms: int, team_size: int, adjacent: bool, splits: int, combines: bool) -> EntryPoint:
+        kept, reduced = self.kept, self.reduced
         numbers = (
-            *(self.teams, terms, team_size.bit_length() - 1, adjacent, combines),
-            *(self.rows, self.row_mode, len(self.kept), len(self.reduced)),
-            *chain(*self.kept, *self.reduced),
+            self.teams,
+            terms,
+            team_size.bit_length() - 1,
+            adjacent,
+            combines,
+            *self.sides,
+            len(kept),
+            len(reduced),
         )
-        name, blocks = "several_rows" if self.rows > 1 else "one_row", ceil_div(self.teams * team_size, THREADS)
-        return EntryPoint(name, blocks, THREADS, splits=splits, geometry=struct.pack(f"{len(numbers)}i", *numbers))
+        fields, blocks = array("i", sum((*kept, *reduced), numbers)), ceil_div(self.teams * team_size, THREADS)
+        return EntryPoint(NAME, blocks, THREADS, 0, splits, fields.tobytes())
 
     @property
     def partial_results(self) -> int:
-        return self.teams * (MOST_ROWS if self.rows > 1 else 1) * self.splits if self.splits > 1 else 0
+        return self.teams * math.prod(self.box) * self.splits if self.splits > 1 else 0
 
 
 def _power_below(number: int) -> int:
-    return 1 << max(1, number).bit_length() - 1
+    return 1 << (number or 1).bit_length() - 1
 
 
-def arrange(kept: Sequence[Mode], reduced: Sequence[Mode], inputs: int, chip: Chip) -> Arrangement:
+def boxes_for(kept: Sequence[Mode], reduced: Sequence[Mode], may_tile: bool) -> list[Box]:
+    """The boxes that are worth weighing. Each has a kernel of its own."""
+    if len(kept) + len(reduced) >= MOST_MODES:
+        return []
+    points = math.prod([mode[0] for mode in (*kept, *reduced)])
+    if not reduced:
+        return [_STRIP, _POINT] if points >= _FEWEST_POINTS_FOR_STRIPS else [_POINT]
+    is_tiled = may_tile and points >= _FEWEST_POINTS_FOR_TILES and _tile_sides(kept) != _NO_SIDES
+    return [_TILE, _POINT] if is_tiled else [_POINT]
+
+
+def arrange(kept: Sequence[Mode], reduced: Sequence[Mode], inputs: int, box: Box, chip: Chip) -> Geometry:
     """Share out a problem with this many `inputs`. The `kept` modes start with the output's fastest."""
     outputs, terms = math.prod([mode[0] for mode in kept]), math.prod([mode[0] for mode in reduced])
-    if len(kept) + len(reduced) > MOST_MODES or max(outputs, terms) >= INDEX_LIMIT:
-        raise DeclinedError("it has too many modes or elements for the generic kernel")
-    if outputs * terms <= THREADS and terms <= _SHORTEST_TEAM_RUN:
-        return Arrangement(kept, reduced, 0, 1, outputs, terms, 1, False, 1)
+    if outputs >= INDEX_LIMIT or terms >= INDEX_LIMIT:
+        raise DeclinedError("it has too many elements for the generic kernel")
+    if box == _POINT and terms < _SHORTEST_TEAM_RUN:
+        return Geometry(kept, reduced, box, _NO_SIDES, outputs, terms, 1, False, 1)
     modes = [*kept, *reduced]
     size, lead = max([(math.prod([mode[0] for mode in modes if mode[t]]), t) for t in range(1, inputs + 1)] or [(1, 1)])
 
     def lead_stride(mode: Mode) -> float:
         return abs(mode[lead]) or math.inf
 
-    if size > 2 * outputs:  # Most of the traffic is this input's, so threads follow its layout and not the output's.
+    if size > 2 * outputs and len(kept) > 1:  # Most of the traffic is this input's, so threads follow its layout.
         kept = tuple(sorted(kept, key=lead_stride))
-    reduced, fastest = tuple(sorted(reduced, key=lead_stride)), min(modes, key=lead_stride)
-    row_mode = _row_mode(kept, fastest, inputs, outputs, terms)
-    teams, rows = outputs, 1
-    if row_mode is not None:
-        extent = kept[row_mode][0]
-        rows = ceil_div(extent, ceil_div(extent, MOST_ROWS))
-        teams = outputs // extent * ceil_div(extent, rows)
+    if len(reduced) > 1:
+        reduced = tuple(sorted(reduced, key=lead_stride))
+    fastest, sides, teams = min(modes, key=lead_stride), _NO_SIDES, outputs
+    if box != _POINT:
+        sides = _tile_sides(kept) if box == _TILE else (_strip_side(kept, fastest), -1)
+        for side, length in zip(sides, box, strict=True):
+            teams = teams // kept[side][0] * ceil_div(kept[side][0], length) if side >= 0 else teams
     # Neighbouring threads that take neighbouring outputs would each read another part of the lead input.
-    adjacent = not kept or bool(reduced and fastest is reduced[0] and kept[0][lead] and terms >= _SHORTEST_TEAM_RUN)
-    shortfall = ceil_div(chip.multiprocessors * _THREADS_TO_FILL, teams)
+    adjacent = terms >= _SHORTEST_TEAM_RUN and (not kept or (fastest is reduced[0] and kept[0][lead] != 0))
+    shortfall = ceil_div(chip.multiprocessors * _THREADS_TO_FILL // box[0], teams)
     if adjacent:
-        team_size = _power_below(min(THREADS, terms // 2, max(WARP, shortfall)))
+        team_size = _power_below(min(THREADS, terms // 4, max(WARP, shortfall)))
     else:
-        team_size = _power_below(min(THREADS // min(WARP, teams), terms // 4, shortfall))
+        team_size = _power_below(min(THREADS // min(WARP, teams), terms // 8, shortfall))
     splits = 1
-    if terms > _LONGEST_UNSPLIT * team_size:
+    if terms * min(2, len(reduced)) > _LONGEST_UNSPLIT * team_size:
         splits = max(1, min(shortfall // team_size, terms // (_SHORTEST_SPLIT * team_size)))
-    return Arrangement(kept, reduced, row_mode or 0, rows, teams, terms, team_size, adjacent, splits)
+    return Geometry(kept, reduced, box, sides, teams, terms, team_size, adjacent, splits)
 
 
-def _row_mode(kept: Sequence[Mode], fastest: Mode, inputs: int, outputs: int, terms: int) -> int | None:
-    """Return the position of the kept mode along which each thread should compute several outputs, if there is one."""
-    if terms == 1:
-        if outputs < _FEWEST_OUTPUTS_FOR_ROWS:
-            return None
-        # In a transposition, a thread then uses the whole of each sector that it reads.
-        return max(range(len(kept)), key=lambda n: (n > 0 and kept[n] is fastest, kept[n][0]))
-    if outputs * terms < _FEWEST_POINTS_FOR_ROWS or not kept:
-        return None
-    # An input that differs between neighbouring threads is costly to read, so rows that share it gain the most.
-    varying = [t for t in range(1, inputs + 1) if kept[0][t]]
-    sharing = [n for n, mode in enumerate(kept) if not all(map(mode.__getitem__, varying))]
-    return max(sharing, key=lambda n: kept[n][0], default=None)
+def _strip_side(kept: Sequence[Mode], fastest: Mode) -> int:
+    """In a transposition, a strip along the input's `fastest` mode uses the whole of each sector that it reads."""
+    return max(range(len(kept)), key=lambda n: (n > 0 and kept[n] is fastest and fastest[0] > 2, kept[n][0]))
 
 
-def seconds(arrangement: Arrangement, itemsizes: Sequence[int], slots: float, chip: Chip) -> float:
+def _tile_sides(kept: Sequence[Mode]) -> tuple[int, int]:
+    """A mode that the second input lacks and one that the first lacks, so that each load serves a row or a column."""
+    rows, columns = ([n for n, mode in enumerate(kept) if not mode[other]] for other in (2, 1))
+    columns = [n for n in columns if n not in rows]
+    if not (rows and columns):
+        return _NO_SIDES
+
+    def merit(n: int) -> tuple[float, int]:
+        """A tile should be full, and leave a short fastest mode to neighbouring threads."""
+        extent = kept[n][0]
+        return round(extent / round_up(extent, _TILE[0]), 1) / (2 if n == 0 and extent < 2 * WARP else 1), extent
+
+    return max(rows, key=merit), max(columns, key=merit)
+
+
+def seconds(geometry: Geometry, itemsizes: Sequence[int], slots: float, chip: Chip) -> float:
     """Estimate the time on the GPU. `itemsizes` are the inputs' and the output's, and a term takes `slots` to issue."""
-    kept, reduced, row_mode, rows, teams, terms, team_size, adjacent, splits = arrangement
-    modes, lanes = [*kept, *reduced], [*reduced, *kept] if adjacent and team_size > 1 else kept
+    kept, reduced, (rows, columns), sides, teams, terms, team_size, adjacent, splits = geometry
+    modes, lanes = [*kept, *reduced], list(kept)
+    for side, length in zip(sides, (rows, columns), strict=True):
+        if side >= 0:
+            lanes[side] = (ceil_div(kept[side][0], length), *kept[side][1:])
+    if adjacent and team_size > 1:
+        lanes = [(min(team_size, reduced[0][0]), *reduced[0][1:]), *lanes]
     traffic = cache_cycles = 0.0
     for t, itemsize in enumerate(itemsizes, start=1):
         traffic += itemsize * math.prod([mode[0] for mode in modes if mode[t]])
-        accesses = (rows if kept and kept[row_mode][t] else 1) * (terms if t < len(itemsizes) else 1)
-        cache_cycles += accesses * _lines_touched(lanes, t, itemsize)
-    unrolled = MOST_ROWS if rows > 1 else 1
-    issue_cycles = (terms * (8 + unrolled * (4 + slots)) + team_size * 30 * (2 + len(kept))) / costs.ISSUE_PER_CYCLE
+        accesses = rows * terms if t < len(itemsizes) else rows * columns
+        cache_cycles += accesses * (_ACCESS_CYCLES + _lines_touched(lanes, t, itemsize))
+    cache_cycles += 2 * rows * columns * team_size * (team_size.bit_length() - 1)  # Each team gathers its totals.
+    issue_cycles = (terms * (12 + rows * columns * slots) + team_size * 60 * (2 + len(kept))) / costs.ISSUE_PER_CYCLE
     busy = ceil_div(teams * team_size * splits, WARP) / team_size / splits / chip.multiprocessors / chip.clock
-    waits = (2 + terms / team_size / splits / (8 if rows > 1 else 12)) * costs.MEMORY_LATENCY_CYCLES / chip.clock
-    parts = traffic / chip.rates.bytes_per_second, busy * cache_cycles, busy * issue_cycles, waits
-    return costs.overlapped(*parts)
+    waits = (2 + terms / team_size / splits / (3 if rows > 1 else 6)) * costs.MEMORY_LATENCY_CYCLES / chip.clock
+    return costs.overlapped(
+        1.2 * traffic / chip.rates.bytes_per_second, busy * cache_cycles, busy * issue_cycles, waits
+    )
 
 
 def _lines_touched(lanes: Sequence[Mode], tensor: int, itemsize: int) -> float:
@@ -179,51 +213,65 @@ def total_bytes(problem: Problem) -> int:
     return problem.dtype_of(reduce).itemsize if reduce else 0
 
 
-def kernel_source(problem: Problem, arrangement: Arrangement) -> KernelSource:
-    workspace_bytes = arrangement.partial_results * total_bytes(problem)
-    return KernelSource(generate(problem), tuple(arrangement.entries()), workspace_bytes, geometry_bytes(problem))
+def may_tile(problem: Problem) -> bool:
+    """Whether the problem reduces a function of its first two inputs, with totals that fit in shared memory."""
+    reduce = tree.find_reduce(problem.formula)
+    is_pairwise = reduce is not None and tree.loaded(reduce) == [0, 1] and not tree.positions(reduce)
+    return is_pairwise and total_bytes(problem) <= _LARGEST_TILED_TOTAL
 
 
-def generate(problem: Problem) -> str:
-    """Write the source. It depends only on the problem's formula and dtypes."""
+def kernel_source(problem: Problem, geometry: Geometry) -> KernelSource:
+    workspace_bytes = geometry.partial_results * total_bytes(problem)
+    return KernelSource(
+        generate(problem, geometry.box), tuple(geometry.entries()), workspace_bytes, geometry_bytes(problem)
+    )
+
+
+def generate(problem: Problem, box: Box) -> str:
+    """Write the source. It depends only on the box, and on the problem's formula and dtypes."""
     reduce, output = tree.find_reduce(problem.formula), len(problem.inputs)
 
     def position(node: Position) -> str:
-        number = len(problem.tensors) + problem.positions.index(node)
-        return f"place.offset[{number}] + r * place.row_stride[{number}]"
+        return f"box.offset({len(problem.tensors) + problem.positions.index(node)}, o / COLUMNS, o % COLUMNS)"
 
-    def loads(node: Formula, without: Sequence[int] = ()) -> str:
-        return lines(
-            f"{c_type(problem.inputs[t].dtype)} x{t}[ROWS]; load_rows(x{t}, arguments.tensor[{t}], place, {t});"
-            for t in tree.loaded(node)
-            if t not in without
-        )
+    def element(t: int, row: str, column: str) -> str:
+        return f"(({c_type(problem.tensors[t].dtype)}*)arguments.tensor[{t}])[box.offset({t}, {row}, {column})]"
 
-    total, identity, fold, add_terms = "int", "0", "x", ""
+    total, identity, fold, add_term = "int", "0", "x", ""
     if reduce:
         total, identity = c_type(problem.dtype_of(reduce)), source.identity(reduce.operator, problem.dtype_of(reduce))
         fold = f"op_{reduce.operator}(x, y)"
-        term = source.expression(problem, reduce.arguments[0], "x{}[r]".format, position=position)
-        add_terms = f"{loads(reduce)}\n    for (int r = 0; r < ROWS; r++) total[r] = fold(total[r], {term});"
-    result = source.stored_value(problem, "x{}[r]".format, "total[r]", position)
+        # In a tile the first input varies only by row and the second by column, so the compiler merges equal loads.
+        term = source.expression(
+            problem,
+            reduce.arguments[0],
+            lambda t: element(t, *(("0", "o % COLUMNS") if t else ("o / COLUMNS", "0"))),
+            position=position,
+        )
+        add_term = f"total[o] = fold(total[o], {term})"
+    result = source.stored_value(problem, lambda t: element(t, "o / COLUMNS", "o % COLUMNS"), "total[o]", position)
     return f"""{source.preamble(problem)}
-constexpr int THREADS = {THREADS}, MOST_ROWS = {MOST_ROWS}, MOST_MODES = {MOST_MODES};
-constexpr int STRIDES = {len(problem.tensors) + len(problem.positions)};
+constexpr int THREADS = {THREADS}, ROWS = {box[0]}, COLUMNS = {box[1]}, OUTPUTS = ROWS * COLUMNS;
+constexpr int MOST_MODES = {MOST_MODES}, STRIDES = {len(problem.tensors) + len(problem.positions)};
 constexpr bool REDUCES = {int(reduce is not None)};
 using Total = {total};
 INLINE Total identity() {{ return {identity}; }}
 INLINE Total fold(Total x, Total y) {{ return {fold}; }}
 
 {source.header("generic")}
-template <int ROWS> INLINE void add_terms(const Arguments& arguments, const Place& place, Total* total) {{
-    {add_terms}
+INLINE void add_terms(const Arguments& arguments, const Box& box, Total* total) {{
+    #pragma unroll
+    for (int o = 0; o < OUTPUTS; o++) {add_term};
 }}
 
-template <int ROWS> INLINE void store_results(const Arguments& arguments, const Place& place, const Total* total) {{
-    {loads(problem.formula, tree.loaded(reduce) if reduce else ())}
-    auto* const first = ({c_type(problem.output.dtype)}*)arguments.tensor[{output}] + place.offset[{output}];
+// Loads come before stores, as an input may be the output.
+INLINE void store_box(const Arguments& arguments, const Box& box, const Total* total) {{
+    {c_type(problem.output.dtype)} results[OUTPUTS];
     #pragma unroll
-    for (int r = 0; r < ROWS; r++)
-        if (r < place.rows) first[r * place.row_stride[{output}]] = {result};
+    for (int o = 0; o < OUTPUTS; o++) results[o] = {result};
+    #pragma unroll
+    for (int o = 0; o < OUTPUTS; o++)
+        if (o / COLUMNS < box.size[0] && o % COLUMNS < box.size[1])
+            {element(output, "o / COLUMNS", "o % COLUMNS")} = results[o];
 }}
 """

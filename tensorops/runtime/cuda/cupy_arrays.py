@@ -38,6 +38,10 @@ class _CuPy(Library):
         memory = cupy.cuda.alloc(math.prod(shape) * dtype.itemsize)
         return cupy.ndarray(shape, dtype, memory, strides), memory.ptr
 
+    def scratch(self, nbytes: int, device: str) -> tuple[object, int]:
+        memory = cupy.cuda.alloc(nbytes)
+        return memory, memory.ptr
+
     def cached_bytes(self, device: int) -> int:
         nbytes: int = cupy.get_default_memory_pool().free_bytes()
         return nbytes

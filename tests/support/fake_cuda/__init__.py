@@ -10,8 +10,8 @@ tensorops asks of CUDA, and in which order. It stands in for third-party modules
         to.permute("ij->ji", cupy.empty((8, 8)))
         assert not machine.launches[-1].done
 
-`machine` models the driver and `memory` its allocations. `cupy`, `bindings`, `cutensor` and `cublaslt` put each
-library's interface on them. Importing these changes nothing: only the subprocess of `process` installs them.
+`machine` models the driver and `memory` its allocations. `cupy`, `bindings`, `cutensor`, `cublas` and `cublaslt`
+put each library's interface on them. Importing these changes nothing: only the subprocess of `process` installs them.
 """
 
 from tests.support.fake_cuda.process import Subprocess, on_fake_cuda

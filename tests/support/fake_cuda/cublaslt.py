@@ -1,7 +1,6 @@
 """`nvmath.bindings.cublasLt`. It has as many algorithms as are asked for, and their workspace sizes are made up."""
 
 from enum import IntEnum
-from types import SimpleNamespace
 
 import numpy as np
 
@@ -9,10 +8,6 @@ from tests.support.fake_cuda import machine
 from tests.support.fake_cuda.bindings import read_values, write_values
 from tests.support.fake_cuda.cutensor import DTYPES
 
-cublas = SimpleNamespace(
-    ComputeType=IntEnum("ComputeType", "COMPUTE_32F COMPUTE_32F_FAST_TF32 COMPUTE_64F"),
-    Operation=IntEnum("Operation", "N T C", start=0),
-)
 MatmulDescAttribute = IntEnum("MatmulDescAttribute", "TRANSA TRANSB")
 MatrixLayoutAttribute = IntEnum("MatrixLayoutAttribute", "BATCH_COUNT STRIDED_BATCH_OFFSET")
 MatmulPreferenceAttribute = IntEnum(

@@ -17,7 +17,7 @@ from functools import wraps
 from pathlib import Path
 from types import ModuleType
 
-from tests.support.fake_cuda import bindings, cublaslt, cupy, cutensor, machine
+from tests.support.fake_cuda import bindings, cublas, cublaslt, cupy, cutensor, machine
 
 _ROOT = Path(__file__).parents[3]
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
@@ -89,7 +89,7 @@ def install():
         "cuda.pathfinder": bindings.pathfinder,
         "nvmath": None,
         "nvmath.bindings": None,
-        "nvmath.bindings.cublas": cublaslt.cublas,
+        "nvmath.bindings.cublas": cublas,
         "nvmath.bindings.cublasLt": cublaslt,
         "nvmath.bindings.cutensor": cutensor,
     }
