@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorops.api.defaults import Settings, current_defaults
-from tensorops.api.generic_operation import Family, GenericOperation, Prototype
+from tensorops.api.generic_operation import Family, GenericOperation, ProfiledOperation, Prototype
 from tensorops.api.lifecycle import Operation
 from tensorops.api.operator_arguments import holds_functions, with_functions_recorded
 from tensorops.api.runnable import Runnable
@@ -20,7 +20,8 @@ from tensorops.base import dtypes, limits
 from tensorops.base.bounded_cache import BoundedCache
 from tensorops.base.layout import FULL_ALIGNMENT, HOST, Layout
 from tensorops.base.options import Autotune
-from tensorops.ir.notation import Subscripts
+from tensorops.ir.notation import Subscripts, spell
+from tensorops.plans.observing import NvtxRanges
 from tensorops.plans.pattern import forget_patterns, pattern_of
 from tensorops.plans.size_class import Template, forget_size_classes
 from tensorops.plans.storage import Storage, storage_of
@@ -28,7 +29,7 @@ from tensorops.runtime.arrays import Call, LayoutFields
 
 CAPACITY, _EXACT_WEIGHT = 8192, 8
 """An operation with plans of its own takes the room of several that share theirs. So does a long network's."""
-_OPERANDS_A_WEIGHT = 8
+_TENSORS_A_WEIGHT = 8
 _FAMILIES_KEPT, _PROTOTYPES_KEPT = 2048, 256
 
 _operations: BoundedCache[Any] = BoundedCache(CAPACITY)
@@ -127,15 +128,28 @@ def _new_operation(signature: _Signature, call: Call, keywords: Mapping[str, Any
             return _built(signature, keywords)
         if kind._may_be_product and (family := _new_family(signature, call, keywords, storages)):
             _families.add(key, family)
-    if family is None or (generic := family.bind(call)) is None:
-        return _operations.get(signature) or _operations.add(signature, _built(signature, keywords), _EXACT_WEIGHT)
-    exact = partial(_exact, signature, keywords, family.prototype.template)
-    operation = GenericOperation(family.prototype, generic, exact) if generic.executable else exact()
-    if generic.is_provisional:
+    if family and (operation := _generic_operation(signature, family, call, keywords)):
         return operation
-    return _operations.add(
-        signature, operation, 1 + count // _OPERANDS_A_WEIGHT if generic.executable else _EXACT_WEIGHT
-    )
+    return _operations.get(signature) or _operations.add(signature, _built(signature, keywords), _EXACT_WEIGHT)
+
+
+def _generic_operation(
+    signature: _Signature, family: Family, call: Call, keywords: Mapping[str, Any]
+) -> Runnable | None:
+    """Return None if the call's shapes do not agree."""
+    prototype = family.prototype
+    ranges = NvtxRanges(spell(signature.expression)) if prototype.has_nvtx_ranges else None
+    if (generic := ranges.planning(partial(family.bind, call)) if ranges else family.bind(call)) is None:
+        return None
+    exact, weight = partial(_exact, signature, keywords, prototype.template), 1 + len(call.layouts) // _TENSORS_A_WEIGHT
+    operation: Runnable
+    if generic.executable is None:
+        operation, weight = exact(), _EXACT_WEIGHT
+    elif ranges:
+        operation = ProfiledOperation(ranges, prototype, generic, exact)
+    else:
+        operation = GenericOperation(prototype, generic, exact)
+    return operation if generic.is_provisional else _operations.add(signature, operation, weight)
 
 
 def _new_family(

@@ -1,6 +1,7 @@
 """The operation behind a function's call that takes a generic plan."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from tensorops.base.errors import OutOfMemoryError
 from tensorops.base.layout import Layout, packed_layout, packed_strides
 from tensorops.engines.generic.cpu import NumpyProgram
 from tensorops.plans.generic_call import GenericCall
+from tensorops.plans.observing import NvtxRanges, wants_nvtx
 from tensorops.plans.pattern import Pattern
 from tensorops.plans.size_class import SizeClass, Template, size_class_of
 from tensorops.plans.storage import Storage, packed_storage, storage_of
@@ -28,6 +30,7 @@ class Prototype:
         self.template = Template(operation._spec, call.layouts, operation._sums_ellipsis)
         self.scalar_checks: ScalarChecks = operation._scalar_checks
         self.is_column_major = operation._is_column_major
+        self.has_nvtx_ranges = wants_nvtx()
         self.activity = Activity()
         """These operations are never closed, so they can share one."""
 
@@ -167,3 +170,19 @@ class GenericOperation(Runnable):
                 self._backward_calls.clear()
             self._backward_calls[call.layouts, wanted] = generic
         return generic
+
+
+class ProfiledOperation(GenericOperation):
+    """A generic operation under TENSOROPS_NVTX."""
+
+    __slots__ = ("_ranges",)
+
+    def __init__(self, ranges: NvtxRanges, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._ranges = ranges
+
+    def _run(self, call: Call, stream: Any, blocking: bool = False) -> Any:
+        return self._ranges.launching(partial(super()._run, call, stream, blocking))
+
+    def gradients(self, tensors: Sequence[Any], alpha: Any, wanted: tuple[int, ...]) -> list[Any] | None:
+        return self._ranges.launching(partial(super().gradients, tensors, alpha, wanted))

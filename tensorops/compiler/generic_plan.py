@@ -30,8 +30,12 @@ class Unplanned:
         self._modes, summed = modes, "".join([mode for mode in modes if mode not in terms[-1]])
         self.bind: Binder = one_einsum(arguments, terms, summed)
 
+    @staticmethod
+    def seconds_for(points: int) -> float:
+        return points * _UNPLANNED_SECONDS_A_POINT
+
     def seconds(self, sizes: Sizes) -> float:
-        return sizes[self._modes] * _UNPLANNED_SECONDS_A_POINT
+        return self.seconds_for(sizes[self._modes])
 
     def slot_bytes(self, sizes: Sizes) -> list[int]:
         return []

@@ -56,7 +56,9 @@ def _on_futures(job: RemoteJob, ranges: Iterable[range], executor: Any) -> Parts
             while waiting and len(running) <= len(seen):
                 running[executor.submit(workers.answer, job.token, waiting[0])] = waiting[0]
                 waiting.popleft()
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
+            done = wait(running, return_when=FIRST_COMPLETED).done
+            # In the order of sending, or a request for the operands could be read after the delivery that met it.
+            for future in [future for future in running if future in done]:
                 numbers, (process, thread, part) = running.pop(future), future.result()
                 seen.add((process, thread))
                 if part is not None:

@@ -53,7 +53,7 @@ def execute(invocation: Invocation) -> Any:
 
 def backward_of(operation: Any) -> Backward:
     """Return the operation's `Backward`. Each node holds it too, since a backward pass may come after `close`."""
-    if type(operation) is GenericOperation:
+    if isinstance(operation, GenericOperation):
         return GenericBackward(operation, backward_of)
     backward: Backward = operation._backward or operation._activity.call(_add_backward, operation)
     return backward

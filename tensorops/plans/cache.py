@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from tensorops.base.errors import ClosedError, DeviceError, OutOfMemoryError, TensorOpsError
-from tensorops.base.forking import new_lock, thread_pool
+from tensorops.base.forking import cached_property, new_lock, thread_pool
 from tensorops.base.options import Autotune, Workspace
 from tensorops.base.printing import printable_logger
 from tensorops.compiler.constants import Constants
@@ -45,20 +45,27 @@ class PlanCache:
     """Compiles a plan for each `CallSignature`, and replaces it once it has run long enough to be worth tuning."""
 
     def __init__(self, spec: OperationSpec, device: Device, activity: Activity, path: Path | None = None) -> None:
-        self.request = Request(device, spec.options, workspace_limit(spec.options, device))
-        self.paths = PathChooser(spec, self.request)
         self.constants: Constants | None = None
         self.shortcuts: dict[Hashable, CachedPlan] = {}
         """The plans, keyed by the raw layouts of calls that passed the checks. Calls read this without the lock."""
         self.first: CachedPlan | None = None
         self.last_used: CachedPlan | None = None
         self.promotion: Future[None] | None = None
-        self._spec, self._expression = spec, spec.expression
+        self._spec, self._expression, self._device = spec, spec.expression, device
         self._activity, self._path = activity, path
         self.path_is_hurried = spec.finder is Finder.AUTO
         """Whether tuning in the background may look for a better path."""
         self._by_signature: dict[CallSignature, CachedPlan] = {}
         self._lock = new_lock()
+
+    @cached_property
+    def request(self) -> Request:
+        """It is made late, since an operation that is only the model for generic plans need not ask about memory."""
+        return Request(self._device, self._spec.options, workspace_limit(self._spec.options, self._device))
+
+    @cached_property
+    def paths(self) -> PathChooser:
+        return PathChooser(self._spec, self.request)
 
     @property
     def path(self) -> Path:

@@ -16,6 +16,7 @@ from typing import Any
 from tensorops.base import dtypes
 from tensorops.base.layout import ANYWHERE, HOST, Layout
 from tensorops.base.options import Autotune, Workspace
+from tensorops.base.printing import printable_logger
 from tensorops.compiler import pipeline
 from tensorops.compiler.generic_plan import GenericPlan, Unplanned
 from tensorops.compiler.generic_select import GenericNode, generic_nodes
@@ -27,6 +28,7 @@ from tensorops.paths.cost_model import PathCostModel
 from tensorops.paths.optimize import Finder, Given, input_order
 from tensorops.paths.slicing import Slicing
 from tensorops.paths.tree import Network, Tree
+from tensorops.plans.observing import observed_generic
 from tensorops.plans.operation_spec import OperationSpec
 from tensorops.plans.path_choice import PathChooser
 from tensorops.plans.pattern import Pattern
@@ -36,6 +38,8 @@ from tensorops.runtime.arrays import LayoutFields
 from tensorops.runtime.device import get_device
 from tensorops.scalar.formula import as_product, find_reduce
 from tensorops.scalar.operators import BinaryOperator, UnaryOperator
+
+logger = printable_logger(__name__)
 
 _CLASSES_KEPT, _PLANS_KEPT = 1024, 12
 _LETTERS = 26
@@ -121,6 +125,7 @@ class SizeClass:
         self.terms += [gradient.modes for gradient in self.gradients]
         self._anchors: list[Anchor] = []
         self._unplanned: Anchor | None = None
+        self._unplanned_seconds = 0.0
 
     def _gradient(self, position: int, number: int) -> GenericTensor:
         """A gradient has only the modes that its operand shares with another, or with the result."""
@@ -151,19 +156,25 @@ class SizeClass:
 
     def _before_planning(self, sizes: Sizes, calls: int) -> Anchor | None:
         """Many patterns are met only a few times, on small tensors. Return the stand-in that spares them planning."""
-        pattern, anchor = self.pattern, self._unplanned
+        pattern = self.pattern
         if not (self.template.may_go_unplanned and not self.wanted and len(pattern.modes) <= _LETTERS):
             return None
-        if anchor is None:
-            self._unplanned = anchor = Anchor((), Unplanned(self.arguments, self.terms, pattern.modes), heat=-math.inf)
-        anchor.doubt += calls * anchor.plan.seconds(sizes)  # type: ignore[union-attr]
-        return anchor if anchor.doubt < _PLANNING_SECONDS_A_NODE / 2 else None
+        self._unplanned_seconds += calls * Unplanned.seconds_for(sizes[pattern.modes])
+        if self._unplanned_seconds >= _PLANNING_SECONDS_A_NODE / 2:
+            return None
+        if self._unplanned is None:
+            logger.info("small shapes of %s run in NumPy's own loops until they have paid for a plan", pattern)
+            self._unplanned = Anchor((), Unplanned(self.arguments, self.terms, pattern.modes), heat=-math.inf)
+        return self._unplanned
 
     def plan_anew(self, extents: tuple[int, ...], sizes: Sizes) -> Anchor:
         anchor, awaited = Anchor(tuple(map(math.log2, extents)), None), list[Future[bytes]]()
+
+        def make() -> GenericPlan:
+            return GenericPlan(self._nodes(extents, sizes), self.arguments, sizes, self.template.request, awaited)
+
         with suppress(DeclinedError):
-            nodes = self._nodes(extents, sizes)
-            anchor.plan = GenericPlan(nodes, self.arguments, sizes, self.template.request, awaited)
+            anchor.plan = observed_generic(self.pattern, make)
         anchor.awaited = awaited
         self._anchors = [anchor, *self._anchors[: _PLANS_KEPT - 1]]  # Other threads may be reading the old list.
         return anchor

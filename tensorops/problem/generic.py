@@ -102,7 +102,7 @@ class Sizes(dict[SizeKey, int]):
         return size
 
 
-class Matrices(NamedTuple):
+class MatrixRuns(NamedTuple):
     """output[rows, columns] = first[rows, inner] @ second[inner, columns], which BLAS can run on the tensors in place.
 
     The product is repeated along the other runs: those in `batch` are kept, and those in `outer` are summed.
@@ -115,7 +115,7 @@ class Matrices(NamedTuple):
     outer: tuple[str, ...]
 
 
-def as_matrices(problem: GenericProblem, kept: Sequence[str], summed: Sequence[str], sizes: Sizes) -> Matrices:
+def as_matrices(problem: GenericProblem, kept: Sequence[str], summed: Sequence[str], sizes: Sizes) -> MatrixRuns:
     """Find the largest matrices in a problem of two factors with these runs.
 
     BLAS needs one side of each matrix to have unit stride. A vector may have any stride, so at worst one side is empty.
@@ -139,4 +139,4 @@ def as_matrices(problem: GenericProblem, kept: Sequence[str], summed: Sequence[s
     if not output.endswith((rows, columns)):
         rows, columns = (rows, "") if sizes[rows] > sizes[columns] else ("", columns)
     batch = tuple([run for run in kept if run not in (rows, columns)])
-    return Matrices(rows, columns, inner, batch, tuple([run for run in summed if run != inner]))
+    return MatrixRuns(rows, columns, inner, batch, tuple([run for run in summed if run != inner]))

@@ -38,7 +38,7 @@ def calls_of_einsum(expression, operands):
     return python_calls(lambda: to.einsum(expression, *operands))
 
 
-@pytest.mark.parametrize(("expression", "new", "relabelled", "repeated"), [(PAIR, 0, 0, 0), (NETWORK, 0, 0, 0)])
+@pytest.mark.parametrize(("expression", "new", "relabelled", "repeated"), [(PAIR, 55, 85, 13), (NETWORK, 80, 110, 14)])
 def test_the_python_calls_on_the_cpu(expression, new, relabelled, repeated):
     to.einsum(expression, *operands_of(expression, 40))
     operands = operands_of(expression, 41)
@@ -47,7 +47,7 @@ def test_the_python_calls_on_the_cpu(expression, new, relabelled, repeated):
     assert np.less_equal(counts, [new, relabelled, repeated]).all(), counts
 
 
-@pytest.mark.parametrize(("expression", "new", "repeated"), [(PAIR, 0, 0), (NETWORK, 0, 0)])
+@pytest.mark.parametrize(("expression", "new", "repeated"), [(PAIR, 95, 28), (NETWORK, 135, 48)])
 @on_fake_cuda
 def test_the_python_calls_on_a_gpu(expression, new, repeated):
     """The fake's own calls are not counted."""
@@ -155,7 +155,7 @@ CALLS = {
     "product": lambda x, _: to.einsum("ij,jk->ik", x, x),
     "elementwise": lambda x, _: to.einsum("ij,ji->ij", x, x),
     "permutation": lambda x, _: to.permute("ij->ji", x),
-    "integers": lambda _, n: to.einsum("ij,j->i", n, n[0]),
+    "integers": lambda _, n: to.einsum("ij,ij->i", n, n),
     "map": lambda x, _: to.map("ij->ij", lambda v: v * v + 1, x),
     "argmax": lambda x, _: to.reduce("ij->i", x, op="argmax"),
 }

@@ -74,3 +74,16 @@ def test_planning_is_logged_and_calls_are_not(caplog):
     assert [record.levelname for record in caplog.records] == ["INFO", "DEBUG"]
     assert "'ij,jk' is planned in" in caplog.messages[0]
     assert "step 0: cpu" in caplog.messages[1]
+
+
+def test_a_function_logs_one_plan_for_near_shapes_and_has_ranges_for_each(caplog, monkeypatch):
+    events = []
+    monkeypatch.setitem(sys.modules, "cupy.cuda.nvtx", SimpleNamespace(RangePush=events.append, RangePop=lambda: None))
+    monkeypatch.setenv("TENSOROPS_NVTX", "1")
+    with caplog.at_level("DEBUG", "tensorops"):
+        for extent in 100, 100, 101:
+            to.einsum("ij,jk", *[np.ones((extent, extent))] * 2)
+    assert [record.levelname for record in caplog.records] == ["INFO", "DEBUG"]
+    assert "shapes of ab,bc->ac are planned in" in caplog.messages[0]
+    planning, launch = "tensorops plan 'ij,jk'", "tensorops 'ij,jk'"
+    assert events == [planning, launch, launch, planning, launch]

@@ -170,10 +170,10 @@ def test_short_gemms_run_with_one_blas_thread_and_the_limit_is_lifted(monkeypatc
 
     a, b, seen, before, play = rng.random((100, 100, 100)), rng.random((100, 100)), set(), blas_threads(), tiled._play
     monkeypatch.setattr(tiled, "_play", noting)
-    assert np.allclose(to.einsum("abc,bd->adc", a, b), b.T @ a)
+    assert np.allclose(to.einsum("abc,bd->adc", a, b, autotune="none"), b.T @ a)
     assert seen <= {1}
     seen.clear()
-    to.einsum("ij,jk", a[:2].reshape(-1, 100), b)
+    to.einsum("ij,jk", a[:2].reshape(-1, 100), b, autotune="none")
     assert seen == before
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda n: to.einsum("abc,bd->adc", a, b, deterministic=n % 2 == 0), range(8)))

@@ -31,6 +31,8 @@ SMALL_PROBLEM_POINTS = 2**12
 
 _NEAR_LOWER_BOUND, _PLANNING_SECONDS = 1.6, 30e-6
 """A brief search stops at the first estimate under this factor times the lower bound, plus these seconds."""
+_FULL_SEARCH_SECONDS = 5e-3
+"""About what a full search takes. A hurried call that is shorter than this gets a brief one."""
 _LEAST_SCRATCH = 2**14
 _LOOP_FOOTPRINT = 2**21
 _LOOP_POINTS = 2**17
@@ -58,10 +60,11 @@ def versions() -> dict[str, str]:
 
 def candidates(problem: Problem, request: Request) -> list[Decision]:
     host, tiler = cast(Host, request.device), Tiler(problem)
-    brief = (request.brief or request.hurried) and request.wanted is None
+    lower_bound = _lower_bound(problem, host)
+    brief = (request.brief or (request.hurried and lower_bound < _FULL_SEARCH_SECONDS)) and request.wanted is None
     request = replace(request, workspace_limit=max(request.workspace_limit, _LEAST_SCRATCH), brief=brief)
     offered: dict[str, Decision] = {}
-    good_enough = _NEAR_LOWER_BOUND * _lower_bound(problem, host) + _PLANNING_SECONDS
+    good_enough = _NEAR_LOWER_BOUND * lower_bound + _PLANNING_SECONDS
     for family, name, writer in _lowerings(problem, tiler, request):
         for threads in sorted({1, min(host.threads, writer.most_threads)}, reverse=brief):
             fits = writer.scratch.for_threads(threads) <= request.workspace_limit
@@ -87,7 +90,8 @@ def _decision(family: str, name: str, writer: ScriptWriter, threads: int, tiler:
     configuration = _CpuConfiguration(
         writer.method, writer.block, threads, writer.scratch, may_use_threads, one_blas_thread
     )
-    return Decision(Engine.CPU, family, configuration, name, _estimate(script, tiler, threads, host))
+    seconds, is_stopgap = _estimate(script, tiler, threads, host), request.brief and request.hurried
+    return Decision(Engine.CPU, family, configuration, name, seconds, is_stopgap=is_stopgap)
 
 
 def _safe_in_the_background(offered: Collection[Decision]) -> list[Decision]:

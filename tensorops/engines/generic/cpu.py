@@ -18,13 +18,14 @@ from tensorops.base.forking import delaying_forks
 from tensorops.engines.cpu_costs import LONGEST_PLAIN_SUM, SMALLEST_THREADED_GEMM, element_seconds, gemm_seconds
 from tensorops.engines.decision import DeclinedError, Request
 from tensorops.engines.generic.offers import Binder, Offer
-from tensorops.problem.generic import GenericProblem, GenericTensor, Matrices, Sizes, as_matrices
+from tensorops.problem.generic import GenericProblem, GenericTensor, MatrixRuns, Sizes, as_matrices
 from tensorops.runtime.arrays import host_view
 from tensorops.runtime.executable import Launch, Scalars, scalar_array
 
 _MOST_AXES = 30
 """NumPy's iterators take no more."""
 _EINSUM_SLOWDOWN, _PART_SECONDS = 1.6, 12e-6
+_LONGEST_VECTOR_SUM = 2**16
 _FEWEST_COPIED_WITH_CARE, _WIDEST_ELEMENT, _LONGEST_PEELED = 2048, 256, 8
 
 with np.errstate(all="ignore"):
@@ -108,7 +109,7 @@ def one_einsum(arguments: Sequence[GenericTensor], terms: Sequence[str], summed:
     """Run a whole product as one `numpy.einsum` on the arguments as they are. Its modes must be letters."""
     function = partial(_einsum, f"{','.join(terms[:-1])}->{terms[-1]}")
     views = [
-        _View(x.number, term if len(term) == len(x.modes) else [mode * (mode in x.modes) for mode in term])
+        _Reshaping(x.number, term if len(term) == len(x.modes) else [mode * (mode in x.modes) for mode in term])
         for x, term in zip(arguments, terms, strict=True)
     ]
     return partial(
@@ -116,7 +117,7 @@ def one_einsum(arguments: Sequence[GenericTensor], terms: Sequence[str], summed:
     )
 
 
-def _plain_sum(problem: GenericProblem, matrices: Matrices) -> str:
+def _plain_sum(problem: GenericProblem, matrices: MatrixRuns) -> str:
     """BLAS adds the terms of a strided dot product one by one. Return its modes, if this is one."""
     is_strided = not all(factor.order.endswith(matrices.inner) for factor in problem.factors)
     return matrices.inner if is_strided and not (matrices.rows or matrices.columns) else ""
@@ -125,7 +126,7 @@ def _plain_sum(problem: GenericProblem, matrices: Matrices) -> str:
 # From an offer to a NumPy call
 
 
-class _View(NamedTuple):
+class _Reshaping(NamedTuple):
     """How to see a tensor whose axes are in the order of memory: reshape it to the `runs`, and transpose it."""
 
     place: int
@@ -136,7 +137,7 @@ class _View(NamedTuple):
 class _NumpyCall(NamedTuple):
     function: Callable[..., object]
     """It takes the views, of which it writes the last."""
-    views: Sequence[_View]
+    views: Sequence[_Reshaping]
     scaled: Callable[..., object] | None
     """What runs in its place, with the scalars before the views, if the step takes scalars other than an alpha of 1."""
     temporary: DType | None
@@ -163,6 +164,8 @@ def _call_for(offer: Offer, places: Mapping[int, int]) -> _NumpyCall:
         rows, columns, inner, batch, _ = offer.configuration
         function, wanted = np.matmul, [(*batch, rows, inner), (*batch, inner, columns), (*batch, rows, columns)]
         plain_sum = _plain_sum(problem, offer.configuration)
+        if not (rows and columns) and dtypes.real_part(dtype) == dtypes.FLOAT32:
+            function = _matmul_by_halves
     else:
         kept, summed = offer.configuration
         wanted = [[*kept, *summed]] * (len(tensors) - 1) + [kept]
@@ -185,14 +188,14 @@ def _call_for(offer: Offer, places: Mapping[int, int]) -> _NumpyCall:
     return _NumpyCall(function, views, scaled, temporary, plain_sum)
 
 
-def _view(place: int, modes: str, wanted: Sequence[str]) -> _View:
+def _view(place: int, modes: str, wanted: Sequence[str]) -> _Reshaping:
     """A view with an axis for each wanted run. Those that the tensor lacks have extent 1."""
     runs = [run if run in modes else "" for run in wanted]
     starts = [modes.index(run) for run in runs if run]
     if starts == sorted(starts):
-        return _View(place, runs)
+        return _Reshaping(place, runs)
     in_memory = sorted(range(len(runs)), key=lambda axis: modes.index(runs[axis]))
-    return _View(place, [runs[axis] for axis in in_memory], [in_memory.index(axis) for axis in range(len(runs))])
+    return _Reshaping(place, [runs[axis] for axis in in_memory], [in_memory.index(axis) for axis in range(len(runs))])
 
 
 def _sorter(argument: GenericTensor, term: str) -> Callable[[np.ndarray], np.ndarray] | None:
@@ -244,6 +247,17 @@ def _einsum_by_halves(subscripts: str, a: np.ndarray, b: np.ndarray, out: np.nda
     before, middle, rest = (slice(None),) * (out.ndim + axis), summed[axis] // 2, np.empty_like(out)
     for half, total in (((*before, slice(middle)), out), ((*before, slice(middle, None)), rest)):
         _einsum_by_halves(subscripts, a[half], b[half], total)
+    out += rest
+
+
+def _matmul_by_halves(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
+    """With a vector, BLAS keeps only a few running totals, so single precision loses digits on a very long sum."""
+    if a.shape[-1] <= _LONGEST_VECTOR_SUM:
+        np.matmul(a, b, out)
+        return
+    middle, rest = a.shape[-1] // 2, np.empty_like(out)
+    _matmul_by_halves(a[..., :middle], b[..., :middle, :], out)
+    _matmul_by_halves(a[..., middle:], b[..., middle:, :], rest)
     out += rest
 
 

@@ -20,7 +20,7 @@ _DEFAULT_ALGORITHM = -1
 _ONE_CALL = ((0, 0, 0, False),)
 
 
-class _Handle:
+class _SharedHandle:
     """A GPU's one handle, since each holds tens of megabytes. Its stream is shared state, so calls take its lock."""
 
     def __init__(self) -> None:
@@ -30,10 +30,10 @@ class _Handle:
 
 
 @cache
-def handle_for(device: Device) -> _Handle:
+def handle_for(device: Device) -> _SharedHandle:
     with device.active():
         try:
-            return _Handle()
+            return _SharedHandle()
         except cublas.cuBLASError as error:  # It needs memory of its own, which the other engines may not.
             raise DeclinedError(f"cuBLAS did not start: {error}") from error
         except Exception as error:  # The bindings and their loader share no narrower type.
@@ -55,7 +55,7 @@ class StridedGemm:
     __slots__ = ("_calls", "_handle", "_numbers", "_offsets", "_types")
     workspace_bytes = 0
 
-    def __init__(self, handle: _Handle, types: GemmTypes, calls: GemmCalls, sizes: Sizes) -> None:
+    def __init__(self, handle: _SharedHandle, types: GemmTypes, calls: GemmCalls, sizes: Sizes) -> None:
         self._handle, self._types, self._calls = handle, types, calls
         self._numbers = tuple(map(sizes.__getitem__, calls.numbers))
         self._offsets: Sequence[tuple[int, int, int, bool]] = _ONE_CALL

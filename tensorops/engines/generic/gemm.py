@@ -26,7 +26,7 @@ _PLAIN, _TRANSPOSED, _CONJUGATED = 0, 1, 2
 
 
 class GemmCalls(NamedTuple):
-    """The arguments of cuBLAS's calls. Matrices are column-major, so `swapped` makes A the second factor."""
+    """The arguments of cuBLAS's calls. MatrixRuns are column-major, so `swapped` makes A the second factor."""
 
     swapped: bool
     operations: tuple[int, int]
