@@ -7,12 +7,13 @@ from functools import cache
 from tensorops.base.layout import HOST
 from tensorops.compiler.generic_select import GenericNode, floor_seconds, select_generic, spanned
 from tensorops.engines.decision import Request
-from tensorops.engines.generic.cpu import CpuEngine, one_einsum
+from tensorops.engines.generic.cpu import CpuEngine, one_einsum, one_matmul
 from tensorops.engines.generic.offers import Binder, GenericEngine, Offer
 from tensorops.problem.generic import GenericTensor, Sizes
 from tensorops.runtime.device import import_gpu_module
 
-_UNPLANNED_SECONDS_A_POINT = 6e-9
+_MATMUL_SECONDS, _EINSUM_SECONDS = (2e-11, 1e-9), (6e-9, 0)
+"""What going unplanned may lose on each multiply-add, and on each element of the factors."""
 
 
 @cache
@@ -21,21 +22,23 @@ def _gpu_engine() -> type:
 
 
 class Unplanned:
-    """What a small product on the CPU runs until its calls have paid for planning: NumPy's own einsum loops."""
+    """What a small product on the CPU runs until its calls have paid for planning.
+
+    That is one matrix product of copies where the modes allow it, and otherwise NumPy's own einsum loops.
+    """
 
     overhead, efficiency = 0.0, 1.0
     outputs: Sequence[GenericTensor] = ()
 
     def __init__(self, arguments: Sequence[GenericTensor], terms: Sequence[str], modes: str) -> None:
-        self._modes, summed = modes, "".join([mode for mode in modes if mode not in terms[-1]])
-        self.bind: Binder = one_einsum(arguments, terms, summed)
-
-    @staticmethod
-    def seconds_for(points: int) -> float:
-        return points * _UNPLANNED_SECONDS_A_POINT
+        self._modes, self._factors, matmul = modes, [x.modes for x in arguments[:2]], one_matmul(arguments, terms)
+        self._a_point, self._an_element = _MATMUL_SECONDS if matmul else _EINSUM_SECONDS
+        self.bind: Binder = matmul or one_einsum(arguments, terms)
 
     def seconds(self, sizes: Sizes) -> float:
-        return self.seconds_for(sizes[self._modes])
+        """The time that a plan might save."""
+        first, second = self._factors
+        return sizes[self._modes] * self._a_point + (sizes[first] + sizes[second]) * self._an_element
 
     def slot_bytes(self, sizes: Sizes) -> list[int]:
         return []

@@ -125,7 +125,6 @@ class SizeClass:
         self.terms += [gradient.modes for gradient in self.gradients]
         self._anchors: list[Anchor] = []
         self._unplanned: Anchor | None = None
-        self._unplanned_seconds = 0.0
 
     def _gradient(self, position: int, number: int) -> GenericTensor:
         """A gradient has only the modes that its operand shares with another, or with the result."""
@@ -159,13 +158,14 @@ class SizeClass:
         pattern = self.pattern
         if not (self.template.may_go_unplanned and not self.wanted and len(pattern.modes) <= _LETTERS):
             return None
-        self._unplanned_seconds += calls * Unplanned.seconds_for(sizes[pattern.modes])
-        if self._unplanned_seconds >= _PLANNING_SECONDS_A_NODE / 2:
+        anchor = self._unplanned or Anchor((), Unplanned(self.arguments, self.terms, pattern.modes), heat=-math.inf)
+        anchor.doubt += calls * anchor.plan.seconds(sizes)  # type: ignore[union-attr]
+        if anchor.doubt >= _PLANNING_SECONDS_A_NODE:
             return None
         if self._unplanned is None:
-            logger.info("small shapes of %s run in NumPy's own loops until they have paid for a plan", pattern)
-            self._unplanned = Anchor((), Unplanned(self.arguments, self.terms, pattern.modes), heat=-math.inf)
-        return self._unplanned
+            logger.info("small shapes of %s run as in NumPy until they have paid for a plan", pattern)
+            self._unplanned = anchor
+        return anchor
 
     def plan_anew(self, extents: tuple[int, ...], sizes: Sizes) -> Anchor:
         anchor, awaited = Anchor(tuple(map(math.log2, extents)), None), list[Future[bytes]]()

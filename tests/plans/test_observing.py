@@ -81,7 +81,7 @@ def test_a_function_logs_one_plan_for_near_shapes_and_has_ranges_for_each(caplog
     monkeypatch.setitem(sys.modules, "cupy.cuda.nvtx", SimpleNamespace(RangePush=events.append, RangePop=lambda: None))
     monkeypatch.setenv("TENSOROPS_NVTX", "1")
     with caplog.at_level("DEBUG", "tensorops"):
-        for extent in 100, 100, 101:
+        for extent in 400, 400, 401:
             to.einsum("ij,jk", *[np.ones((extent, extent))] * 2)
     assert [record.levelname for record in caplog.records] == ["INFO", "DEBUG"]
     assert "shapes of ab,bc->ac are planned in" in caplog.messages[0]

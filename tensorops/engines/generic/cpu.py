@@ -100,14 +100,17 @@ class CpuEngine:
     ) -> Binder:
         count = len(arguments)
         places = {number: count + slot for number, slot in slots.items()}
-        reorderings = [(x.number, view) for x, term in zip(arguments, terms, strict=True) if (view := _sorter(x, term))]
+        reorderings = [
+            (x.number, view) for x, term in zip(arguments, terms, strict=True) if (view := _sorter(x.modes, term))
+        ]
         calls, spare = [_call_for(offer, places) for offer in offers], [None] * (1 + max(slots.values(), default=-1))
         return partial(NumpyProgram, _ProgramForm(calls, reorderings, spare, self._host.threads > 1))
 
 
-def one_einsum(arguments: Sequence[GenericTensor], terms: Sequence[str], summed: str) -> Binder:
+def one_einsum(arguments: Sequence[GenericTensor], terms: Sequence[str]) -> Binder:
     """Run a whole product as one `numpy.einsum` on the arguments as they are. Its modes must be letters."""
     function = partial(_einsum, f"{','.join(terms[:-1])}->{terms[-1]}")
+    summed = "".join([mode for mode in dict.fromkeys(terms[0] + terms[1]) if mode not in terms[-1]])
     views = [
         _Reshaping(x.number, term if len(term) == len(x.modes) else [mode * (mode in x.modes) for mode in term])
         for x, term in zip(arguments, terms, strict=True)
@@ -115,6 +118,33 @@ def one_einsum(arguments: Sequence[GenericTensor], terms: Sequence[str], summed:
     return partial(
         NumpyProgram, _ProgramForm([_NumpyCall(function, views, partial(_then_scaled, function), None, summed)])
     )
+
+
+def one_matmul(arguments: Sequence[GenericTensor], terms: Sequence[str]) -> Binder | None:
+    """Run a product as `numpy.tensordot` would, or return None if its result is not one matrix of packed factors."""
+    first, second, output = arguments
+    if output.modes[:1] not in first.modes:
+        first, second = second, first
+    inner = "".join([mode for mode in first.modes if mode in second.modes])
+    rows, columns = output.modes[: len(first.modes) - len(inner)], output.modes[len(first.modes) - len(inner) :]
+    if (sorted(rows + inner), sorted(inner + columns)) != (sorted(first.modes), sorted(second.modes)):
+        return None
+    if not inner or output.dtype not in dtypes.BLAS_TYPES or any([x.order != x.modes for x in arguments]):  # noqa: C419
+        return None
+    views, reorderings = [], []
+    for tensor, runs in (first, (rows, inner)), (second, (inner, columns)), (output, (rows, columns)):
+        views.append(_Reshaping(tensor.number, runs))
+        if reorder := _sorter(
+            "".join(runs), terms[tensor.number]
+        ):  # Where the order is not memory's, `reshape` copies.
+            reorderings.append((tensor.number, reorder))
+    function = _matmul_for(rows, columns, output.dtype)
+    call = _NumpyCall(function, views, partial(_then_scaled, function), None)
+    return partial(NumpyProgram, _ProgramForm([call], reorderings, may_use_threads=True))
+
+
+def _matmul_for(rows: str, columns: str, dtype: DType) -> Callable[..., object]:
+    return np.matmul if (rows and columns) or dtypes.real_part(dtype) != dtypes.FLOAT32 else _matmul_by_halves
 
 
 def _plain_sum(problem: GenericProblem, matrices: MatrixRuns) -> str:
@@ -162,10 +192,8 @@ def _call_for(offer: Offer, places: Mapping[int, int]) -> _NumpyCall:
     function: Callable[..., object]
     if offer.family == "matmul":
         rows, columns, inner, batch, _ = offer.configuration
-        function, wanted = np.matmul, [(*batch, rows, inner), (*batch, inner, columns), (*batch, rows, columns)]
-        plain_sum = _plain_sum(problem, offer.configuration)
-        if not (rows and columns) and dtypes.real_part(dtype) == dtypes.FLOAT32:
-            function = _matmul_by_halves
+        wanted = [(*batch, rows, inner), (*batch, inner, columns), (*batch, rows, columns)]
+        function, plain_sum = _matmul_for(rows, columns, dtype), _plain_sum(problem, offer.configuration)
     else:
         kept, summed = offer.configuration
         wanted = [[*kept, *summed]] * (len(tensors) - 1) + [kept]
@@ -198,14 +226,14 @@ def _view(place: int, modes: str, wanted: Sequence[str]) -> _Reshaping:
     return _Reshaping(place, [runs[axis] for axis in in_memory], [in_memory.index(axis) for axis in range(len(runs))])
 
 
-def _sorter(argument: GenericTensor, term: str) -> Callable[[np.ndarray], np.ndarray] | None:
-    """What takes an argument's diagonals and puts its axes in the order of memory, or None if it is ready."""
-    if argument.modes == term or argument.modes == "".join([mode for mode in term if mode in argument.modes]):
+def _sorter(modes: str, term: str) -> Callable[[np.ndarray], np.ndarray] | None:
+    """What takes an argument's diagonals and puts its axes in the order of `modes`, or None if it is ready."""
+    if modes in (term, "".join([mode for mode in term if mode in modes])):
         return None
-    axes = [[axis for axis, own in enumerate(term) if own == mode] for mode in argument.modes]
+    axes = [[axis for axis, own in enumerate(term) if own == mode] for mode in modes]
     if any(len(repeats) > 1 for repeats in axes):
         return partial(_diagonal, axes)
-    unit_axes = [axis for axis, mode in enumerate(term) if mode not in argument.modes]
+    unit_axes = [axis for axis, mode in enumerate(term) if mode not in modes]
     return methodcaller("transpose", [axis for (axis,) in axes] + unit_axes)
 
 

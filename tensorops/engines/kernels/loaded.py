@@ -64,8 +64,6 @@ class LoadedSource:
 class LoadedKernel:
     """Launches some of a source's kernels in turn."""
 
-    __slots__ = ("_entries", "_last", "_source", "workspace_bytes")
-
     def __init__(self, source: LoadedSource, entries: Sequence[EntryPoint], workspace_bytes: int) -> None:
         self._source, self.workspace_bytes = source, workspace_bytes
         self._entries = [(source.module[entry.name, entry.shared_bytes], entry) for entry in entries]
