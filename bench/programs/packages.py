@@ -1,5 +1,6 @@
 """Other people's programs on the CPU, as they are and switched to tensorops. Needs quimb and pyscf."""
 
+import gc
 import sys
 import time
 from collections.abc import Callable
@@ -133,6 +134,7 @@ def run(name: str) -> list[dict]:
     for _ in range(ROUNDS):
         to.clear_cache()
         for title, times in samples.items():
+            gc.collect()  # A full collection takes half as long as some runs, and would fall on any one of them.
             start = time.process_time()
             answer = program(title != "unchanged")
             times.append(time.process_time() - start)

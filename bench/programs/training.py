@@ -10,7 +10,8 @@ from bench.programs import common
 from bench.programs.layers import LAYERS
 
 SCALE = {"cpu": 1, "cuda": 8}
-SECONDS_TO_HEAT = {"cpu": 0.5, "cuda": 3.0}
+SECONDS_TO_HEAT = {"cpu": 0.5, "cuda": 9.0}
+"""Long enough for the tuning in the background to end, which slows the host while it lasts."""
 WARM_UP_STEPS, ROUNDS, STEPS_IN_A_ROUND = 3, 7, 3
 TOLERANCE = 1e-4
 

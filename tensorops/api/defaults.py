@@ -60,8 +60,9 @@ def set_defaults(**options: Unpack[SharedOptions]) -> None:
         - `"none"`: a cost model picks. Nothing is timed, but a kernel may be compiled.
         - `"patient"`: the same, and cuTENSOR plans with its slower and better model.
         - `"measure"`: a short list is compiled and timed on scratch arrays. If those do not fit, the cost model picks.
-        - `"incremental"`: the first call starts at once. When the calls have cost about as much as timing would, a
-          background thread tunes while they go on. Results may then change in their last bits.
+        - `"incremental"`: the first call starts at once, and the functions let similar shapes share a plan. When the
+          calls have cost about as much as timing would, a background thread tunes while they go on. Results may then
+          change in their last bits.
     tune_seconds : float, optional
         About how long timing may take, 3 seconds by default. It also scales the search for a contraction path.
     workspace : str, int or Workspace, optional

@@ -12,7 +12,7 @@ from tensorops.engines.generic.offers import Binder, GenericEngine, Offer
 from tensorops.problem.generic import GenericTensor, Sizes
 from tensorops.runtime.device import import_gpu_module
 
-_MATMUL_SECONDS, _EINSUM_SECONDS = (2e-11, 1e-9), (6e-9, 0)
+_MATMUL_SECONDS, _EINSUM_SECONDS = (2e-11, 1e-9), (6e-9, 0.0)
 """What going unplanned may lose on each multiply-add, and on each element of the factors."""
 
 
