@@ -5,7 +5,7 @@ what it shares with earlier calls: a `Prototype` for its keywords and dtypes, a 
 plans of its `SizeClass`. Any other call builds its operation from nothing.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -24,7 +24,7 @@ from tensorops.ir.notation import Subscripts, spell
 from tensorops.plans.observing import NvtxRanges
 from tensorops.plans.pattern import forget_patterns, pattern_of
 from tensorops.plans.size_class import Template, forget_size_classes
-from tensorops.plans.storage import Storage, storage_of
+from tensorops.plans.storage import StorageOrder, storage_of
 from tensorops.runtime.arrays import Call, LayoutFields
 
 CAPACITY, _EXACT_WEIGHT = 8192, 8
@@ -115,36 +115,34 @@ def _frozen(value: Any) -> Any:
 
 def _new_operation(signature: _Signature, call: Call, keywords: Mapping[str, Any]) -> Runnable:
     kind, expression, layouts, count, has_out, defaults, settings = signature
-    family = None
-    if kind._may_be_product:
-        storages = tuple(map(storage_of, layouts))
-        family = _families.get(key := (kind, expression, storages, count, has_out, defaults, settings))
-    if family is None:
-        if keywords:
-            _check_nesting(keywords)
-            if holds_functions(keywords):  # A function may read other values each time, so only its trace is a key.
-                return operation_for(kind, expression, call, count, with_functions_recorded(keywords))
+    storages = tuple(map(storage_of, layouts)) if kind._may_be_product else ()
+    key = kind, expression, storages, count, has_out, defaults, settings
+    if (family := _families.get(key)) is None:
+        _check_nesting(keywords)
+        if keywords and holds_functions(
+            keywords
+        ):  # A function may read other values each time, so its trace is the key.
+            return operation_for(kind, expression, call, count, with_functions_recorded(keywords))
         if settings is None:
             return _built(signature, keywords)
-        if kind._may_be_product and (family := _new_family(signature, call, keywords, storages)):
+        if storages and (family := _new_family(signature, call, keywords, storages)):
             _families.add(key, family)
-    if family and (operation := _generic_operation(signature, family, call, keywords)):
+    if family and (operation := _generic_operation(signature, family, call)):
         return operation
     return _operations.get(signature) or _operations.add(signature, _built(signature, keywords), _EXACT_WEIGHT)
 
 
-def _generic_operation(
-    signature: _Signature, family: Family, call: Call, keywords: Mapping[str, Any]
-) -> Runnable | None:
+def _generic_operation(signature: _Signature, family: Family, call: Call) -> Runnable | None:
     """Return None if the call's shapes do not agree."""
     prototype = family.prototype
     ranges = NvtxRanges(spell(signature.expression)) if prototype.has_nvtx_ranges else None
     if (generic := ranges.planning(partial(family.bind, call)) if ranges else family.bind(call)) is None:
         return None
-    exact, weight = partial(_exact, signature, keywords, prototype.template), 1 + len(call.layouts) // _TENSORS_A_WEIGHT
+    exact, weight = partial(_exact, signature, prototype), 1 + len(call.layouts) // _TENSORS_A_WEIGHT
     operation: Runnable
     if generic.executable is None:
         operation, weight = exact(), _EXACT_WEIGHT
+        operation._plans.start_from(family.size_class.searched_paths.get(generic.extents))
     elif ranges:
         operation = ProfiledOperation(ranges, prototype, generic, exact)
     else:
@@ -153,12 +151,12 @@ def _generic_operation(
 
 
 def _new_family(
-    signature: _Signature, call: Call, keywords: Mapping[str, Any], storages: tuple[Storage, ...]
+    signature: _Signature, call: Call, keywords: Mapping[str, Any], storages: tuple[StorageOrder, ...]
 ) -> Family | None:
     if (prototype := _prototype_for(signature, call, keywords)) is None:
         return None
     template = prototype.template
-    ranks = tuple([storage[3] for storage in storages[: template.count]])
+    ranks = tuple([storage.rank for storage in storages[: template.count]])
     pattern = pattern_of(signature.expression, ranks, template.sums, template.sums_ellipsis)
     return Family.of(prototype, pattern, call, storages) if pattern else None
 
@@ -176,19 +174,21 @@ def _prototype_for(signature: _Signature, call: Call, keywords: Mapping[str, Any
     key = kind, storage, count, has_out and bool(layouts[-1][0]), has_out, defaults, settings
     if (known := _prototypes.get(key)) is None:
         operation = _built(signature, keywords)
-        serves = Template.serves(operation._spec, layouts)
-        known = _prototypes.add(key, (Prototype(operation, call) if serves else None,))
+        kept = {name: _frozen(value) for name, value in keywords.items()}
+        serves = Template.serves(operation._spec, layouts) and not any(map(_is_used_up, kept.values()))
+        known = _prototypes.add(key, (Prototype(operation, call, kept) if serves else None,))
         if not serves:
             _operations.add(signature, operation, _EXACT_WEIGHT)
     return known[0]
 
 
-def _exact(signature: _Signature, keywords: Mapping[str, Any], template: Template) -> Operation:
-    """A backward pass may ask for this under other defaults, so it passes every option that its call had."""
+def _is_used_up(value: Any) -> bool:
+    return any(map(_is_used_up, value)) if isinstance(value, tuple) else isinstance(value, Iterator)
+
+
+def _exact(signature: _Signature, prototype: Prototype) -> Operation:
     key = signature, "exact"
-    return _operations.get(key) or _operations.add(
-        key, _built(signature, {**keywords, **vars(template.spec.options)}), _EXACT_WEIGHT
-    )
+    return _operations.get(key) or _operations.add(key, _built(signature, prototype.keywords), _EXACT_WEIGHT)
 
 
 def _built(signature: _Signature, given: Mapping[str, Any]) -> Operation:

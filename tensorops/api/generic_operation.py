@@ -1,6 +1,6 @@
 """The operation behind a function's call that takes a generic plan."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,14 +9,13 @@ import numpy as np
 from tensorops.api.lifecycle import Operation
 from tensorops.api.runnable import UNSCALED, Runnable
 from tensorops.api.scalars import ScalarChecks
-from tensorops.base.errors import OutOfMemoryError
 from tensorops.base.layout import Layout, packed_layout, packed_strides
 from tensorops.engines.generic.cpu import NumpyProgram
 from tensorops.plans.generic_call import GenericCall
 from tensorops.plans.observing import NvtxRanges, wants_nvtx
 from tensorops.plans.pattern import Pattern
 from tensorops.plans.size_class import SizeClass, Template, size_class_of
-from tensorops.plans.storage import Storage, packed_storage, storage_of
+from tensorops.plans.storage import StorageOrder, packed_storage, storage_of
 from tensorops.runtime.activity import Activity
 from tensorops.runtime.arrays import Call
 
@@ -26,7 +25,9 @@ _BACKWARD_PASSES_KEPT = 4
 class Prototype:
     """An operation of a function, kept as the model of those with other expressions and shapes."""
 
-    def __init__(self, operation: Operation, call: Call) -> None:
+    def __init__(self, operation: Operation, call: Call, keywords: Mapping[str, Any]) -> None:
+        """The `keywords` build an exact operation later, so nobody may change their values."""
+        self.keywords = {**keywords, **vars(operation._spec.options)}  # A backward pass may run under other defaults.
         self.template = Template(operation._spec, call.layouts, operation._sums_ellipsis)
         self.scalar_checks: ScalarChecks = operation._scalar_checks
         self.is_column_major = operation._is_column_major
@@ -43,12 +44,14 @@ class Family:
         self._order = range(len(size_class.pattern.output))[:: -1 if column_major else 1]
 
     @classmethod
-    def of(cls, prototype: Prototype, pattern: Pattern, call: Call, storages: tuple[Storage, ...]) -> "Family | None":
+    def of(
+        cls, prototype: Prototype, pattern: Pattern, call: Call, storages: tuple[StorageOrder, ...]
+    ) -> "Family | None":
         """Return None if the call takes no generic plan, or if its shapes do not agree."""
         template, column_major = prototype.template, prototype.is_column_major(call.layouts[: prototype.template.count])
         if (extents := pattern.extents(call.layouts[: template.count])) is None:
             return None
-        if any([storage[3] != len(pattern.output) for storage in storages[template.count :]]):  # noqa: C419
+        if any([storage.rank != len(pattern.output) for storage in storages[template.count :]]):  # noqa: C419
             return None
         if not call.has_result:
             axes = [axis for axis, mode in enumerate(pattern.output) if extents[mode] > 1][:: -1 if column_major else 1]
@@ -101,7 +104,7 @@ class GenericOperation(Runnable):
         generic, template = self._generic, self.template
         # A zero scalar must hide NaNs, and an `out` that overlaps an input must be written last.
         if 0 in call.scalars or (call.has_result and call.overlaps_result((template.count,))):
-            return self.exact()._run(call, stream, blocking)
+            return self._run_exactly(call, stream, blocking)
         generic.calls_until_review -= 1
         if generic.calls_until_review < 0 and not self._device.is_capturing(call, stream):
             generic.review()
@@ -113,8 +116,15 @@ class GenericOperation(Runnable):
                 return result
             self._device.run(executable, call, stream, blocking or template.blocking, self._activity)
         except MemoryError:  # An exact plan can make do with less, or else says what is short.
-            return self.exact()._run(call, stream, blocking)
+            return self._run_exactly(call, stream, blocking)
         return call.arrays[-1]
+
+    def _run_exactly(self, call: Call, stream: Any, blocking: bool) -> Any:
+        exact = self.exact()
+        if self._device.is_capturing(call, stream):  # The calls before the capture may all have taken the generic plan.
+            with self._device.active(), self._device.despite_captures():
+                exact._plans.plan_for(exact._signature_of(call), capturing=False)
+        return exact._run(call, stream, blocking)
 
     def _new_array(self) -> np.ndarray:
         shape, strides, dtype, _, _, _ = self._result
@@ -146,7 +156,7 @@ class GenericOperation(Runnable):
         try:
             results = call.allocate_results(generic.layouts[len(tensors) :])
             self._device.run(generic.executable, call, None, self.template.blocking, self._activity)
-        except OutOfMemoryError:
+        except MemoryError:
             return None
         return results
 

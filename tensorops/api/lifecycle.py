@@ -16,6 +16,7 @@ from tensorops.base.errors import InvalidTypeError, OutOfMemoryError, TensorOpsE
 from tensorops.base.layout import HOST, Layout
 from tensorops.base.printing import printable_logger
 from tensorops.base.sizes import format_size
+from tensorops.compiler.target import CallSignature
 from tensorops.plans import plan_file
 from tensorops.plans.cache import CachedPlan, PlanCache
 from tensorops.plans.explanation import Explanation, explain
@@ -351,8 +352,10 @@ class Operation(Runnable):
         return self._device.name != HOST and not all(there)
 
     def _plan_for(self, call: Call, stream: Any, shortcut: Any = None) -> CachedPlan:
-        signature = self._spec.signature_of(*self._layouts(call), call.has_result and self._spec.overlaps(call))
-        return self._plans.plan_for(signature, self._device.is_capturing(call, stream), shortcut)
+        return self._plans.plan_for(self._signature_of(call), self._device.is_capturing(call, stream), shortcut)
+
+    def _signature_of(self, call: Call) -> CallSignature:
+        return self._spec.signature_of(*self._layouts(call), call.has_result and self._spec.overlaps(call))
 
     def _check_fits(self, result: Layout) -> None:
         if result.nbytes > (memory := get_device(result.device).total_memory):

@@ -29,6 +29,7 @@ class Unplanned:
 
     overhead, efficiency = 0.0, 1.0
     outputs: Sequence[GenericTensor] = ()
+    nodes: Sequence[GenericNode] = ()
 
     def __init__(self, arguments: Sequence[GenericTensor], terms: Sequence[str], modes: str) -> None:
         self._modes, self._factors, matmul = modes, [x.modes for x in arguments[:2]], one_matmul(arguments, terms)

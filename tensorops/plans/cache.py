@@ -75,6 +75,11 @@ class PlanCache:
                     self._path = self.paths.find_path()
             return self._path
 
+    def start_from(self, path: Path | None) -> None:
+        """Take a path that has been searched already, unless there is one."""
+        with self._lock:
+            self._path = self._path or path
+
     def plan_for(self, signature: CallSignature, capturing: bool, shortcut: Hashable = None) -> CachedPlan:
         with self._lock:
             cached = self._by_signature.get(signature)

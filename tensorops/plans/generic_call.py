@@ -16,6 +16,8 @@ from tensorops.runtime.executable import Executable
 _FIRST_REVIEW, _MOST_BETWEEN_REVIEWS, _SECONDS_BETWEEN_REVIEWS = 4, 128, 0.02
 _LONGEST_SECONDS, _MOST_AVOIDABLE_SECONDS = 1.0, 0.02
 """A call that would take longer, or lose more than this, gets an exact plan at once."""
+_HOST_PLANNING_SECONDS = 3e-3
+"""The CPU compiles nothing, so there it is enough to lose what planning a node takes."""
 _SMALL_SECONDS = 20e-6
 _SMALL_BYTES, _MOST_BYTES, _SHARE_OF_MEMORY = 2**28, 2**31, 1 / 32
 """Generic plans never slice or tile, so the temporary and the new tensors of a call must be small beside the device."""
@@ -89,7 +91,9 @@ class GenericCall:
             memory = self.size_class.template.device.total_memory if nbytes > _SMALL_BYTES else math.inf
             if nbytes >= min(_MOST_BYTES, _SHARE_OF_MEMORY * memory) or seconds > _LONGEST_SECONDS:
                 return
-            if seconds * (1 - plan.efficiency) > _MOST_AVOIDABLE_SECONDS:
+            on_host = self.size_class.template.device.name == HOST
+            allowed = _HOST_PLANNING_SECONDS * len(plan.nodes) if on_host else _MOST_AVOIDABLE_SECONDS
+            if seconds * (1 - plan.efficiency) > allowed:
                 return
         self.executable, self._plan = plan.bind(sizes, slot_bytes), plan
 

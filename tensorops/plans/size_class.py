@@ -27,12 +27,12 @@ from tensorops.paths import exhaustive
 from tensorops.paths.cost_model import PathCostModel
 from tensorops.paths.optimize import Finder, Given, input_order
 from tensorops.paths.slicing import Slicing
-from tensorops.paths.tree import Network, Tree
+from tensorops.paths.tree import Network, Path, Tree
 from tensorops.plans.observing import observed_generic
 from tensorops.plans.operation_spec import OperationSpec
 from tensorops.plans.path_choice import PathChooser
 from tensorops.plans.pattern import Pattern
-from tensorops.plans.storage import Storage, generic_tensor
+from tensorops.plans.storage import StorageOrder, generic_tensor
 from tensorops.problem.generic import GenericTensor, Sizes
 from tensorops.runtime.arrays import LayoutFields
 from tensorops.runtime.device import get_device
@@ -114,7 +114,7 @@ class SizeClass:
     """`storages` describe a call's arrays. It writes the last or, in a backward pass, the `wanted` gradients."""
 
     def __init__(
-        self, template: Template, pattern: Pattern, storages: Sequence[Storage], wanted: tuple[int, ...]
+        self, template: Template, pattern: Pattern, storages: Sequence[StorageOrder], wanted: tuple[int, ...]
     ) -> None:
         self.template, self.pattern, self.wanted = template, pattern, wanted
         self.has_addend = template.has_addend and not wanted
@@ -123,6 +123,8 @@ class SizeClass:
         self.gradients = [self._gradient(position, len(storages) + n) for n, position in enumerate(wanted)]
         self.arguments += self.gradients
         self.terms += [gradient.modes for gradient in self.gradients]
+        self.searched_paths: dict[tuple[int, ...], Path] = {}
+        """The result of the last search, by its extents. A call that proves too large for a generic plan takes it."""
         self._anchors: list[Anchor] = []
         self._unplanned: Anchor | None = None
 
@@ -200,7 +202,9 @@ class SizeClass:
         if spec.optimize is Finder.AUTO and count <= exhaustive.MOST_OPERANDS:
             return Tree(network, exhaustive.quickest_path(network, self.template.cost_model))
         with self.template.device.active():
-            return Tree(network, PathChooser(spec, self.template.request).find_path())
+            path = PathChooser(spec, self.template.request).find_path()
+        self.searched_paths = {spec.equation.extents: path}
+        return Tree(network, path)
 
     def exact(self, extents: tuple[int, ...], layouts: Sequence[Any]) -> tuple[OperationSpec, CallSignature]:
         """Describe one call of this class as the exact passes take it."""
@@ -218,10 +222,10 @@ forget_size_classes = _size_class.cache_clear
 
 
 def size_class_of(
-    template: Template, pattern: Pattern, storages: tuple[Storage, ...], wanted: tuple[int, ...] = ()
+    template: Template, pattern: Pattern, storages: tuple[StorageOrder, ...], wanted: tuple[int, ...] = ()
 ) -> SizeClass | None:
     """Return None if generic plans cannot address one of the arrays."""
-    if any([storage[-1] is None for storage in storages]):  # noqa: C419 - a generator takes twice as long.
+    if any([storage.axes is None for storage in storages]):  # noqa: C419 - a generator takes twice as long.
         return None
     size_class = _size_class(template, pattern, storages, wanted)
     return size_class if size_class.arguments[-1].is_nested else None

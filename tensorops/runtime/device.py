@@ -3,7 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from types import ModuleType
@@ -166,6 +166,10 @@ class Device(ABC):
 
     def prepare_thread(self) -> None:  # noqa: B027
         """Set up one of our own threads before it uses the device."""
+
+    def despite_captures(self) -> AbstractContextManager[object]:
+        """Inside this, the thread may allocate and wait without spoiling a graph capture."""
+        return nullcontext()
 
     def release_finished(self) -> None:  # noqa: B027
         """Let go of the arrays whose work has ended."""

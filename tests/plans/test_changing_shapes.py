@@ -187,3 +187,22 @@ def test_a_plain_product_loads_only_cublas():
         kind, modules = process.call(engines_loaded_by_a_product)
     assert kind == "cublas gemm"
     assert not modules & {"cotengra", "tensorops.engines.cutensor", "tensorops.engines.gemm"}
+
+
+def captured_launches(second_dtype, warm_up):
+    a, b, out = (cupy.empty((512, 512), dtype) for dtype in ("float64", second_dtype, "float64"))
+    with cupy.Stream(non_blocking=True) as stream:
+        for _ in range(warm_up):
+            to.contract("ij,jk->ik", a, b, out=out)
+            finish_background_work()
+        stream.begin_capture(machine.GLOBAL)
+        for alpha in 1, 0:
+            to.contract("ij,jk->ik", a, b, alpha=alpha, out=out)
+        stream.end_capture().launch(stream)
+    return [launch.name for launch in machine.launches]
+
+
+@pytest.mark.parametrize(("second_dtype", "warm_up"), [("float64", 0), ("float32", 1)])
+def test_starting_a_library_does_not_spoil_a_capture(second_dtype, warm_up):
+    with Subprocess() as process:
+        assert "cublas gemm" in process.call(captured_launches, second_dtype, warm_up)

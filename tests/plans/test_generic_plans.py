@@ -79,6 +79,7 @@ def test_random_products_on_shapes_that_change(backend, seed, monkeypatch):
         ("iab,jba->ij", (9, 150, 130, 7)),
         ("aibj,ajbk->baki", (5, 40, 6, 50, 70)),
         ("abc,b->cba", (90, 70, 60)),
+        ("ni,j->nij", (9001, 3, 2)),
     ],
 )
 def test_larger_products_on_shapes_that_change(backend, expression, extents, dtype):
@@ -128,6 +129,20 @@ def test_a_known_call_still_notices_overlap_and_zero_scalars(backend):
     assert not backend.get(to.contract("ij,jk->ki", backend.put(values * np.nan), a, alpha=0, out=out)).any()
 
 
+@pytest.mark.parametrize("kind", [list, iter])
+def test_keywords_are_read_when_they_are_given(kind):
+    a, conj = np.array([[1j, 2], [3, 4j]]), [0]
+    to.contract("ij,kj->ik", a, a, conj=conj, out=np.empty_like(a))
+    conj[0], b = 1, a + 1
+    expected = a.conj() @ b.T
+    np.testing.assert_array_equal(to.contract("ij,kj->ik", a, b, conj=kind([0]), out=b), expected)
+
+
+def test_elements_of_no_size_are_refused():
+    with pytest.raises(TypeError, match="only bool"):
+        to.permute("ij->ji", np.ndarray((2, 2), "S0", bytes(9), 0, (2, 1)))
+
+
 def test_spellings_that_order_an_implicit_result_differently_are_different_patterns(backend):
     a, b = np.arange(6.0).reshape(2, 3), np.arange(12.0).reshape(3, 4)
     for expression in "ij,jk", "kj,ji", "aj,jB":
@@ -169,9 +184,22 @@ def test_a_first_call_and_a_new_shape_can_be_captured(expression):
         operands = [values] * (expression.count(",") + 1)
         with stream:
             a, out = cupy.asarray(values), cupy.empty(np.einsum(expression, *operands).shape)
-            stream.begin_capture()
+            stream.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
             for _ in range(8):
                 to.einsum(expression, *[a] * len(operands), out=out)
             stream.end_capture().launch(stream)
             check_contraction(out.get(), expression, operands)
         finish_background_work()
+
+
+@pytest.mark.gpu
+def test_a_zero_scalar_can_be_captured_after_calls_without_one():
+    import cupy
+
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        a, out = cupy.asarray(np.full((30, 30), np.nan)), cupy.empty((30, 30))
+        to.contract("ij,jk->ik", a, a, alpha=1.0, out=out)
+        stream.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
+        to.contract("ij,jk->ik", a, a, alpha=0.0, out=out)
+        stream.end_capture().launch(stream)
+        assert not out.get().any()

@@ -25,7 +25,8 @@ from tensorops.runtime.executable import Launch, Scalars, scalar_array
 _MOST_AXES = 30
 """NumPy's iterators take no more."""
 _EINSUM_SLOWDOWN, _PART_SECONDS = 1.6, 12e-6
-_LONGEST_VECTOR_SUM = 2**16
+_LONGEST_VECTOR_SUM = 2**15
+_SHORTEST_PART, _CACHED_ELEMENTS = 256, 2**15
 _FEWEST_COPIED_WITH_CARE, _WIDEST_ELEMENT, _LONGEST_PEELED = 2048, 256, 8
 
 with np.errstate(all="ignore"):
@@ -197,7 +198,7 @@ def _call_for(offer: Offer, places: Mapping[int, int]) -> _NumpyCall:
     else:
         kept, summed = offer.configuration
         wanted = [[*kept, *summed]] * (len(tensors) - 1) + [kept]
-        function = _copy if offer.family == "copy" else np.multiply
+        function = _copy if offer.family == "copy" else _multiply
         if summed:
             labels = ascii_letters[: len(kept) + len(summed)]
             subscripts = f"{','.join([labels] * len(problem.factors))}->{labels[: len(kept)]}"
@@ -259,6 +260,18 @@ def _copy(x: np.ndarray, out: np.ndarray, passes: int = _LONGEST_PEELED) -> None
             _copy(x[..., index], out[..., index], passes // extent)
     else:
         out[...] = x
+
+
+def _multiply(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
+    """NumPy is slow if the last axis is short, so the longest takes its place, in parts that stay in the cache."""
+    if out.size < _FEWEST_COPIED_WITH_CARE or out.shape[-1] >= _LONGEST_PEELED:
+        np.multiply(a, b, out)
+        return
+    longest = out.shape.index(extent := max(out.shape))
+    length = max(_SHORTEST_PART, _CACHED_ELEMENTS * extent // out.size)
+    arrays = [x.swapaxes(longest, -1) for x in (a, b, out)]
+    for start in range(0, extent, length):
+        np.multiply(*[x[..., start : start + length] if x.shape[-1] > 1 else x for x in arrays], order="C")
 
 
 def _einsum(subscripts: str, *arrays: np.ndarray) -> None:

@@ -31,7 +31,7 @@ class _SharedHandle:
 
 @cache
 def handle_for(device: Device) -> _SharedHandle:
-    with device.active():
+    with device.active(), device.despite_captures():
         try:
             return _SharedHandle()
         except cublas.cuBLASError as error:  # It needs memory of its own, which the other engines may not.

@@ -26,7 +26,7 @@ _PLAIN, _TRANSPOSED, _CONJUGATED = 0, 1, 2
 
 
 class GemmCalls(NamedTuple):
-    """The arguments of cuBLAS's calls. MatrixRuns are column-major, so `swapped` makes A the second factor."""
+    """The arguments of cuBLAS's calls. Matrices are column-major, so `swapped` makes A the second factor."""
 
     swapped: bool
     operations: tuple[int, int]
@@ -95,6 +95,11 @@ def _seconds(problem: GenericProblem, m: int, n: int, k: int, batch: int, reques
     starts = tiles * batch * _TILE_SECONDS / chip.multiprocessors
     waits = (k if batch > 1 else min(k, _DEEPEST_UNSPLIT)) / _DEPTH * _DEPTH_SECONDS
     return math.hypot(traffic / _EFFICIENCY, arithmetic / _EFFICIENCY + starts, waits)
+
+
+def start(request: Request) -> None:
+    """Make cuBLAS's handle, unless it has been made."""
+    import_gpu_module("tensorops.engines.generic.cublas").handle_for(request.device)
 
 
 def prepare(offer: Offer, request: Request) -> Callable[[Sizes], Executable]:

@@ -37,6 +37,8 @@ class GpuEngine:
         missing = [one for one in kernels if not one.load()]
         awaited += [one.compiling for one in missing if one.compiling]
         self._only_loaded |= bool(missing)
+        if missing and len(kernels) < len(offers):  # The call that takes these offers later may be in a graph capture.
+            gemm.start(self._request)
         return bool(missing)
 
     def link(

@@ -22,7 +22,13 @@ from tensorops.runtime.activity import Activity
 from tensorops.runtime.arrays import Call, allocate_workspace, gpu_library, loaded_libraries
 from tensorops.runtime.cuda import streams
 from tensorops.runtime.cuda.graphs import CaptureStreams, Replay
-from tensorops.runtime.cuda.handles import allow_calls_during_capture, current_context, using_context, when_dropped
+from tensorops.runtime.cuda.handles import (
+    allow_calls_during_capture,
+    current_context,
+    despite_captures,
+    using_context,
+    when_dropped,
+)
 from tensorops.runtime.cuda.streams import (
     DEFAULT,
     PER_THREAD,
@@ -289,6 +295,9 @@ class Gpu(Device):
 
     def prepare_thread(self) -> None:
         allow_calls_during_capture()
+
+    def despite_captures(self) -> AbstractContextManager[object]:
+        return despite_captures()
 
     def release_finished(self) -> None:
         if not self._forked:

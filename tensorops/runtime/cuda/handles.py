@@ -31,6 +31,15 @@ def allow_calls_during_capture() -> object:
     return driver.cuThreadExchangeStreamCaptureMode(_RELAXED)[1]
 
 
+@contextmanager
+def despite_captures() -> Iterator[None]:
+    mode = allow_calls_during_capture()
+    try:
+        yield
+    finally:
+        driver.cuThreadExchangeStreamCaptureMode(mode)
+
+
 def when_dropped(owner: object, release: Callable[..., object], *arguments: object) -> None:
     """Call `release(*arguments)` when `owner` is dropped, in the present context and without spoiling a capture.
 
@@ -48,9 +57,5 @@ def release_with(owner: object, destroy: Callable[[int], object], handle: int) -
 
 def _release(release: Callable[..., object], arguments: tuple[object, ...], context: int, process: int) -> None:
     if process == os.getpid():  # CUDA cannot be called after a fork.
-        with using_context(context):
-            mode = allow_calls_during_capture()
-            try:
-                release(*arguments)
-            finally:
-                driver.cuThreadExchangeStreamCaptureMode(mode)
+        with using_context(context), despite_captures():
+            release(*arguments)

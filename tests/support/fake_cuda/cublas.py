@@ -16,6 +16,7 @@ class cuBLASError(Exception):  # noqa: N801
 
 
 def create():
+    machine.check_allowed_during_capture()
     return machine.new_handle({"device": machine.current_device(), "stream": 0})
 
 
