@@ -119,9 +119,7 @@ def _new_operation(signature: _Signature, call: Call, keywords: Mapping[str, Any
     key = kind, expression, storages, count, has_out, defaults, settings
     if (family := _families.get(key)) is None:
         _check_nesting(keywords)
-        if keywords and holds_functions(
-            keywords
-        ):  # A function may read other values each time, so its trace is the key.
+        if holds_functions(keywords):  # A function may read other values each time, so only its trace is a key.
             return operation_for(kind, expression, call, count, with_functions_recorded(keywords))
         if settings is None:
             return _built(signature, keywords)

@@ -73,7 +73,7 @@ class _PyTorch(Library):
     """The adapter for PyTorch tensors."""
 
     name = "PyTorch"
-    sums_ellipsis = True
+    sums_ellipsis = has_graph_pools = True
     mark_written = staticmethod(_mark_written)
 
     def describe(self, array: torch.Tensor) -> tuple[LayoutFields, int]:

@@ -52,7 +52,7 @@ def packed_storage(dtype: DType, device: str, rank: int, axes: Sequence[int]) ->
 def generic_tensor(number: int, term: str, storage: StorageOrder) -> GenericTensor:
     """The tensor of an array whose axes have the modes in `term`."""
     dtype, _, pending, _, is_nested, axes = storage
-    order = "".join(map((term + GAP).__getitem__, axes))
+    order = "".join(map((term + GAP).__getitem__, axes or ()))
     modes = order.replace(GAP, "")
     if not is_nested or len(set(modes)) < len(modes):  # A diagonal has a stride of its own along each mode.
         modes = "".join(dict.fromkeys(modes))

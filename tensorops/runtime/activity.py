@@ -75,9 +75,9 @@ class Activity:
                 if old.is_done():
                     self.markers.pop(key, None)
 
-    def pin(self, executable: object) -> None:
-        """Keep a plan that a CUDA graph has captured alive until `close`, even if its operation is dropped."""
-        _pinned.setdefault(self, {})[id(executable)] = executable
+    def pin(self, captured: object) -> None:
+        """Keep a plan or a workspace that a CUDA graph uses alive until `close`, even if its operation is dropped."""
+        _pinned.setdefault(self, {})[id(captured)] = captured
 
     async def in_thread(self, function: Callable[[], Result]) -> Result:
         """Await `function` on a worker. If the await is cancelled, what has started runs to its end."""

@@ -53,6 +53,8 @@ class Library(ABC):
     """Whether a result must be complete when a call returns, and is never written again."""
     sums_ellipsis = False
     """Whether the library's own einsum sums over `...` when the result leaves it out."""
+    has_graph_pools = False
+    """Whether memory that is freed during a graph capture stays reserved for that graph."""
     mark_written: Callable[[Any], None] | None = None
     """Tells the library that an array has been written through its pointer."""
 

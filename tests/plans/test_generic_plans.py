@@ -102,13 +102,15 @@ def test_larger_products_on_shapes_that_change(backend, expression, extents, dty
     ("expression", "shape"), [("ij->j", (-1, 2)), ("ij->i", (2, -1)), ("ij,ij->j", (-1, 2)), ("ij,ij->", (-1, 2))]
 )
 def test_a_plan_made_for_a_short_sum_adds_a_long_one_accurately(backend, expression, shape):
-    """Adding 2**19 terms of 0.1 one by one in single precision is wrong in the third digit."""
+    """The promise is twice the error of BLAS. Adding 2**19 terms of 0.1 one by one is wrong in the third digit."""
     count = expression.count(",") + 1
     for size in 8, 64, 2**20:
         operands = [np.full(size, value, "float32").reshape(shape) for value in (0.1, 1)[:count]]
         expected, placed = np.einsum(expression, *operands, dtype="f8"), list(map(backend.put, operands))
+        terms = operands[0].ravel()[: size // expected.size]
+        bound = max(2 * abs(terms @ np.ones_like(terms) / expected.max() - 1), 4 * np.finfo("f4").eps)
         for result in before_and_after_compiling(backend, lambda: to.einsum(expression, *placed)):  # noqa: B023
-            np.testing.assert_allclose(backend.get(result), expected, rtol=2e-5)
+            np.testing.assert_allclose(backend.get(result), expected, rtol=bound)
 
 
 def test_a_faulty_shape_of_a_known_pattern_gets_the_usual_error(backend):

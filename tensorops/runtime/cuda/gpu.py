@@ -182,7 +182,7 @@ class Gpu(Device):
             target = current if stream is None else stream_handle(stream)
             given, blocking = len(call.arrays), blocking or call.library.is_immutable
             if target == current and not call.other_libraries:
-                self._launch(executable, call, target)
+                workspace = self._launch(executable, call, target)
                 if target == DEFAULT and not blocking:
                     # One stream does everything, so its order alone protects the arrays. An event would
                     # cost a third as much as the launch, so none is recorded until somebody waits.
@@ -191,9 +191,11 @@ class Gpu(Device):
             else:
                 self._follow_producers(call, target)
                 with call.library.using_stream(target, self.index):
-                    self._launch(executable, call, target)
+                    workspace = self._launch(executable, call, target)
             if streams.is_capturing(target):
                 activity.pin(executable)
+                if not call.library.has_graph_pools:
+                    activity.pin(workspace)
             elif blocking:
                 Event(target).wait()
             else:
@@ -207,11 +209,12 @@ class Gpu(Device):
             self.wait_for(self.stream_for(call, stream))
             raise
 
-    def _launch(self, executable: Executable, call: Call, stream: int) -> None:
+    def _launch(self, executable: Executable, call: Call, stream: int) -> object:
+        """Return the workspace. It goes back to this stream's pool, so only later work on that stream can reuse it."""
         call.allocate_result()
-        # The workspace returns to this stream's pool on exit, so only later work on the same stream can reuse it.
-        _workspace, address = self._workspace(executable, call) if executable.workspace_bytes else (None, 0)
+        workspace, address = self._workspace(executable, call) if executable.workspace_bytes else (None, 0)
         executable.launcher(call.pointers, call.scalars, address, stream)()
+        return workspace
 
     def _workspace(self, executable: Executable, call: Call) -> tuple[Any, int]:
         return allocate_workspace(call.library_on(self.name), executable.workspace_bytes, self.name)
