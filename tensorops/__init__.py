@@ -34,12 +34,20 @@ from tensorops.version import __version__
 
 if _typing.TYPE_CHECKING:
     from tensorops import compare, fill, indexing, linalg
+    from tensorops.api.compiled import compile
     from tensorops.api.map_form import Coordinate
     from tensorops.api.mapping import Map, map
+    from tensorops.api.program import Program
 else:
     # No contraction needs these names, so each is loaded when it is first used.
     _LATE_MODULES = ("compare", "fill", "indexing", "linalg")
-    _LATE_NAMES = {"Coordinate": "api.map_form", "Map": "api.mapping", "map": "api.mapping"}
+    _LATE_NAMES = {
+        "Coordinate": "api.map_form",
+        "Map": "api.mapping",
+        "map": "api.mapping",
+        "Program": "api.program",
+        "compile": "api.compiled",
+    }
 
     def __getattr__(name: str) -> object:
         if name in _LATE_MODULES:
@@ -67,6 +75,7 @@ __all__ = [
     "Nest",
     "Permutation",
     "Precision",
+    "Program",
     "Reducer",
     "Reduction",
     "Semiring",
@@ -77,6 +86,7 @@ __all__ = [
     "__version__",
     "clear_cache",
     "compare",
+    "compile",
     "contract",
     "contract_async",
     "defaults",

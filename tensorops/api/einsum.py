@@ -23,7 +23,14 @@ from tensorops.base.errors import InvalidTypeError, InvalidValueError, TensorOps
 from tensorops.base.layout import Layout, is_packed
 from tensorops.ir.notation import Subscripts, resolve, spell, split_arguments
 from tensorops.runtime.arrays import Call, check_items
-from tensorops.runtime.recording import Invocation, NeedsGradientError, Recorder, is_intercepted
+from tensorops.runtime.recording import (
+    Invocation,
+    NeedsGradientError,
+    Recorder,
+    is_intercepted,
+    open_traces,
+    traceable_among,
+)
 from tensorops.scalar.formula import Factor, Product
 from tensorops.scalar.inference import TypedFormula
 from tensorops.scalar.operators import UnaryOperator
@@ -115,6 +122,8 @@ def einsum(
     if len(operands) == 1 and _is_list_of_tensors(operands[0]):
         operands = tuple(operands[0])  # type: ignore[arg-type]
     try:
+        if open_traces and (tracer := traceable_among(*operands, out)) is not None:
+            return tracer._record(Invocation(NumPyEinsum, expression, keywords, (*operands, None), (1, 0), out, stream))
         if not is_intercepted(operands):
             try:
                 operation, call = _prepare(expression, operands, out, keywords)

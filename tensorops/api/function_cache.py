@@ -8,6 +8,7 @@ plans of its `SizeClass`. Any other call builds its operation from nothing.
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 
@@ -35,6 +36,8 @@ _FAMILIES_KEPT, _PROTOTYPES_KEPT = 2048, 256
 _operations: BoundedCache[Any] = BoundedCache(CAPACITY)
 _families = BoundedCache[Family](_FAMILIES_KEPT)
 _prototypes = BoundedCache[tuple[Prototype | None]](_PROTOTYPES_KEPT)
+compiled_functions = WeakSet[BoundedCache[Any]]()
+"""The cache of each function from `compile`."""
 
 
 class _Signature(NamedTuple):
@@ -51,7 +54,7 @@ class _Signature(NamedTuple):
 
 
 def clear_cache() -> None:
-    """Drop the plans that the functions keep for their recent calls.
+    """Drop the plans that the functions, and compiled functions, keep for their recent calls.
 
     Work in flight is unaffected, and so is the store on disk.
 
@@ -62,6 +65,8 @@ def clear_cache() -> None:
     _operations.clear()
     _prototypes.clear()
     _families.clear()
+    for programs in list(compiled_functions):
+        programs.clear()
     forget_size_classes()
     forget_patterns()
 
@@ -71,7 +76,7 @@ def operation_for(
 ) -> Runnable:
     settings = _hashable(keywords) if keywords else ()
     key = kind, expression, call.layouts, operand_count, call.has_result, current_defaults(), settings
-    return _operations.get(key) or _new_operation(_Signature(*key), call, keywords)
+    return _operations.get(key) or _on_a_miss(_Signature(*key), call, keywords)
 
 
 def repeated_on_numpy(kind: type[Operation], expression: str | Subscripts, operands: Sequence[Any]) -> Any:
@@ -113,7 +118,7 @@ def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
 
 
-def _new_operation(signature: _Signature, call: Call, keywords: Mapping[str, Any]) -> Runnable:
+def _on_a_miss(signature: _Signature, call: Call, keywords: Mapping[str, Any]) -> Runnable:
     kind, expression, layouts, count, has_out, defaults, settings = signature
     storages = tuple(map(storage_of, layouts)) if kind._may_be_product else ()
     key = kind, expression, storages, count, has_out, defaults, settings
@@ -191,11 +196,15 @@ def _exact(signature: _Signature, prototype: Prototype) -> Operation:
 
 def _built(signature: _Signature, given: Mapping[str, Any]) -> Operation:
     kind, expression, fields, count, has_out, defaults, _ = signature
-    layouts, keywords = [Layout(*layout) for layout in fields], {**given}
-    if "autotune" not in dict(defaults):
-        keywords.setdefault("autotune", Autotune.INCREMENTAL)
-    if has_out:
-        keywords["out"] = layouts[-1]
+    keywords = given if "autotune" in dict(defaults) else {"autotune": Autotune.INCREMENTAL, **given}
+    return new_operation(kind, expression, [Layout(*layout) for layout in fields], count, has_out, keywords)
+
+
+def new_operation(
+    kind: Any, expression: Any, layouts: Sequence[Layout], count: int, has_out: bool, keywords: Mapping[str, Any]
+) -> Operation:
+    """The operation of a function's call. `layouts` are those of `count` operands, and then of C and `out` if given."""
+    keywords = {**keywords, "out": layouts[-1]} if has_out else {**keywords}
     operation: Operation = kind(expression, *layouts[:count], **keywords)
     if len(layouts) > count and not has_out and keywords.get("dtype") is None:
         # Unlike a constructor, a function is given C, so C takes part in promotion.

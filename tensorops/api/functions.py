@@ -32,7 +32,14 @@ from tensorops.api.signatures import (
 from tensorops.base.errors import TensorOpsError, concerning
 from tensorops.ir.notation import spell, split_arguments
 from tensorops.runtime.arrays import Call
-from tensorops.runtime.recording import Invocation, NeedsGradientError, Recorder, is_intercepted
+from tensorops.runtime.recording import (
+    Invocation,
+    NeedsGradientError,
+    Recorder,
+    is_intercepted,
+    open_traces,
+    traceable_among,
+)
 
 
 def contract(
@@ -480,6 +487,9 @@ def _run(
 ) -> Any:
     expression, operands = split_arguments(arguments)
     inputs: Sequence[Any] = operands
+    if open_traces and (tracer := traceable_among(*operands, *scalars, c, out)) is not None:
+        with concerning(spell(expression)):
+            return tracer._record(Invocation(kind, expression, keywords, (*operands, c), scalars, out, stream))
     if kind in (Contraction, Reduction):
         inputs, scalars = with_addend(expression, operands, scalars[0], scalars[1], c, out)
     try:

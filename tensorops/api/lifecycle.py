@@ -77,14 +77,18 @@ class Operation(Runnable):
     """Whether operands with these layouts would have a new result in F order."""
 
     def __init__(self, spec: OperationSpec) -> None:
+        self._open(spec, PlanCache)
+        self._scalar_checks, self._result = ScalarChecks(spec.typed, self._scalar_names), spec.result
+
+    def _open(self, spec: OperationSpec, plans: type[PlanCache]) -> None:
+        """Start with no plans and no work in flight."""
         self._spec, self._expression = spec, spec.expression
         self._device = get_device(spec.device)
         self._activity = Activity()
-        self._plans = PlanCache(spec, self._device, self._activity)
+        self._plans = plans(spec, self._device, self._activity)
         self._bound: weakref.WeakValueDictionary[int, BoundCall[Any]] = weakref.WeakValueDictionary()
         self._notes: dict[str, str] = {}
         self._fast_path: FastPath | None = None
-        self._scalar_checks, self._result = ScalarChecks(spec.typed, self._scalar_names), spec.result
 
     def __repr__(self) -> str:
         typed, state = self._spec.typed, ", closed" if self._activity.closed else ""
@@ -96,7 +100,7 @@ class Operation(Runnable):
         """The same operation, to be planned and closed on its own."""
         other = object.__new__(type(self))
         vars(other).update(vars(self))
-        Operation.__init__(other, self._spec)
+        other._open(self._spec, type(self._plans))
         other._plans.constants = self._plans.constants
         return other
 
@@ -154,8 +158,8 @@ class Operation(Runnable):
             await self._activity.in_thread(self.plan)
 
     def _planned(self) -> CachedPlan:
-        if self._spec.out is None:
-            self._check_fits(self._spec.result)
+        for result in self._spec.new_results:
+            self._check_fits(result)
         return self._plans.plan_for(self._spec.signature, self._device.is_capturing(None, None))
 
     @while_open
@@ -180,7 +184,9 @@ class Operation(Runnable):
         16
         """
         cached = self._plans.last_used or self._planned()
-        return explain(repr(self)[1:-1], self._spec, self._device, cached.plan, list(self._notes.values()))
+        return explain(
+            repr(self)[1:-1], self._plans.subject_of(cached.plan), self._device, cached.plan, list(self._notes.values())
+        )
 
     @while_open
     def save_plan(self, path: plan_file.File) -> None:
@@ -236,7 +242,10 @@ class Operation(Runnable):
         >>> op.save_plan("plan.json")
         >>> to.Contraction("ij,jk->ik", a, a).load_plan("plan.json")
         """
-        saved, here = plan_file.read(path, self._identity()), store.environment(self._plans.request)
+        saved, here = (
+            plan_file.read(path, self._identity(), self._plans.checked_path),
+            store.environment(self._plans.request),
+        )
         changes = [
             f"{name} {saved.environment[name]}, not {value}"
             for name, value in here.items()
@@ -287,6 +296,10 @@ class Operation(Runnable):
     @while_open
     def _bind(self, *args: Any, out: Any, stream: Any, **kwargs: Any) -> BoundCall[Any]:
         call = self._read(args, kwargs, out)
+        return self._bound_call(call, stream, lambda: (call.arrays[-1], call.library.mark_written))
+
+    def _bound_call(self, call: Call, stream: Any, result: Callable[[], tuple[Any, Any]]) -> BoundCall[Any]:
+        """Once the results are allocated, `result` gives what a call returns, and what marks that as written."""
         if call.library.is_immutable:
             raise InvalidTypeError(f"a bound call writes one array again and again, which {call.library.name} forbids")
         if self._needs_transfers(call):
@@ -295,7 +308,7 @@ class Operation(Runnable):
         else:
             executable = self._plan_for(call, stream).plan.executable
             binding = self._device.bind(executable, call, stream, self._spec.options.blocking, self._activity)
-        bound = BoundCall(binding, call.arrays[-1], call.library.mark_written)
+        bound = BoundCall(binding, *result())
         self._bound[id(bound)] = bound
         return bound
 

@@ -127,12 +127,12 @@ class MapForm:
         self._parameters = {"fn": spelled(trace), "reduce": how and spelled(how)}
         self._layouts = {n: layout_of(operand, n) for n, operand in enumerate(operands) if roles[n] is None}
         shapes = [self._layouts[n].shape if role is None else role.shape for n, role in enumerate(roles)]
-        self._equation = resolve(_with_scalar_terms(expression, roles), shapes, sums=bool(how), diagonal=True)
-        output = self._equation.output
+        self.equation = resolve(_with_scalar_terms(expression, roles), shapes, sums=bool(how), diagonal=True)
+        output = self.equation.output
         self.writes_diagonal = len(set(output)) < len(output)
-        result = _MapTensor("out", output, self._equation.shape_of(output))
+        result = _MapTensor("out", output, self.equation.shape_of(output))
         # Every problem has an input, so a map without arrays takes its own result as one, and does not read it.
-        inputs = [_MapTensor(f"operand {n}", self._equation.inputs[n], shapes[n]) for n in self._layouts] or [result]
+        inputs = [_MapTensor(f"operand {n}", self.equation.inputs[n], shapes[n]) for n in self._layouts] or [result]
         self._tensors = [*inputs, result]
 
         leaves = self._leaves()
@@ -149,19 +149,19 @@ class MapForm:
     def _leaves(self) -> tuple[Formula, ...]:
         leaves: list[Formula] = []
         word = 0
-        for position, (role, modes) in enumerate(zip(self._roles, self._equation.inputs, strict=True)):
+        for position, (role, modes) in enumerate(zip(self._roles, self.equation.inputs, strict=True)):
             if role is None:
                 dtype = read_dtype(self._layouts[position].dtype, f"the dtype of operand {position}")
                 leaves.append(Load(list(self._layouts).index(position), dtype))
             elif isinstance(role, Coordinate):
-                leaves.append(flat_position(self._equation, modes, role.shape, INT64))
+                leaves.append(flat_position(self.equation, modes, role.shape, INT64))
             else:
                 leaves.append(Parameter(word, role.dtype))
                 word += ceil_div(role.dtype.itemsize, WORD_BYTES)
         return tuple(leaves)
 
     def _reduced(self, term: Formula, dtype: DType, how: Reducing, requested: DType | None) -> Formula:
-        equation = self._equation
+        equation = self.equation
         if how in (BinaryOperator.ADD, BinaryOperator.MUL) and not dtypes.is_inexact(dtype):
             requested = requested or (UINT64 if dtype.kind == "u" else INT64)  # As `numpy.sum` does.
         extents = tuple((mode, equation.extents[mode]) for mode in equation.reduced)
@@ -169,7 +169,7 @@ class MapForm:
         return tree.rewrite(formula, lambda node: replace(node, extents=extents) if isinstance(node, Reduce) else node)
 
     def spec(self, out: Layout | None, options: Mapping[str, Any]) -> OperationSpec:
-        equation, settled, (*inputs, result) = self._equation, settled_options(options), self._tensors
+        equation, settled, (*inputs, result) = self.equation, settled_options(options), self._tensors
         if out is not None:
             result.check(out)
         target = out or packed_layout(result.shape, self._dtype, settled.device or HOST)
@@ -198,7 +198,7 @@ class MapForm:
         Staging and transfers then touch only the diagonal, and an operand that is `out` still has its layout.
         """
         return [
-            tensor.diagonal(layout) if tensor.modes == self._equation.output else layout
+            tensor.diagonal(layout) if tensor.modes == self.equation.output else layout
             for tensor, layout in zip(self._tensors, layouts, strict=True)
         ]
 

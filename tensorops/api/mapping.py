@@ -26,6 +26,7 @@ from tensorops.base.errors import InvalidTypeError, InvalidValueError, TensorOps
 from tensorops.base.layout import HOST, Layout
 from tensorops.ir.notation import Subscripts, spell, split_arguments
 from tensorops.runtime.arrays import NUMPY, Call, allocate, gpu_library
+from tensorops.runtime.recording import Invocation, open_traces, traceable_among
 from tensorops.scalar.tracing import Trace
 
 
@@ -365,6 +366,10 @@ def run_map(
 ) -> Any:
     if "fn" in keywords or "roles" in keywords:
         raise InvalidTypeError("the function and the operands are given by position")
+    if open_traces and not relayout and (tracer := traceable_among(*operands, out)) is not None:
+        return tracer._record(
+            Invocation(Map, expression, {**keywords, "fn": function}, (*operands, None), (), out, stream)
+        )
     roles = tuple(role_of(operand) for operand in operands)
     call, count = Call(_arrays(operands, roles), out), roles.count(None)
     if relayout:

@@ -69,6 +69,20 @@ def is_packed(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bo
     return True
 
 
+def reshaped_strides(shape: Sequence[int], strides: Sequence[int], new_shape: Sequence[int]) -> tuple[int, ...] | None:
+    """The strides of the same elements in another shape, or None if that takes a copy. No extent may be 0 or 1."""
+    axes, found, left, stride = list(zip(shape, strides, strict=True)), [], 1, 0
+    for extent in reversed(new_shape):
+        while left % extent:
+            length, step = axes.pop()
+            if left > 1 and step != stride * left:
+                return None
+            left, stride = left * length, stride if left > 1 else step
+        found.append(stride)
+        left, stride = left // extent, stride * extent
+    return tuple(found[::-1])
+
+
 def slowest_first(strides: Sequence[int]) -> list[int]:
     return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
 

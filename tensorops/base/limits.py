@@ -20,6 +20,8 @@ OPERANDS = Limit(100_000, "operands")
 MODES = Limit(256, "modes")
 """The most modes that one operand or result may have."""
 ELEMENTS = Limit(2**56, "elements")
+NODES = Limit(100_000, "operations")
+"""The most that a traced function may do, counting repeats."""
 EXPRESSION = Limit(2_000_000, "characters")
 PLAN_FILE = Limit(2**26, "bytes")
 NESTING = Limit(32, "levels of nesting")

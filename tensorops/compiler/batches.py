@@ -48,7 +48,11 @@ class _OpenGroup:
 
 def gather(steps: Sequence[Step]) -> Sequence[Step | Group]:
     """Return the launches in a valid order. Each is a single step, or a group of tiny ones."""
-    turns = [None if step.takes_scalars else turns_of(step.problem) for step in steps]
+    writes = Counter(step.output.buffer for step in steps)
+    turns = [
+        turns_of(step.problem) if step.is_plain and not step.takes_scalars and writes[step.output.buffer] == 1 else None
+        for step in steps
+    ]
     if len(steps) - turns.count(None) < _FEWEST_STEPS:
         return steps
     gatherer = _Gatherer(count_reads(steps))
@@ -142,7 +146,7 @@ def build(group: Group, all_reads: Mapping[Buffer, int], request: Request) -> Jo
     for step in steps:
         own = [view for view in step.inputs if view.buffer in waves]
         wave = waves[step.output.buffer] = 1 + max((waves[view.buffer] for view in own), default=-1)
-        for _, layout, buffer in own:
+        for _, layout, buffer, _ in own:
             if own_reads[buffer] == all_reads[buffer]:
                 end = max(wave + 1, inner[buffer].life.stop if buffer in inner else 0)
                 inner[buffer] = Need(layout.nbytes, range(waves[buffer], end))

@@ -32,7 +32,7 @@ class Constants:
         `folding` computes those results once, and plans for other strides share them.
         """
         folded = schedule.buffers_in(Storage.FOLDED)
-        steps = [(step.problem, *(view.buffer for view in (*step.inputs, step.output))) for step in schedule.folding]
+        steps = [(step.problem, step.scalars, *step.inputs, step.output) for step in schedule.folding]
         key = (*folded, *steps)
         *offsets, nbytes = offsets_of(buffer.nbytes for buffer in folded)
         known = self._folded.get(key)

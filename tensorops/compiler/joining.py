@@ -1,9 +1,12 @@
 """Running neighbouring steps as one problem of three factors or more, where that spares a large intermediate."""
 
+import itertools
+from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from tensorops.base.layout import HOST
-from tensorops.compiler.schedule import Buffer, Step, Storage, make_step
+from tensorops.compiler.schedule import Buffer, Step, Storage, TensorView, make_step
 from tensorops.engines.chain import Chain, Link, WorkspaceOffset
 from tensorops.engines.decision import Request
 from tensorops.problem.problem import Problem
@@ -25,18 +28,22 @@ def join_steps(
     contest: Callable[[Problem, Selection], Selection],
 ) -> dict[Step, Planned]:
     """Map each step to what runs in its place. A step that has been joined into a later one is left out."""
-    joined = dict(planned)
+    joined, writes = dict(planned), Counter(step.output.buffer for step in planned)
     writers = {
         buffer: step
         for step in planned
-        if (buffer := step.output.buffer).storage is Storage.TEMPORARY and reads[buffer] == 1 and not step.takes_scalars
+        if (buffer := step.output.buffer).storage is Storage.TEMPORARY and reads[buffer] == writes[buffer] == 1
+        if step.is_plain and not step.takes_scalars
     }
     for step, selection in planned.values():
-        earlier = [writers[view.buffer] for view in step.inputs if view.buffer in writers]
+        factors = step.inputs[: len(step.problem.product.factors)] if step.problem.product and step.is_plain else ()
+        earlier = [writers[view.buffer] for view in factors if view.buffer in writers]
         if writer := max(earlier, key=lambda other: other.output.layout.nbytes, default=None):
             first, its_selection = joined[writer]
-            if _is_promising(first, step, its_selection.seconds + selection.seconds, request):
-                both = _joined(first, step)
+            read = next(view for view in factors if view.buffer == first.output.buffer)
+            is_read_whole = read.layout == first.output.layout and len(set(read.modes)) == len(read.modes)
+            if is_read_whole and _is_promising(first, step, its_selection.seconds + selection.seconds, request):
+                both = _joined(_in_modes_of(first, read, step), step)
                 winner = contest(both.problem, _apart(both, joined[writer], (step, selection)))
                 if winner.decision.candidate != APART:
                     del joined[writer]
@@ -60,6 +67,16 @@ def _is_promising(first: Step, second: Step, seconds: float, request: Request) -
         and first.problem.dtype == second.problem.dtype
         and request.device.name != HOST
     )
+
+
+def _in_modes_of(first: Step, read: TensorView, second: Step) -> Step:
+    """In a program each step has modes of its own. Name the first's as the second does, which `read`s its result."""
+    taken = {mode for view in (*second.inputs, second.output) for mode in view.modes}
+    own = {mode for view in first.inputs for mode in view.modes}
+    unused = itertools.count(1 + max(taken | own))
+    names = {mode: next(unused) if mode in taken else mode for mode in sorted(own)}
+    names |= zip(first.output.modes, read.modes, strict=True)
+    return replace(first, inputs=tuple(x._replace(modes=tuple(names[mode] for mode in x.modes)) for x in first.inputs))
 
 
 def _joined(first: Step, second: Step) -> Step:

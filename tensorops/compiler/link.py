@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from tensorops.compiler.constants import Constants
 from tensorops.compiler.loops import LinkedBody, LinkedLoop
-from tensorops.compiler.memory import Job, fixed_bytes, place_jobs
+from tensorops.compiler.memory import Job, fixed_bytes, offsets_of, place_jobs
 from tensorops.compiler.schedule import Buffer, LoopBody, Schedule, Storage
 from tensorops.engines.chain import Chain, Link, WorkspaceOffset
 from tensorops.runtime.device import Device
@@ -25,7 +25,8 @@ def link(
 
     def linked(stage: Sequence[Job]) -> Executable:
         # Each slice has other pointers, and recording a graph again costs more than launching its parts.
-        return link_stage(stage, pointers, device, arena_limit, as_graph=not (loop and loop.slicing.lengths))
+        has_slices = schedule.inner_loops or (loop and loop.slicing.lengths)
+        return link_stage(stage, pointers, device, arena_limit, as_graph=not has_slices)
 
     executable = linked(common)
     if loop:
@@ -37,18 +38,22 @@ def link(
         executable = LinkedLoop(schedule, executable, bodies)
     if constants:
         executable = constants.bound_to(executable, schedule, linked(folding))
-    for copy in unstaging:
-        result, staged = len(schedule.buffers_in(Storage.ARGUMENT)) - 1, WorkspaceOffset(0)
-        links = [Link(executable, (*range(result), staged), None), Link(copy.executable, (staged, result))]
-        executable = Chain(links, copy.reads[0].nbytes)
-    return executable
+    return _staged(executable, unstaging, len(schedule.buffers_in(Storage.ARGUMENT))) if unstaging else executable
+
+
+def _staged(executable: Executable, copies: Sequence[Job], arguments: int) -> Executable:
+    """Have the executable write its last arguments in the workspace, and then copy each to its place."""
+    *offsets, nbytes = offsets_of(copy.reads[0].nbytes for copy in copies)
+    staged, first = list(map(WorkspaceOffset, offsets)), arguments - len(copies)
+    links = [Link(copy.executable, (staged[n], first + n)) for n, copy in enumerate(copies)]
+    return Chain([Link(executable, (*range(first), *staged), None), *links], nbytes)
 
 
 def link_stage(
     jobs: Sequence[Job], pointers: Mapping[Buffer, int], device: Device, arena_limit: float, as_graph: bool
 ) -> Executable:
     """`pointers` gives the position among the executable's pointers of each buffer that is not temporary."""
-    if len(jobs) == 1 and jobs[0].ones is None and jobs[0].reads + jobs[0].writes == tuple(pointers):
+    if len(jobs) == 1 and jobs[0].scalars is None and jobs[0].reads + jobs[0].writes == tuple(pointers):
         return jobs[0].executable
     as_graph &= device.has_graphs and len(jobs) >= _FEWEST_IN_A_GRAPH
     placed, nbytes = place_jobs(jobs, keep_branches_apart=as_graph)
@@ -60,7 +65,7 @@ def link_stage(
             tuple(
                 WorkspaceOffset(placed[one].start) if one in placed else pointers[one] for one in job.reads + job.writes
             ),
-            None if job.ones is None else (1,) * job.ones,
+            job.scalars,
             WorkspaceOffset(placed[position].start if position in placed else 0),
         )
         for position, job in enumerate(jobs)

@@ -16,10 +16,12 @@ from tensorops.scalar.formula import SCALING, Formula, Load, Reduce, with_epilog
 
 def lower(computation: Computation, layouts: Mapping[int, Layout], target: Target, slicing: Slicing) -> Schedule:
     """`layouts` are those of the caller's tensors, by their numbers. Every other value is packed."""
-    return _Lowering(computation, layouts, target, slicing).schedule()
+    return Lowering(computation, layouts, target, slicing).schedule()
 
 
-class _Lowering:
+class Lowering:
+    """The buffers, the steps and the loop of one computation."""
+
     def __init__(
         self, computation: Computation, layouts: Mapping[int, Layout], target: Target, slicing: Slicing
     ) -> None:
@@ -85,6 +87,7 @@ class _Lowering:
     def _stage(self, nodes: Iterable[Node], extents: Sequence[int], accumulates: bool = False) -> Stage:
         steps: list[Step] = []
         for node in nodes:
+            assert isinstance(node, Einsum | Sum)
             inputs = [self._view(operand, extents) for operand in node.operands]
             output = self._view(node.result.operand, extents)
             if accumulates and output.buffer.storage is Storage.ARGUMENT:
@@ -101,8 +104,8 @@ class _Lowering:
 
     def _loop(self, bodies: Sequence[LoopBody], total: TensorView | None) -> Loop:
         operands = [operand for node in self._computation.nodes for operand in (*node.operands, node.result.operand)]
-        given = dict.fromkeys(operand for operand in operands if operand.value.number in self._layouts)
-        moves = tuple(move for operand in given for move in self._moves(operand))
+        given = {operand.value: operand for operand in operands if operand.value.number in self._layouts}
+        moves = tuple(move for operand in given.values() for move in self._moves(operand))
         return Loop(self._slicing, dict(zip(self._slicing.shapes(), bodies, strict=True)), moves, total)
 
     def _slice_extents(self) -> list[list[int]]:

@@ -1,14 +1,15 @@
 """How much memory a schedule takes, and where each buffer of a stage lies in the arena."""
 
 import itertools
+import operator
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from tensorops.base.layout import FULL_ALIGNMENT
 from tensorops.base.sizes import round_up
 from tensorops.compiler.arena import Need, place
-from tensorops.compiler.schedule import Buffer, Schedule, Step, Storage
-from tensorops.runtime.executable import Executable
+from tensorops.compiler.schedule import Buffer, LoopStep, Schedule, Step, Storage
+from tensorops.runtime.executable import Executable, Launch, Scalars
 
 _HOST_BUFFER_BYTES = 2**20
 _SMALL_BYTES, _IDLE_LAUNCHES = 2**21, 32
@@ -21,13 +22,26 @@ class Job(NamedTuple):
     executable: Executable
     reads: tuple[Buffer, ...]
     writes: tuple[Buffer, ...]
-    ones: int | None = 1
-    """How many scalars of value 1 it takes. None if it takes the call's scalars."""
+    scalars: Scalars | None = (1,)
+    """None if it takes the call's scalars."""
 
     @classmethod
     def of(cls, step: Step, executable: Executable) -> "Job":
-        ones = None if step.takes_scalars else step.problem.scalar_count
-        return cls(executable, tuple(view.buffer for view in step.inputs), (step.output.buffer,), ones)
+        scalars = None if step.takes_scalars else step.scalars or (1,) * step.problem.scalar_count
+        if any(offsets := [view.offset for view in (*step.inputs, step.output)]):
+            executable = _WithOffsets(executable, offsets, executable.workspace_bytes)
+        return cls(executable, tuple(view.buffer for view in step.inputs), (step.output.buffer,), scalars)
+
+
+class _WithOffsets(NamedTuple):
+    """An executable whose tensors start some way into their buffers."""
+
+    inner: Executable
+    offsets: Sequence[int]
+    workspace_bytes: int
+
+    def launcher(self, pointers: Sequence[int], scalars: Scalars, workspace: int, stream: int) -> Launch:
+        return self.inner.launcher(list(map(operator.add, pointers, self.offsets)), scalars, workspace, stream)
 
 
 def offsets_of(sizes: Iterable[int]) -> list[int]:
@@ -51,8 +65,16 @@ def fixed_bytes(schedule: Schedule) -> int:
 
 def arena_bytes(schedule: Schedule) -> int:
     """What the largest stage needs if each step is launched alone and takes no workspace."""
-    uses = ([[view.buffer for view in (*step.inputs, step.output)] for step in stage] for stage in schedule.stages)
-    return max((place(_needs(buffers))[1] for buffers in uses if len(buffers) > 1), default=0)
+    uses = (list(map(_buffers_of, stage)) for stage in schedule.stages if len(stage) > 1 or schedule.inner_loops)
+    return max((place(_needs(buffers))[1] for buffers in uses), default=0)
+
+
+def _buffers_of(step: Step) -> list[Buffer]:
+    buffers = [view.buffer for view in (*step.inputs, step.output)]
+    if isinstance(step, LoopStep):
+        nbytes = fixed_bytes(step.schedule) + arena_bytes(step.schedule)
+        buffers.append(Buffer(Storage.TEMPORARY, -1 - step.output.buffer.number, nbytes))
+    return buffers
 
 
 def unseen_bytes(on_host: bool, limit: float) -> float:

@@ -7,7 +7,8 @@ from tensorops.base import dtypes
 from tensorops.base.dtypes import DType
 from tensorops.base.layout import Layout, slowest_first
 from tensorops.base.options import Precision
-from tensorops.compiler.layouts import Order, choose_orders
+from tensorops.compiler.layout_costs import Order
+from tensorops.compiler.layouts import choose_orders
 from tensorops.compiler.target import ResultForm, Target
 from tensorops.ir.computation import Computation, Einsum, Operand, Sum, Value
 from tensorops.paths.slicing import Slicing

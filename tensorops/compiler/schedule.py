@@ -43,6 +43,8 @@ class TensorView(NamedTuple):
     modes: tuple[int, ...]
     layout: Layout
     buffer: Buffer
+    offset: int = 0
+    """Where its first element lies in the buffer, in bytes."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +55,21 @@ class Step:
     inputs: tuple[TensorView, ...]
     output: TensorView
     takes_scalars: bool
-    """Whether it is given the call's scalars. Otherwise its scalars are all 1."""
+    """Whether it is given the call's scalars."""
+    scalars: tuple[complex, ...] = ()
+    """What it is given otherwise. If this is empty, they are all 1."""
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it scales nothing and takes its buffers from their starts, so that it can share a launch."""
+        return not self.scalars and not any(view.offset for view in (*self.inputs, self.output))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LoopStep(Step):
+    """A schedule with a loop, as one step of a program. Its `problem` is that of the loop's last step."""
+
+    schedule: "Schedule"
 
 
 class Group(NamedTuple):
@@ -87,7 +103,7 @@ class Loop:
     moves: tuple[tuple[Buffer, int, int], ...]
     """Each (buffer, mode, stride) says how far a pointer moves for one index along a sliced mode."""
     total: TensorView | None
-    """Where slices are added up. If None, they are added to the outputs, which the caller must fill with zeros."""
+    """Where slices are added up. If None, they go to the outputs, which a backward pass must first fill with zeros."""
 
 
 @dataclass(frozen=True)
@@ -119,12 +135,18 @@ class Schedule:
 
     @property
     def steps(self) -> list[Step]:
-        return [step for stage in self.stages for step in stage]
+        """Those that launch something, so with the steps of each inner loop in its place."""
+        steps = (step for stage in self.stages for step in stage)
+        return [one for step in steps for one in (step.schedule.steps if isinstance(step, LoopStep) else [step])]
+
+    @property
+    def inner_loops(self) -> list["Schedule"]:
+        return [step.schedule for step in self.common if isinstance(step, LoopStep)]
 
     @property
     def flops(self) -> int:
         """Those of one call, without adding up the slices."""
-        flops = sum(step.problem.flops for step in self.common)
+        flops = sum((step.schedule if isinstance(step, LoopStep) else step.problem).flops for step in self.common)
         if self.loop:
             for shape, body in self.loop.bodies.items():
                 flops += self.loop.slicing.count_of(shape) * sum(step.problem.flops for step in body.steps)

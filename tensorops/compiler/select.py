@@ -1,6 +1,7 @@
 """The pass that has the planner pick a decision for each problem, and lets steps share a launch where that pays."""
 
 import logging
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,8 +10,9 @@ from typing import NamedTuple
 from tensorops.base.layout import FULL_ALIGNMENT, HOST
 from tensorops.base.options import Engine
 from tensorops.compiler.joining import Planned, join_steps
+from tensorops.compiler.link import link
 from tensorops.compiler.memory import Job, arena_bytes, fixed_bytes, place_jobs, unseen_bytes
-from tensorops.compiler.schedule import Buffer, Group, Schedule, Stage, Step, Storage, count_reads
+from tensorops.compiler.schedule import Buffer, Group, LoopStep, Schedule, Stage, Step, Storage, count_reads
 from tensorops.engines.decision import DeclinedError, Request
 from tensorops.engines.offers import engines_for
 from tensorops.problem.problem import Problem
@@ -58,7 +60,8 @@ class _Selector:
         self._planner = Planner(self._request, timed)
         self._given = {step.problem: one for step, one in zip(self._steps, given, strict=False) if one != BATCHED}
         self._given_joins = iter(given[len(self._steps) :])
-        self._may_join = not schedule.buffers_in(Storage.FACTOR)  # The steps that scale a tensor work in place.
+        # The steps that scale a tensor work in place.
+        self._may_join = not (schedule.buffers_in(Storage.FACTOR) or schedule.inner_loops)
         may_compile = BATCHED in given or not self._planner.hurried
         self._may_batch = self._may_join and may_compile and Engine.KERNELS in engines_for(request)
         self._selections: dict[Problem, Selection] = {}
@@ -81,7 +84,9 @@ class _Selector:
         """The planner shares its time among the problems by their rough cost in one call."""
         schedule, rates, weights = self._schedule, self._request.device.rates, defaultdict[Problem, float](float)
         runs = dict.fromkeys(schedule.folding, _FOLDING_WEIGHT) | dict.fromkeys(schedule.common, 1)
-        for step in steps:
+        for inner in schedule.inner_loops:
+            runs |= dict.fromkeys(inner.steps, inner.slices)
+        for step in [one for step in steps for one in (step.schedule.steps if isinstance(step, LoopStep) else [step])]:
             if (problem := step.problem) not in self._selections:
                 arithmetic = problem.flops / rates.matrix_flops.get(problem.dtype, rates.plain_flops)
                 seconds = rates.launch_seconds / 2 + problem.traffic / rates.bytes_per_second + arithmetic
@@ -105,7 +110,7 @@ class _Selector:
     def _jobs(
         self, launches: Sequence[Step | Group], reads: Counter[Buffer], may_join: bool
     ) -> tuple[list[Job], list[Planned]]:
-        selected = {step: (step, self._selections[step.problem]) for step in launches if isinstance(step, Step)}
+        selected = {step: (step, self._selections[step.problem]) for step in launches if type(step) is Step}
         if may_join and len(selected) > 1:
             selected = join_steps(selected, reads, self._request, self._contest)
         jobs, steps = [], []
@@ -116,6 +121,11 @@ class _Selector:
                     steps.append(
                         (step, Selection(step.problem, BATCHED, job.executable, _BATCHED_STEP_SECONDS, "its size", {}))
                     )
+            elif isinstance(launch, LoopStep):
+                inner = [self._jobs(stage, reads, may_join=False) for stage in launch.schedule.stages]
+                loop = link(launch.schedule, [stage for stage, _ in inner], self._request.device, math.inf, None)
+                jobs.append(Job.of(launch, loop))
+                steps += [pair for _, pairs in inner for pair in pairs]
             elif launch in selected:
                 step, selection = selected[launch]
                 jobs.append(Job.of(step, selection.executable))

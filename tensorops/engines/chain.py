@@ -50,9 +50,9 @@ class Chain:
 
     def launcher(self, pointers: Sequence[int], scalars: Scalars, workspace: int, stream: int) -> Launch:
         launches = [self.part_launcher(n, pointers, scalars, workspace, stream) for n in range(len(self._links))]
-        return partial(_launch_all, launches)
+        return partial(launch_all, launches)
 
 
-def _launch_all(launches: Sequence[Launch]) -> None:
+def launch_all(launches: Sequence[Launch]) -> None:
     for launch in launches:
         launch()

@@ -17,19 +17,24 @@ from tensorops.runtime.recording import Invocation
 def run(invocation: Invocation) -> Any:
     if not (torch.is_grad_enabled() and any(map(_requires_grad, (*invocation.inputs, invocation.out)))):
         return execute(invocation)
-    if invocation.out is not None:
-        raise InvalidValueError("a tensor requires a gradient, which out= cannot carry; use the result, and c= for C")
-    if invocation.stream is not None:
-        raise InvalidValueError(
-            "a tensor requires a gradient, and autograd follows only the current stream; "
-            "use `with torch.cuda.stream(...)` in place of stream="
-        )
-    refuse_function_transforms()
+    check_recordable(invocation.out, invocation.stream)
     for scalar in invocation.scalars:  # Check now, as autograd is off inside the node.
         untracked(scalar)
     if not all(map(library_of, invocation.inputs)):
         invocation.inputs = _with_literals_as_tensors(invocation.inputs)
     return _EagerContractNode.apply(invocation, *invocation.inputs)
+
+
+def check_recordable(out: Any, stream: Any) -> None:
+    """Refuse what autograd cannot follow."""
+    if out is not None:
+        raise InvalidValueError("a tensor requires a gradient, which out= cannot carry; use the result, and c= for C")
+    if stream is not None:
+        raise InvalidValueError(
+            "a tensor requires a gradient, and autograd follows only the current stream; "
+            "use `with torch.cuda.stream(...)` in place of stream="
+        )
+    refuse_function_transforms()
 
 
 def refuse_function_transforms() -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorops.base import dtypes
 from tensorops.base.dtypes import DType
-from tensorops.ir.computation import Computation, Node
+from tensorops.ir.computation import Computation, Cut, Einsum, Node, Padding, Reshape, Sum, Window
 from tensorops.scalar import formula as tree
 from tensorops.scalar.evaluation import allocating_form
 from tensorops.scalar.formula import Apply, Constant, Formula, Load, Parameter, Position, Reduce, Scale
@@ -25,6 +25,31 @@ def interpret(computation: Computation, inputs: Sequence[Any], run: Callable[[No
 
 def run_with_numpy(extents: Sequence[int], scalars: Sequence[Any], node: Node, arrays: Sequence[Any]) -> np.ndarray:
     """One node. It holds an element for every point of the node's modes, so it suits only small computations."""
+    shape = [extents[mode] for mode in node.result.dimensions]
+    match node:
+        case Einsum() | Sum():
+            return _run_formula(extents, getattr(node, "scalars", ()) or scalars, node, arrays)
+        case Window((whole,), cuts):
+            return np.asarray(arrays[0][_part(cuts, whole.modes, node.result.dimensions, extents)])
+        case Padding((part,), cuts):
+            padded = np.zeros(shape, node.result.dtype)
+            padded[_part(cuts, node.result.dimensions, part.modes, extents)] = arrays[0]
+            return padded
+        case Reshape((operand,), order):
+            return arrays[0].transpose([operand.modes.index(mode) for mode in order]).reshape(shape)
+    return interpret(node.body, arrays, functools.partial(run_with_numpy, extents, scalars))[0]
+
+
+def _part(cuts: Sequence[Cut], whole: Sequence[int], part: Sequence[int], extents: Sequence[int]) -> tuple[Any, ...]:
+    """The index of each element of a part, along each axis of the whole."""
+    along = dict(zip(part, np.indices([extents[mode] for mode in part], sparse=True), strict=True))
+    indices = {cut.whole: cut.start + (0 if cut.part is None else cut.step * along[cut.part]) for cut in cuts}
+    return tuple(indices[mode] for mode in whole)
+
+
+def _run_formula(
+    extents: Sequence[int], scalars: Sequence[Any], node: Einsum | Sum, arrays: Sequence[Any]
+) -> np.ndarray:
     output, reduce = node.result.dimensions, tree.find_reduce(node.formula)
     lengths = {mode: extents[mode] for mode in output} | dict(reduce.extents if reduce else ())
     for operand, array in zip(node.operands, arrays, strict=True):

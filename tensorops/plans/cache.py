@@ -18,6 +18,7 @@ from tensorops.engines.decision import Request
 from tensorops.ir.computation import Computation
 from tensorops.paths.optimize import Finder, checked_path
 from tensorops.paths.tree import Path
+from tensorops.plans.explanation import Subject, contraction_subject
 from tensorops.plans.observing import observed
 from tensorops.plans.operation_spec import OperationSpec
 from tensorops.plans.path_choice import PathChooser
@@ -146,15 +147,23 @@ class PlanCache:
         cached.plan, cached.calls_until_tuning = lean, math.inf
         return True
 
+    def checked_path(self, steps: Sequence[Sequence[int]]) -> Path:
+        """Check the path of a plan file, or raise ValueError."""
+        spec, whole = self._spec, tuple(range(len(self._spec.operands)))
+        # One step of all the operands stays whole, as that is how a map may run.
+        if list(map(tuple, steps)) == [whole] and spec.optimize is None:
+            return (whole,)
+        path = checked_path(steps, len(whole))
+        return (whole,) if spec.optimize is None and spec.finder is None else path
+
+    def subject_of(self, plan: Plan) -> Subject:
+        return contraction_subject(self._spec, plan)
+
     def restart(self, path: Path, decisions: Sequence[SavedDecision], capturing: bool) -> CachedPlan:
         """Replace all the plans with one that follows `path` and, where they apply, `decisions`."""
         _refuse_capture(capturing)
         with self._lock:
-            signature, count = self._spec.signature, len(self._spec.operands)
-            if self._spec.optimize is None and (self._spec.finder is None or len(path) == 1):
-                path = (tuple(range(count)),)
-            else:
-                path = checked_path(path, count)
+            signature = self._spec.signature
             plan = self._plan(signature, self._spec.options.autotune is Autotune.MEASURE, decisions, path)
             self.clear()
             self._path, self.path_is_hurried = path, False
@@ -207,22 +216,27 @@ class PlanCache:
         request: Request | None = None,
     ) -> Plan:
         def make() -> Plan:
-            return compile_plan(
-                *self.computation_for(signature),
-                path or self.path,
-                self.paths.memory_limit,
-                request or self.request,
-                sliced=self.paths.sliced,
-                constants=self.constants,
-                timed=timed,
-                given=given,
-            )
+            return self._compile(signature, path or self.path, request or self.request, timed, given)
 
         try:
             return observed(self._expression, make)
         except OutOfMemoryError:
             self.paths.forget_free_memory()  # There may be more at the next attempt.
             raise
+
+    def _compile(
+        self, signature: CallSignature, path: Path, request: Request, timed: bool, given: Sequence[SavedDecision]
+    ) -> Plan:
+        return compile_plan(
+            *self.computation_for(signature),
+            path,
+            self.paths.memory_limit,
+            request,
+            sliced=self.paths.sliced,
+            constants=self.constants,
+            timed=timed,
+            given=given,
+        )
 
 
 def _refuse_capture(capturing: bool) -> None:

@@ -1,10 +1,12 @@
 """What was planned, and why."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
+from tensorops.base.dtypes import DType
 from tensorops.base.equation import Equation
 from tensorops.base.errors import MissingExtraError
 from tensorops.base.forking import import_module
@@ -12,7 +14,7 @@ from tensorops.base.printing import printable
 from tensorops.base.sizes import format_size
 from tensorops.compiler.pipeline import Plan
 from tensorops.compiler.schedule import Step
-from tensorops.paths.tree import Network
+from tensorops.paths.tree import Network, Path
 from tensorops.plans.chart import Chart, Point
 from tensorops.plans.operation_spec import OperationSpec
 from tensorops.runtime.device import Device
@@ -49,7 +51,7 @@ class Explanation:
     largest_intermediate: int
     """The elements of the largest tensor that a step writes, in one slice. As in opt_einsum, the result counts too."""
     path: list[tuple[int, ...]]
-    """The order of the steps, as a linear path of opt_einsum. `optimize` accepts it."""
+    """The order of the steps, as a linear path of opt_einsum. `optimize` accepts it. A program's is empty."""
     slices: int
     """How many slices a call runs, or 1 if it is not sliced."""
     declined: Mapping[str, str]
@@ -96,36 +98,57 @@ class Explanation:
             ) from error
 
 
-def explain(title: str, spec: OperationSpec, device: Device, plan: Plan, notes: Sequence[str]) -> Explanation:
-    equation, schedule, choices = spec.equation, plan.schedule, [choice for _, choice in plan.steps]
+class Subject(NamedTuple):
+    """What an explanation says of the computation, as opposed to the plan."""
+
+    lines: Sequence[str]
+    spell: Callable[[Step], str]
+    dtype: DType
+    network: Network
+    """That of one slice, for a drawing of the `path`."""
+    path: Path
+
+
+def contraction_subject(spec: OperationSpec, plan: Plan) -> Subject:
+    equation, schedule, lines = spec.equation, plan.schedule, []
+    network = Network.of(spec.computation(), equation.extents)
+    if loop := schedule.loop:
+        network = replace(network, extents=tuple(loop.slicing.extents))
+    if loop and schedule.slices > 1:
+        cuts = ", ".join(f"{equation.labels[mode]} by {length}" for mode, length in loop.slicing.lengths.items())
+        lines.append(f"  {schedule.slices:,} slices ({cuts}), with {len(schedule.common):,} steps common to all")
+    return Subject(lines, partial(_spell_step, equation), spec.typed.dtype, network, plan.path)
+
+
+def explain(title: str, subject: Subject, device: Device, plan: Plan, notes: Sequence[str]) -> Explanation:
+    schedule, choices = plan.schedule, [choice for _, choice in plan.steps]
     engine = "+".join(dict.fromkeys(choice.decision.engine for choice in choices)) or "none"
     flops, workspace, slices = schedule.flops, plan.executable.workspace_bytes, schedule.slices
+    slices = sum(loop.slices for loop in schedule.inner_loops) or slices
     largest = max((step.problem.volume(step.problem.kept_modes) for step in schedule.steps), default=0)
     declined = {name: reason for choice in choices for name, reason in choice.declined.items()}
     lines = [
         title,
         f"  {flops:,} flops, {format_size(workspace)} of workspace, largest intermediate {largest:,} elements",
+        *subject.lines,
     ]
-    if schedule.loop and slices > 1:
-        cuts = (f"{equation.labels[mode]} by {length}" for mode, length in schedule.loop.slicing.lengths.items())
-        lines.append(f"  {slices:,} slices ({', '.join(cuts)}), with {len(schedule.common):,} steps common to all")
     if schedule.folding:
         lines.append(f"  {len(schedule.folding):,} steps on constants are done already")
     folded = set(schedule.folding)
     left = [(step, choice) for step, choice in plan.steps if step not in folded]
-    chart = _chart(title, spec, device, plan, left)
+    chart = _chart(title, subject, device, left)
     if len(left) > _MOST_SHOWN_IN_FULL:
         lines.append(f"  {len(plan.steps):,} steps in {plan.launches:,} launches, of which the costliest are:")
         left = sorted(left, key=lambda pair: -pair[1].seconds)[:_COSTLIEST_SHOWN]
     for step, choice in left:
-        lines += _describe_step(equation, step, choice)
+        lines += _describe_step(subject.spell(step), choice)
     lines += [f"  note: {note}" for note in notes]
     return Explanation(
         engine,
         flops,
         workspace,
         largest,
-        list(plan.path),
+        list(subject.path),
         slices,
         declined,
         "\n".join(map(printable, lines)),
@@ -133,12 +156,10 @@ def explain(title: str, spec: OperationSpec, device: Device, plan: Plan, notes: 
     )
 
 
-def _chart(
-    title: str, spec: OperationSpec, device: Device, plan: Plan, steps: Sequence[tuple[Step, Selection]]
-) -> Chart:
+def _chart(title: str, subject: Subject, device: Device, steps: Sequence[tuple[Step, Selection]]) -> Chart:
     points = [
         Point(
-            _spell_step(spec.equation, step),
+            subject.spell(step),
             choice.decision.engine,
             step.problem.flops or step.problem.volume(step.problem.kept_modes),
             step.problem.traffic,
@@ -147,15 +168,14 @@ def _chart(
         )
         for step, choice in steps
     ]
-    rates, network, loop = device.rates, Network.of(spec.computation(), spec.equation.extents), plan.schedule.loop
-    one_slice = replace(network, extents=tuple(loop.slicing.extents)) if loop else network
-    peak = rates.matrix_flops.get(spec.typed.dtype, rates.plain_flops)
-    return Chart(printable(title), device.model, rates.bytes_per_second, peak, points, one_slice, plan.path)
+    rates = device.rates
+    peak = rates.matrix_flops.get(subject.dtype, rates.plain_flops)
+    return Chart(printable(title), device.model, rates.bytes_per_second, peak, points, subject.network, subject.path)
 
 
-def _describe_step(equation: Equation, step: Step, choice: Selection) -> list[str]:
+def _describe_step(name: str, choice: Selection) -> list[str]:
     engine, candidate = choice.decision
-    lines = [f"  {_spell_step(equation, step)}: {engine} ({candidate}), chosen by {choice.basis}"]
+    lines = [f"  {name}: {engine} ({candidate}), chosen by {choice.basis}"]
     timings = sorted(choice.timings.items(), key=lambda item: item[1])[:_TIMINGS_SHOWN]
     lines += [f"    {seconds * 1e3:10.4f} ms  {engine} ({candidate})" for (engine, candidate), seconds in timings]
     for purpose, _, helper in choice.helpers:

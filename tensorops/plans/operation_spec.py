@@ -117,6 +117,11 @@ class OperationSpec:
         order = slowest_first(self.out.strides) if self.out else order
         return packed_layout(self.result_shape, self.typed.result_dtype, self.device, order)
 
+    @property
+    def new_results(self) -> Sequence[Layout]:
+        """What a call is expected to allocate."""
+        return () if self.out else (self.result,)
+
     @cached_property
     def signature(self) -> CallSignature:
         return self.signature_of([self.operands[position] for position in self.variables], self.out)
@@ -157,16 +162,7 @@ class OperationSpec:
             raise InvalidTypeError(f"c is {dtype}, which does not fit the operation's {narrowest}")
 
     def placed(self, layout: Layout, name: str) -> Layout:
-        if layout.device != self.device:
-            if layout.device != ANYWHERE and not (layout.device == HOST and self.options.device):
-                remedy = "; device='cuda:N' sends host arrays to a GPU" if HOST in (layout.device, self.device) else ""
-                raise InvalidValueError(f"{name} is on {layout.device}, but the operation is on {self.device}{remedy}")
-            layout = layout._replace(device=HOST) if self.device == HOST else layout.repacked(self.device)
-        # The stride of an axis of extent 1 means nothing, and must not cause another plan.
-        strides = tuple(
-            stride if extent > 1 else 0 for extent, stride in zip(layout.shape, layout.strides, strict=True)
-        )
-        return layout._replace(strides=strides)
+        return placed(layout, name, self.device, self.options)
 
     def _ends_with_c(self, input_count: int) -> bool:
         """Whether a call's last input is read only at the element being written."""
@@ -182,3 +178,15 @@ class OperationSpec:
         """Whether writing the call's result could spoil an input. C may be the result itself."""
         count = len(call.arrays) - 1
         return call.overlaps_result(self.in_place or ((count - 1,) if self._ends_with_c(count) else ()))
+
+
+def placed(layout: Layout, name: str, device: str, options: Options) -> Layout:
+    """An array's layout as an operation on `device` will see it."""
+    if layout.device != device:
+        if layout.device != ANYWHERE and not (layout.device == HOST and options.device):
+            remedy = "; device='cuda:N' sends host arrays to a GPU" if HOST in (layout.device, device) else ""
+            raise InvalidValueError(f"{name} is on {layout.device}, but the operation is on {device}{remedy}")
+        layout = layout._replace(device=HOST) if device == HOST else layout.repacked(device)
+    # The stride of an axis of extent 1 means nothing, and must not cause another plan.
+    strides = tuple(stride if extent > 1 else 0 for extent, stride in zip(layout.shape, layout.strides, strict=True))
+    return layout._replace(strides=strides)

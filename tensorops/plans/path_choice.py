@@ -1,9 +1,11 @@
 """An operation's memory limit, and its path: the one given, a stored one, or the result of a search."""
 
 import math
+from collections.abc import Sequence
 
 from tensorops.base.forking import cached_property
-from tensorops.base.options import Autotune
+from tensorops.base.layout import Layout
+from tensorops.base.options import Autotune, Options
 from tensorops.base.sizes import Share
 from tensorops.engines.decision import Request
 from tensorops.paths.cost_model import PathCostModel
@@ -11,6 +13,7 @@ from tensorops.paths.optimize import Finder, Given, checked_path
 from tensorops.paths.search import Budget, find_path
 from tensorops.paths.tree import Network, Path
 from tensorops.plans.operation_spec import OperationSpec
+from tensorops.runtime.device import Device
 from tensorops.tuning import store, store_keys
 from tensorops.tuning.planner import uses_store
 
@@ -18,6 +21,19 @@ _SHARE_OF_FREE_MEMORY = 0.8
 _SEARCH_PER_TUNE_SECOND = 4 / 3
 _CALLS_EXPECTED, _CALLS_EXPECTED_IF_HURRIED = 30_000, 10
 _FEWEST_STORED_OPERANDS = 9
+
+
+def memory_limit_for(given: Share | int | None, options: Options, device: Device, results: Sequence[Layout]) -> int:
+    """In bytes. By default it is most of what is free besides the `results`."""
+    if given is not None:
+        return int(given.fraction * device.total_memory) if isinstance(given, Share) else given
+    free = device.total_memory if options.deterministic else device.free_memory()
+    return int(_SHARE_OF_FREE_MEMORY * max(free // 8, free - sum(result.nbytes for result in results)))
+
+
+def search_budget(options: Options, hurried: bool) -> Budget:
+    calls = _CALLS_EXPECTED_IF_HURRIED if hurried else _CALLS_EXPECTED
+    return Budget(_SEARCH_PER_TUNE_SECOND * options.tune_seconds, calls, options.deterministic)
 
 
 class PathChooser:
@@ -29,16 +45,10 @@ class PathChooser:
 
     @cached_property
     def memory_limit(self) -> float:
-        spec, device = self._spec, self._device
-        match spec.memory_limit:
-            case Share(fraction):
-                return int(fraction * device.total_memory)
-            case int(nbytes):
-                return nbytes
-        if spec.finder is None or len(spec.operands) <= 2:
+        spec = self._spec
+        if spec.memory_limit is None and (spec.finder is None or len(spec.operands) <= 2):
             return math.inf
-        free = device.total_memory if spec.options.deterministic else device.free_memory()
-        return int(_SHARE_OF_FREE_MEMORY * max(free // 8, free - (0 if spec.out else spec.result.nbytes)))
+        return memory_limit_for(spec.memory_limit, spec.options, self._device, spec.new_results)
 
     def forget_free_memory(self) -> None:
         vars(self).pop("memory_limit", None)
@@ -68,8 +78,7 @@ class PathChooser:
         if entry and entry.tune_seconds >= options.tune_seconds:
             return entry.value
         hurried = options.autotune is Autotune.INCREMENTAL and not timed
-        calls = _CALLS_EXPECTED_IF_HURRIED if hurried else _CALLS_EXPECTED
-        budget = Budget(_SEARCH_PER_TUNE_SECOND * options.tune_seconds, calls, options.deterministic)
+        budget = search_budget(options, hurried)
         known = entry.value if entry else None
         path = find_path(network, spec.finder, self._device, self.cost_model, self.memory_limit, budget, known)
         if stored and not hurried:

@@ -1,7 +1,7 @@
 """Saved plans: versioned JSON that holds decisions, never code."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path as FilePath
 from typing import Any
@@ -9,7 +9,6 @@ from typing import Any
 from tensorops.base import limits
 from tensorops.base.errors import InvalidTypeError, InvalidValueError, MissingPlanFileError, PlanFileError
 from tensorops.base.forking import import_module
-from tensorops.paths.optimize import checked_path
 from tensorops.paths.tree import Path
 from tensorops.plans.operation_spec import OperationSpec
 from tensorops.runtime.files import write_atomically
@@ -91,7 +90,7 @@ def write(file: File, expression: str, problem: Mapping[str, Any], plan: SavedPl
         raise PlanFileError(f"the plan cannot be written to {file}: {error.strerror}") from error
 
 
-def read(file: File, problem: Mapping[str, Any]) -> SavedPlan:
+def read(file: File, problem: Mapping[str, Any], checked_path: Callable[[list[list[int]]], Path]) -> SavedPlan:
     try:
         with _located(file).open("rb") as source:
             content = source.read(limits.PLAN_FILE.most + 1)
@@ -106,18 +105,13 @@ def read(file: File, problem: Mapping[str, Any]) -> SavedPlan:
             # The version of tensorops is for people: a decision holds for as long as its candidate is offered.
             return SavedPlan(
                 {name: value for name, value in fields["environment"].items() if name != "tensorops"},
-                _read_path(fields["path"], len(problem["shapes"])),
+                checked_path(fields["path"]),
                 [_read_step(step, f"steps[{number}]") for number, step in enumerate(fields["steps"])],
             )
     except (ValueError, RecursionError) as error:
         cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)[:200]
         raise InvalidValueError(f"{file} is damaged, or is not a plan file: {cause}") from error
     raise InvalidValueError(f"{file} {refusal}")
-
-
-def _read_path(steps: list[list[int]], count: int) -> Path:
-    """One step of all the operands stays whole, as that is how a map may run."""
-    return (tuple(steps[0]),) if steps == [list(range(count))] else checked_path(steps, count)
 
 
 def _step_fields(step: SavedDecision) -> dict[str, Any]:

@@ -7,7 +7,6 @@ from tensorops.base.dtypes import DType
 from tensorops.problem.problem import Access, Problem, canonical
 from tensorops.scalar import formula as tree
 from tensorops.scalar.formula import Formula, Load, Reduce
-from tensorops.scalar.operators import BinaryOperator
 
 _LONGEST_PLAIN_SUM = 64
 """Sums of more partial results than this accumulate in float64."""
@@ -20,12 +19,12 @@ def combining(reduce: Reduce, epilogue: Formula) -> tuple[Formula, list[int]]:
     """
     others = tree.loaded(epilogue)
     epilogue = tree.renumbered(epilogue, {old: new for new, old in enumerate(others, start=1)})
-    return tree.with_epilogue(replace(reduce, arguments=(Load(0),)), epilogue), others
+    return tree.with_epilogue(replace(reduce, arguments=(Load(0),), extents=()), epilogue), others
 
 
 def accumulating(reduce: Reduce, total: int) -> Formula:
     """The epilogue that adds one more partial result to a running total, which is the operand at that position."""
-    return tree.with_addend(tree.SCALING, Load(total), reduce.operator if reduce.multiply else BinaryOperator.ADD)
+    return tree.with_addend(tree.SCALING, Load(total), reduce.operator)
 
 
 def total_dtype(reduce: Reduce, dtype: DType, count: float) -> DType:

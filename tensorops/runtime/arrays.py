@@ -346,6 +346,11 @@ class Call:
     def pointers(self, pointers: list[int]) -> None:
         self._pointers = pointers
 
+    @property
+    def result_layouts(self) -> Sequence[Layout]:
+        """One for each result. A program's call has several."""
+        return (self.result_layout,)
+
     def overlaps_result(self, may_be_result: Container[int]) -> bool:
         """Whether writing the result could spoil an input. Those at the given positions may be the result itself."""
         *inputs, (result, pointer) = zip(self.layouts, self.pointers, strict=True)

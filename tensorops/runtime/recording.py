@@ -1,4 +1,4 @@
-"""Handing a contraction over to PyTorch's autograd, autocast or compiler, which `interop` knows how to serve."""
+"""Handing a call over to what must record it: a program's trace, or PyTorch's autograd, autocast or compiler."""
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -41,6 +41,27 @@ class Recorder:
 
     run: ClassVar[Callable[[Invocation], Any]]
     """Set by `interop`."""
+
+
+open_traces: list[object] = []
+"""The programs that any thread is tracing. While there are none, no call looks for a `Traceable`."""
+
+
+class Traceable:
+    """The base of what stands for an array while a program is traced."""
+
+    __slots__ = ()
+
+    def _record(self, invocation: Invocation) -> Any:
+        """Add a function's call to the trace, and return its result. C is the last input, and is None if not given."""
+        raise NotImplementedError
+
+
+def traceable_among(*values: Any) -> Traceable | None:
+    for value in values:
+        if isinstance(value, Traceable):
+            return value
+    return None
 
 
 def is_intercepted(operands: Sequence[Any]) -> bool:

@@ -94,6 +94,11 @@ def applied(action: Action | Conversion, *arguments: Any, is_python: bool = Fals
     return Symbol(builder, builder.add(TraceOp(action, tuple(map(builder.place_of, arguments)), is_python)))
 
 
+def symbol_for(constant: Any, beside: Any) -> Any:
+    """A constant as a symbol of the trace to which `beside` belongs."""
+    return Symbol(beside._builder, beside._builder.place_of(constant))
+
+
 def pair(first: Any, second: Any) -> Any:
     return applied(Structural.PAIR, first, second)
 

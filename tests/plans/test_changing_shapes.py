@@ -84,7 +84,7 @@ def test_a_cycle_of_5000_shapes_stays_in_the_cache(monkeypatch):
         (ones[: i * j].reshape(i, j), ones[: j * k].reshape(j, k))
         for i, j, k in itertools.islice(itertools.product(range(2, 20), repeat=3), 5000)
     ]
-    misses = recorded_calls(monkeypatch, function_cache, "_new_operation")
+    misses = recorded_calls(monkeypatch, function_cache, "_on_a_miss")
     for a, b in cycle * 2:
         assert to.einsum("ij,jk->ik", a, b)[0, 0] == len(b)
     assert len(misses) == len(cycle)

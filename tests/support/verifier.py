@@ -4,7 +4,8 @@ import itertools
 
 from tensorops.base.layout import span
 from tensorops.compiler.memory import place_jobs
-from tensorops.compiler.schedule import Storage
+from tensorops.compiler.schedule import LoopStep, Storage
+from tensorops.scalar.formula import loaded
 
 
 def verify_schedule(schedule):
@@ -18,14 +19,17 @@ def verify_schedule(schedule):
         """The buffers that hold a value once the stage has run."""
         written = set(written)
         for step in stage:
+            if isinstance(step, LoopStep):
+                verify_schedule(step.schedule)
             for view in step.inputs:
-                assert view.buffer in written, f"{view.buffer} is read before it is written"
+                is_stand_in = view is step.output and not loaded(step.problem.formula)
+                assert view.buffer in written or is_stand_in, f"{view.buffer} is read before it is written"
             assert step.output.buffer not in given, f"the input {step.output.buffer} is written"
             written.add(step.output.buffer)
-            for _, layout, buffer in (*step.inputs, step.output):
+            for _, layout, buffer, offset in (*step.inputs, step.output):
                 if buffer.storage not in (Storage.ARGUMENT, Storage.CONSTANT):
                     low, high = span(layout.shape, layout.strides, layout.dtype.itemsize)
-                    assert 0 <= low <= high <= buffer.nbytes, f"a view overruns {buffer}"
+                    assert 0 <= offset + low <= offset + high <= buffer.nbytes, f"a view overruns {buffer}"
         return {buffer for buffer in written if buffer.storage is not Storage.TEMPORARY}
 
     folded = after(schedule.folding, schedule.buffers_in(Storage.CONSTANT))
@@ -35,8 +39,8 @@ def verify_schedule(schedule):
         summed = after(body.add, after(body.start, in_slice))
         assert loop.total is None or loop.total.buffer in summed, "the total is never written"
         assert not body.finish or outputs <= after(body.finish, summed), "an output is never written"
-    if not loop and not all(0 in view.layout.shape for view in schedule.outputs):
-        assert outputs <= written, "an output is never written"
+    for view in () if loop else schedule.outputs:
+        assert view.buffer in written or 0 in view.layout.shape, "an output is never written"
 
 
 def verify_placement(jobs, placed):

@@ -14,35 +14,35 @@ from tensorops.runtime.cuda.streams import Event
 
 
 def run_with_transfers(gpu: Gpu, call: Call, stream: Any, run: Callable[[Call, Any], object]) -> Any:
-    """Upload the host inputs, `run` the call, and return the result, downloaded if it belongs on the host."""
-    layouts = [Layout(*fields) for fields in call.layouts]
-    result = layouts[-1] if call.has_result else call.result_layout
-    on_gpu = [layout.device == gpu.name for layout in layouts]
+    """Upload the host inputs, `run` the call, and download the results that belong on the host. Return the last."""
+    layouts, count = [Layout(*fields) for fields in call.layouts], len(call.result_layouts)
+    first = len(layouts) - count * call.has_result
+    results = layouts[first:] or call.result_layouts
+    moved = {first + n: result.repacked(gpu.name) for n, result in enumerate(results) if result.device != gpu.name}
     gpu_call = copy.copy(call)
     gpu_call.library = pool = call.library_on(gpu.name)
     with gpu.active():
-        target = gpu.stream_for(call, stream)
+        target, tensors = (
+            gpu.stream_for(call, stream),
+            dict(enumerate(zip(call.arrays, call.pointers, layouts, strict=True))),
+        )
+        uploads = [position for position in range(first) if layouts[position].device != gpu.name]
         with pool.using_stream(target, gpu.index):
-            tensors = [
-                (array, pointer, layout) if there else _upload(pool, pointer, layout, gpu.name, target)
-                for array, pointer, layout, there in zip(call.arrays, call.pointers, layouts, on_gpu, strict=True)
-                if there or not (call.has_result and layout is result)
-            ]
-            if result.device != gpu.name:
-                moved = result.repacked(gpu.name)
-                tensors.append((*allocate_workspace(pool, moved.nbytes, gpu.name), moved))
-                gpu_call.has_result = True
-        arrays, pointers, fields = zip(*tensors, strict=True)
-        gpu_call.arrays, gpu_call.pointers, gpu_call.layouts = list(arrays), list(pointers), fields
+            tensors |= {n: _upload(pool, call.pointers[n], layouts[n], gpu.name, target) for n in uploads}
+            tensors |= {n: (*allocate_workspace(pool, one.nbytes, gpu.name), one) for n, one in moved.items()}
+        gpu_call.arrays, gpu_call.pointers = ([tensor[part] for tensor in tensors.values()] for part in (0, 1))
+        gpu_call.layouts, gpu_call.has_result = tuple(tensor[2] for tensor in tensors.values()), len(tensors) > first
         run(gpu_call, target)
-        if result.device == gpu.name:
+        if moved:
+            call.allocate_result()
+            for position, layout in moved.items():
+                _download(
+                    gpu_call.pointers[position], layout, call.pointers[position], results[position - first], target
+                )
+        else:
             # Keep the host arrays alive, because an upload from pinned memory may not have begun yet.
-            gpu.in_flight.keep(
-                ((storage, 0) for storage, there in zip(call.storages(), on_gpu, strict=True) if not there), target
-            )
-            return gpu_call.arrays[-1]
-        call.allocate_result()
-        _download(gpu_call.pointers[-1], moved, call.pointers[-1], result, target)
+            gpu.in_flight.keep([(storage, 0) for n, storage in enumerate(call.storages()) if n in uploads], target)
+            call.arrays = call.arrays[:first] + gpu_call.arrays[first:]
         return call.arrays[-1]
 
 

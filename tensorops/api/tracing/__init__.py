@@ -1,0 +1,1 @@
+"""Tracing a function of arrays into a `Computation`."""

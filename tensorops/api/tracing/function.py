@@ -1,0 +1,208 @@
+"""Calling a function on tracers, and turning what it returns into a `ProgramSpec`."""
+
+import inspect
+import sys
+import traceback
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from enum import Enum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorops.api.tracing.structure import Leaf, Structure, check_hashable, flatten
+from tensorops.api.tracing.trace import ProgramTrace, UntraceableError
+from tensorops.api.tracing.tracer import Tracer
+from tensorops.base import dtypes
+from tensorops.base.errors import InvalidValueError, TensorOpsError
+from tensorops.base.layout import ANYWHERE, HOST, packed_layout
+from tensorops.base.options import Options
+from tensorops.base.sizes import Share
+from tensorops.plans.program_spec import NamedValue, Naming, ProgramSpec
+from tensorops.runtime.arrays import layout_of, library_of
+from tensorops.runtime.recording import open_traces
+
+_LIBRARIES = ("tensorops", "numpy", "cupy", "torch", "jax", "opt_einsum")
+"""A line of these packages is not the user's."""
+
+
+class TracedFunction(NamedTuple):
+    spec: ProgramSpec
+    constants: Mapping[int, Any]
+    """The arrays to copy, by their values' numbers."""
+    arguments: Sequence[tuple[str, Structure]]
+    """Those that each call brings, with their names."""
+    result: Structure
+    positions: Sequence[int]
+    """For each array of the result, its place among the spec's."""
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    inner = getattr(function, "func", function)
+    return str(getattr(inner, "__name__", type(inner).__name__))
+
+
+def trace_function(
+    function: Callable[..., Any],
+    arguments: Sequence[Any],
+    keywords: Mapping[str, Any],
+    constants: Collection[int] | None,
+    options: Options,
+    memory_limit: Share | int | None,
+) -> TracedFunction:
+    """`constants` lists positions among the `arguments`. If it is None, the function may capture no arrays either."""
+    names, values = [*_parameter_names(function, len(arguments)), *keywords], [*arguments, *keywords.values()]
+    leaves: list[list[Any]] = [[] for _ in values]
+    structures = [flatten(value, leaves[n], scalars=n not in (constants or ())) for n, value in enumerate(values)]
+    libraries = [library_of(leaf) for own in leaves for leaf in own]
+    trace = ProgramTrace(
+        options, constants is not None, any(library and library.sums_ellipsis for library in libraries)
+    )
+    inputs, given, tracers = _Inputs(trace), list[Any](), list[Tracer]()
+    for position, (name, structure) in enumerate(zip(names, structures, strict=True)):
+        check_hashable(structure, name)
+        paths = zip(structure.paths(name), leaves[position], strict=True)
+        own = [inputs.add(path, kind, leaf, position in (constants or ())) for (path, kind), leaf in paths]
+        given.append(structure.build(iter(own)))
+        tracers += own
+    open_traces.append(trace)
+    try:
+        returned = function(*given[: len(arguments)], **dict(zip(keywords, given[len(arguments) :], strict=True)))
+        _check_unchanged(given, tracers)
+        results: list[Any] = []
+        result = flatten(returned, results, scalars=False)
+        arrays = [Tracer(trace, trace.full((), 0, dtypes.BOOL))._read(leaf) for leaf in results]
+    except Exception as error:
+        raise _at_the_users_line(error) from error.__cause__
+    finally:
+        trace.is_open = False
+        open_traces.remove(trace)
+    _check_returned(result, bool(arrays))
+    in_order = sorted(range(len(arrays)), key=lambda n: arrays[n].value is not None)
+    paths = [path for path, _ in result.paths("result")]
+    outputs = [
+        NamedValue(trace.new_output(arrays[n]), paths[n], packed_layout(arrays[n].shape, arrays[n].dtype, HOST))
+        for n in in_order
+    ]
+    spec = inputs.spec(name_of(function), outputs, options, memory_limit)
+    variable = [pair for n, pair in enumerate(zip(names, structures, strict=True)) if n not in (constants or ())]
+    positions = sorted(range(len(arrays)), key=in_order.__getitem__)
+    return TracedFunction(
+        spec, {one.value.number: array for one, array in inputs.constants.items()}, variable, result, positions
+    )
+
+
+class _Inputs:
+    """Collects a program's scalars, arrays and constants."""
+
+    def __init__(self, trace: ProgramTrace) -> None:
+        self._trace, self._scalars, self._arrays = trace, list[NamedValue](), list[NamedValue]()
+        self.constants: dict[NamedValue, Any] = {}
+
+    def add(self, name: str, structure: Structure, leaf: Any, is_constant: bool) -> Tracer:
+        if structure.kind is Leaf.SCALAR:
+            array, value = self._trace.new_input((), dtypes.of_scalar(leaf))
+            self._scalars.append(NamedValue(value, name, packed_layout((), value.dtype, ANYWHERE)))
+            return Tracer(self._trace, array._replace(is_weak=dtypes.is_weak(leaf)), is_scalar=True)
+        layout = layout_of(leaf, 0)
+        array, value = self._trace.new_input(
+            layout.shape, dtypes.native(dtypes.parse_dtype(layout.dtype, f"the dtype of {name}"))
+        )
+        if is_constant:
+            self.constants[NamedValue(value, name, layout)] = leaf
+        else:
+            self._arrays.append(NamedValue(value, name, layout))
+        return Tracer(self._trace, array, is_given=True)
+
+    def spec(
+        self, name: str, outputs: Sequence[NamedValue], options: Options, memory_limit: Share | int | None
+    ) -> ProgramSpec:
+        trace, places = self._trace, [one.layout.device for one in (*self._arrays, *self.constants)]
+        for count, (value, array) in enumerate(trace.captured.items(), start=1):
+            self.constants[NamedValue(value, f"constant{count}", layout_of(array, 0))] = array
+            places.append(layout_of(array, 0).device)
+        device = options.device or next((place for place in places if place != ANYWHERE), HOST)
+        named = (*self._scalars, *self._arrays, *self.constants)
+        constants = [one.value.number for one in self.constants]
+        computation = trace.builder.computation([x.value for x in named], [x.value for x in outputs], constants)
+        written = [(node, trace.builder.requests[node.result]) for node in trace.builder.nodes]
+        naming = Naming({x.value: x.name for x in (*named, *outputs)}, {n: Counter(x) for n, x in trace.labels.items()})
+        return ProgramSpec(
+            name,
+            computation,
+            trace.table,
+            tuple(self._scalars),
+            tuple(self._arrays),
+            tuple(outputs),
+            device,
+            options,
+            memory_limit,
+            naming,
+            written,
+        )
+
+
+def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    names = [one.name for one in parameters if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
+    rest = next((one.name for one in parameters if one.kind is one.VAR_POSITIONAL), "arguments")
+    return [*names, *(f"{rest}[{position}]" for position in range(count - len(names)))][:count]
+
+
+def _check_unchanged(given: Sequence[Any], tracers: Sequence[Tracer]) -> None:
+    """The function works on copies of the lists and dicts, so the caller would never see a change to one."""
+    now: list[Any] = []
+    flatten(list(given), now, scalars=False)
+    if list(map(id, now)) != list(map(id, tracers)):
+        raise UntraceableError("it changes a list, a dict or a dataclass that it was given", "return a new one instead")
+
+
+def _check_returned(result: Structure, has_arrays: bool) -> None:
+    pending = [result]
+    while pending:
+        pending += (structure := pending.pop()).children
+        if structure.kind is Leaf.FIXED and not isinstance(structure.keys[1], _FIXED_RESULTS):
+            raise UntraceableError(
+                f"it returns a {structure.keys[0].__name__}",
+                "return arrays, numbers and strings, in tuples, lists, dicts, named tuples and dataclasses",
+            )
+    if not has_arrays:
+        raise InvalidValueError("the function returns no array, so there is nothing to compute")
+
+
+_FIXED_RESULTS = (int, float, complex, str, bytes, type(None), np.generic, np.dtype, range, slice, Enum)
+
+
+def _at_the_users_line(error: Exception) -> Exception:
+    """Name the line in our own errors. Another library's error about a tracer becomes one of ours."""
+    cause = error.__cause__ if isinstance(error.__cause__, UntraceableError) else error
+    if not isinstance(cause, TensorOpsError):
+        if not (isinstance(error, TypeError | ValueError | AttributeError) and _names_tracer(error)):
+            return error
+        cause = UntraceableError(
+            f"an array cannot be used like this ({error})", "use NumPy's functions and tensorops's"
+        )
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in _LIBRARIES and package not in sys.stdlib_module_names:
+            summary = traceback.FrameSummary(frame.f_code.co_filename, line, frame.f_code.co_name)
+            text = f", `{summary.line}`" if summary.line else ""
+            cause.args = (f"{summary.filename}:{line}{text}: {cause.args[0]}",)
+            break
+    return cause.with_traceback(error.__traceback__)
+
+
+def _names_tracer(error: Exception) -> bool:
+    return any(
+        word in str(error)
+        for word in (
+            "Tracer",
+            "<traced ",
+            "unexpected keyword argument 'out'",
+            "unexpected keyword argument 'where'",
+            "unexpected keyword argument 'initial'",
+        )
+    )

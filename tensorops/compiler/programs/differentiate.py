@@ -1,0 +1,149 @@
+"""The pass that turns a program into the program of its gradients, which then takes the same passes as any other.
+
+That program computes the intermediates again, so only the inputs are kept between the two.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorops.base import dtypes
+from tensorops.base.dtypes import DType
+from tensorops.base.errors import InvalidTypeError
+from tensorops.ir.builder import ORDINARY, Rewriter, conjugations, function_of
+from tensorops.ir.computation import Computation, Cut, Einsum, Node, Operand, Padding, Reshape, Sum, Value, Window
+from tensorops.ir.modes import ModeTable
+from tensorops.scalar.composing import flattened
+from tensorops.scalar.derivatives import gradient_function
+from tensorops.scalar.operators import BinaryOperator
+from tensorops.scalar.specialising import conversion, specialise
+
+
+def differentiate_program(
+    forward: Computation, table: ModeTable, given: Sequence[Value], wanted: Sequence[Value]
+) -> Computation:
+    """It takes the gradients of the `given` outputs after the inputs that vary, and gives those of the `wanted` inputs.
+
+    None of these may be empty.
+    """
+    return _Differentiator(forward, table).backward(given, wanted)
+
+
+class _Differentiator(Rewriter):
+    def __init__(self, forward: Computation, table: ModeTable) -> None:
+        super().__init__(forward, table)
+        self._forward, self._copied = forward, dict[Value, Operand]()
+        for node in forward.nodes:
+            if node.result in forward.output_set:
+                self._copied[node.result] = self.operand(node.operands[0])
+            else:
+                self.keep(node)
+        self._parts = defaultdict[Value, list[Operand]](list)
+        """The terms of each value's gradient, in that value's dimensions."""
+
+    def backward(self, given: Sequence[Value], wanted: Sequence[Value]) -> Computation:
+        nodes, varying = list(self.nodes), set(wanted)
+        for node in nodes:
+            if dtypes.is_inexact(node.result.dtype) and any(operand.value in varying for operand in node.operands):
+                varying.add(node.result)
+        seeds = [self._like(value) for value in given]
+        for value, seed in zip(given, seeds, strict=True):
+            self._add(self._copied[value], Operand(seed, value.dimensions))
+        for node in reversed(nodes):
+            if node.result in varying and node.result in self._parts:
+                gradient = self._total(node.result)
+                for position, operand in enumerate(node.operands):
+                    if operand.value in varying and (part := self._gradient(node, position, gradient)):
+                        self._add(operand, part)
+        outputs = [self._like(value) for value in wanted]
+        for value, output in zip(wanted, outputs, strict=True):
+            self.write(output, self._total(value))
+        inputs = sorted([*self._forward.inputs, *seeds], key=lambda value: value.number in self._forward.constants)
+        return self.computation(inputs, outputs, self._forward.constants)
+
+    def _like(self, value: Value) -> Value:
+        return self.new_value(value.dtype, self.table.shape_of(value.dimensions))
+
+    def _total(self, value: Value) -> Operand:
+        if not (parts := self._parts[value]):
+            return self._mapped(lambda: 0, [], value.dimensions, value.dtype)
+        return self.sum([(1, part) for part in parts], value.dimensions, value.dtype)
+
+    def _add(self, read: Operand, part: Operand) -> None:
+        """Add to the gradient of a value. The `part` is in the modes in which that was `read`, and may have others."""
+        value, modes = read
+        kept = list(dict.fromkeys(modes))
+        if not set(part.modes) <= set(kept):
+            part = self.product([(part, False)], [mode for mode in part.modes if mode in kept], part.value.dtype)
+        part = self.map(conversion(part.value.dtype, value.dtype), [part], kept)
+        if len(kept) < len(modes):
+            cuts = [Cut(whole, 0, 1, mode) for whole, mode in zip(value.dimensions, modes, strict=True)]
+            self._parts[value].append(self.padding(part, cuts, value.dimensions))
+        else:
+            self._parts[value].append(Operand(part.value, tuple(value.dimensions[modes.index(m)] for m in part.modes)))
+
+    def _gradient(self, node: Node, position: int, gradient: Operand) -> Operand | None:
+        """The gradient of one operand, before any sum over the modes that it lacks."""
+        modes, kept = node.operands[position].modes, node.result.dimensions
+        match node:
+            case Window(_, cuts):
+                return self.padding(gradient, cuts, modes)
+            case Padding(_, cuts):
+                return self.window(gradient, cuts, modes)
+            case Reshape(_, order):
+                return self.reshape(gradient, kept, order)
+            case Sum(terms):
+                return self.sum([(terms[position].coefficient.conjugate(), gradient)], kept, node.dtype)
+        assert isinstance(node, Einsum)
+        if function := function_of(node):
+            if (found := gradient_function(function, position)) is None:
+                return None
+            operands = (*node.operands, gradient)
+            return self.map(found[0], [operands[n] for n in found[1]], kept)
+        assert node.product is not None
+        if node.product._replace(factors=()) != ORDINARY:
+            return self._reduction_gradient(node, gradient)
+        # A factor's gradient has the others conjugated, and is itself conjugated if the factor was.
+        conjugated = conjugations(node.product)
+        factors = [(x, conjugated[n] == conjugated[position]) for n, x in enumerate(node.operands) if n != position]
+        factors.append((gradient, conjugated[position]))
+        spanned = {mode for operand, _ in factors for mode in operand.modes}
+        return self.product(factors, [mode for mode in dict.fromkeys(modes) if mode in spanned], node.dtype)
+
+    def _reduction_gradient(self, node: Einsum, gradient: Operand) -> Operand:
+        assert node.product is not None
+        if node.product.multiply or node.product.reduction not in _REDUCTIONS:
+            raise InvalidTypeError("a tensor requires a gradient, and a semiring or a reduction by a function has none")
+        (terms,), kept, dtype = node.operands, node.result.dimensions, node.dtype
+        modes, result = list(dict.fromkeys(terms.modes)), node.result.operand
+
+        def each(function: Callable[..., Any], *operands: Operand) -> Operand:
+            return self._mapped(function, operands, modes, dtype)
+
+        def reduced(operand: Operand, operator: BinaryOperator = BinaryOperator.ADD) -> Operand:
+            return self.product([(operand, False)], kept, dtype, ORDINARY._replace(reduction=operator))
+
+        if node.product.reduction is BinaryOperator.LOGADDEXP:
+            return each(lambda g, x, r: g * np.exp(x - r), gradient, terms, result)
+        if node.product.reduction is BinaryOperator.MUL:
+            zeros = reduced(each(lambda x: x == 0, terms))
+            others = reduced(each(lambda x: np.where(x == 0, 1, x), terms), BinaryOperator.MUL)
+            return each(_product_gradient, gradient, terms, zeros, others)
+        wins = each(lambda x, r: (x == r) | (x != x), terms, result)
+        return each(lambda g, won, ties: g * won / ties, gradient, wins, reduced(wins))
+
+    def _mapped(
+        self, function: Callable[..., Any], operands: Sequence[Operand], modes: Sequence[int], dtype: DType
+    ) -> Operand:
+        typed, read = flattened(specialise(function, [operand.value.dtype for operand in operands], result=dtype))
+        return self.map(typed, [operands[position] for position in read], modes)
+
+
+_REDUCTIONS = BinaryOperator.MAX, BinaryOperator.MIN, BinaryOperator.MUL, BinaryOperator.LOGADDEXP
+
+
+def _product_gradient(gradient: Any, x: Any, zeros: Any, others: Any) -> Any:
+    """`zeros` counts the factors that are zero, and `others` is the product of the rest."""
+    return gradient * np.where(zeros == 0, others / x, np.where((zeros == 1) & (x == 0), others, 0)).conj()

@@ -1,0 +1,143 @@
+"""The route from a program's `Computation` to its `Schedule`: factor, accumulate, fuse, fit and lower."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from tensorops.base.errors import OutOfMemoryError
+from tensorops.base.layout import FULL_ALIGNMENT, packed_layout
+from tensorops.base.options import Precision
+from tensorops.base.sizes import format_size, round_up
+from tensorops.compiler.lower import unstaging
+from tensorops.compiler.memory import arena_bytes, fixed_bytes, unseen_bytes
+from tensorops.compiler.programs.accumulate import accumulate
+from tensorops.compiler.programs.constant_layouts import with_constants_rearranged
+from tensorops.compiler.programs.epilogues import fuse_epilogues
+from tensorops.compiler.programs.factor import factor
+from tensorops.compiler.programs.factorisation import Choice
+from tensorops.compiler.programs.inline import ElementCosts, inline
+from tensorops.compiler.programs.lower import lower_program
+from tensorops.compiler.programs.networks import FindPath
+from tensorops.compiler.programs.recompute import may_be_recomputed, with_loops
+from tensorops.compiler.programs.sequence import Size, bytes_alive, in_lean_order
+from tensorops.compiler.schedule import Schedule
+from tensorops.compiler.target import Target
+from tensorops.ir.computation import Computation, Einsum, Sliced, Value
+from tensorops.ir.modes import ModeTable
+from tensorops.paths.cost_model import PathCostModel
+from tensorops.runtime.device import Device
+
+_SIDE_BY_SIDE_BYTES = 2**22
+"""On a GPU, contractions with a result this small are too short to fill it, so those of one sum run side by side."""
+_SHARES_FOR_LOOPS = 0.85, 0.5, 0.2
+"""The part of the spare memory that a loop's estimate may take. The arena has gaps, and engines want workspace."""
+_MOST_THRESHOLDS = 8
+
+
+class Equations(NamedTuple):
+    """A computation after factoring, with the choices that led to it."""
+
+    computation: Computation
+    table: ModeTable
+    choices: tuple[Choice, ...]
+
+
+def factored(
+    computation: Computation,
+    table: ModeTable,
+    device: Device,
+    precision: Precision,
+    find_path: FindPath,
+    choices: Sequence[Choice] | None = None,
+) -> Equations:
+    """The passes that do not depend on the arrays' strides. Raises StaleChoicesError."""
+    table, cost_model_for = table.copy(), partial(PathCostModel.of, device)
+    computation, made = factor(computation, table, cost_model_for, find_path, precision is Precision.STRICT, choices)
+    return Equations(computation, table, tuple(made))
+
+
+def program_schedule(equations: Equations, target: Target, device: Device, memory_limit: float) -> Schedule:
+    """The first of ever leaner schedules that fits the limit. An overlapping result is written last."""
+    outputs = equations.computation.outputs
+    layouts, staging = target.layouts_of(equations.computation), {}
+    if target.signature.overlapping:
+        given = [layouts[value.number] for value in outputs]
+        staging = {
+            x.number: packed_layout(out.shape, out.dtype, out.device)
+            for x, out in zip(outputs, given, strict=True)
+            if out.nbytes
+        }
+    limit = memory_limit - sum(round_up(layout.nbytes, FULL_ALIGNMENT) for layout in staging.values())
+    table, least = equations.table.copy(), math.inf
+    unseen = unseen_bytes(target.cost_model.on_host, limit)
+    for computation in _attempts(equations.computation, table, target, device, limit - unseen):
+        schedule = lower_program(computation, layouts | staging, replace(target, extents=tuple(table.extents)))
+        if (needed := fixed_bytes(schedule) + arena_bytes(schedule)) <= limit:
+            copies = [step for number, staged in staging.items() for step in unstaging(staged, layouts[number])]
+            return replace(schedule, unstaging=tuple(copies))
+        least = min(least, needed)
+    raise OutOfMemoryError(
+        f"the intermediates need {format_size(int(least + memory_limit - limit))}, "
+        f"and no way to slice them fits the memory limit of {format_size(int(memory_limit))}"
+    )
+
+
+def _attempts(
+    equations: Computation, table: ModeTable, target: Target, device: Device, limit: float
+) -> Iterator[Computation]:
+    on_host = target.cost_model.on_host
+
+    def size(value: Value) -> int:
+        return round_up(table.volume(value.dimensions) * value.dtype.itemsize, FULL_ALIGNMENT)
+
+    def fused(most_bytes_apart: int) -> Computation:
+        return inline(accumulate(equations, table, most_bytes_apart), table, ElementCosts.of(device.rates, on_host))
+
+    def finished(computation: Computation, folds: bool) -> Computation:
+        computation = in_lean_order(computation, size)
+        return _with_folding(computation, table) if folds else computation
+
+    kernels = fused(0 if on_host else _SIDE_BY_SIDE_BYTES)
+    quickest = with_constants_rearranged(fuse_epilogues(kernels, table, on_host), table, target)
+    yield finished(quickest, True)
+    kernels = in_lean_order(fused(0), size)
+    for folds in (True, False) if equations.constants else (False,):
+        yield finished(fuse_epilogues(kernels, table, on_host), folds)
+    results = {
+        *kernels.outputs,
+        *(node.operands[0].value for node in kernels.nodes if node.result in kernels.output_set),
+    }
+    for large in _ever_more_values(kernels, size):
+        uncounted = large | results
+        held = max(bytes_alive(kernels.nodes, lambda value: 0 if value in uncounted else size(value)))  # noqa: B023
+        for share in _SHARES_FOR_LOOPS if held < limit else ():
+            if (looped := with_loops(kernels, table, large, share * (limit - held), target.cost_model)) is None:
+                break
+            for folds in (True, False) if equations.constants else (False,):
+                yield finished(looped, folds)
+
+
+def _ever_more_values(computation: Computation, size: Size) -> Iterator[set[Value]]:
+    """The intermediates that can be computed in slices, from some size up."""
+    whole = {x.value for node in computation.nodes if not isinstance(node, Einsum) for x in node.operands}
+    values = [node.result for node in computation.nodes if may_be_recomputed(node) and node.result not in whole]
+    threshold = math.inf
+    for _ in range(_MOST_THRESHOLDS):
+        if not (sizes := [nbytes for nbytes in map(size, values) if nbytes < threshold]):
+            return
+        threshold = max(sizes) / 2
+        yield {value for value in values if size(value) >= threshold}
+
+
+def _with_folding(computation: Computation, table: ModeTable) -> Computation:
+    """Count among the constants what follows from them, unless that would keep a tensor larger than any of them."""
+    constants = set(computation.constants)
+    most = max((table.volume(x.dimensions) for x in computation.inputs if x.number in constants), default=0)
+    for node in computation.nodes:
+        is_settled = node.operands and all(operand.value.number in constants for operand in node.operands)
+        is_kept = not isinstance(node, Sliced) and table.volume(node.result.dimensions) <= most
+        if is_settled and is_kept and node.result not in computation.output_set:
+            constants.add(node.result.number)
+    return replace(computation, constants=frozenset(constants))

@@ -1,0 +1,99 @@
+"""A program's plans. Where a contraction has its path, a program has the choices of its factorisation."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from tensorops.base import dtypes
+from tensorops.base.dtypes import DType
+from tensorops.base.forking import cached_property
+from tensorops.base.options import Autotune
+from tensorops.compiler.pipeline import Plan, plan_for
+from tensorops.compiler.programs.factorisation import StaleChoicesError
+from tensorops.compiler.programs.pipeline import Equations, factored, program_schedule
+from tensorops.compiler.programs.scalars import WithScalars
+from tensorops.compiler.target import CallSignature, Target
+from tensorops.engines.decision import Request
+from tensorops.paths import exhaustive
+from tensorops.paths.cost_model import PathCostModel
+from tensorops.paths.optimize import Finder
+from tensorops.paths.search import find_path
+from tensorops.paths.tree import Network, Path
+from tensorops.plans.cache import PlanCache
+from tensorops.plans.equations import program_subject
+from tensorops.plans.explanation import Subject
+from tensorops.plans.path_choice import memory_limit_for, search_budget
+from tensorops.plans.program_spec import ProgramSpec
+from tensorops.runtime.device import Device
+from tensorops.tuning.store import SavedDecision
+
+
+class FactorisationChooser:
+    """Decides one program's memory limit and factorisation, as a `PathChooser` does for a contraction."""
+
+    def __init__(self, spec: ProgramSpec, device: Device) -> None:
+        self._spec, self._device = spec, device
+        self._last: Equations | None = None
+        types = [node.result.dtype for node in spec.traced.nodes if dtypes.is_inexact(node.result.dtype)]
+        self.dtype = max(dict.fromkeys(types), key=types.count, default=dtypes.FLOAT64)
+        self.cost_model = PathCostModel.of(device, self.dtype)
+
+    @cached_property
+    def memory_limit(self) -> float:
+        spec = self._spec
+        return memory_limit_for(spec.memory_limit, spec.options, self._device, spec.new_results)
+
+    def forget_free_memory(self) -> None:
+        vars(self).pop("memory_limit", None)
+
+    def find_path(self) -> Path:
+        return self.equations(None).choices
+
+    def equations(self, choices: Path | None) -> Equations:
+        """Follow the choices, or search if there are none."""
+        spec, last = self._spec, self._last
+        if last is None or last.choices != choices:
+            self._last = last = factored(
+                spec.traced, spec.table, self._device, spec.options.precision, self._path_of, choices
+            )
+        return last
+
+    def _path_of(self, network: Network, dtype: DType) -> Path:
+        options, cost_model = self._spec.options, PathCostModel.of(self._device, dtype)
+        if len(network.terms) <= exhaustive.MOST_OPERANDS:
+            return exhaustive.quickest_path(network, cost_model)
+        budget = search_budget(options, hurried=options.autotune is Autotune.INCREMENTAL)
+        return find_path(network, Finder.AUTO, self._device, cost_model, self.memory_limit, budget, None)
+
+
+class ProgramPlans(PlanCache):
+    _spec: Any
+
+    @cached_property
+    def paths(self) -> FactorisationChooser:  # type: ignore[override]
+        return FactorisationChooser(self._spec, self._device)
+
+    def checked_path(self, steps: Sequence[Sequence[int]]) -> Path:
+        choices = tuple(map(tuple, steps))
+        try:
+            if self.paths.equations(choices).choices == choices:
+                return choices
+        except StaleChoicesError:
+            pass
+        raise ValueError("its factorisation does not fit the function")
+
+    def subject_of(self, plan: Plan) -> Subject:
+        return program_subject(self._spec, self.paths.equations(plan.path), plan, self.paths.dtype)
+
+    def _compile(
+        self, signature: CallSignature, path: Path, request: Request, timed: bool, given: Sequence[SavedDecision]
+    ) -> Plan:
+        spec, limit, equations = self._spec, self.paths.memory_limit, self.paths.equations(path)
+        constants = self.constants.layouts if self.constants else {}
+        target = Target(tuple(equations.table.extents), signature, spec.options, self.paths.cost_model, constants)
+        schedule = program_schedule(equations, target, self._device, limit)
+        staged = sum(step.inputs[0].buffer.nbytes for step in schedule.unstaging)
+        plan = plan_for(schedule, path, limit - staged, request, self.constants, timed, given)
+        return (
+            replace(plan, executable=WithScalars(plan.executable, len(spec.scalars), request)) if spec.scalars else plan
+        )

@@ -1,0 +1,147 @@
+"""A traced function with its options, and the checks of each call against it."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from tensorops.base.dtypes import native
+from tensorops.base.errors import InvalidTypeError, InvalidValueError
+from tensorops.base.forking import cached_property
+from tensorops.base.layout import Layout, check_writable, packed_layout, span
+from tensorops.base.options import Options, Precision
+from tensorops.base.sizes import Share
+from tensorops.compiler.programs.differentiate import differentiate_program
+from tensorops.compiler.programs.scalars import SCALAR_BYTES
+from tensorops.compiler.target import CallSignature
+from tensorops.ir.computation import Computation, Node, Value
+from tensorops.ir.modes import ModeTable
+from tensorops.ir.stored_text import computation_digest
+from tensorops.plans.operation_spec import placed
+from tensorops.runtime.arrays import Call
+
+
+class NamedValue(NamedTuple):
+    """An input or an output, with the layout of its array. The value lacks the axes of extent 1."""
+
+    value: Value
+    name: str
+    layout: Layout
+
+
+class Naming(NamedTuple):
+    """The user's own words, for `explain`."""
+
+    values: Mapping[Value, str]
+    labels: Mapping[int, Counter[str]]
+    """For each extent, how often a mode of it had each label."""
+
+
+@dataclass(frozen=True)
+class ProgramSpec:
+    """It stands where an operation has its `OperationSpec`. The computation's inputs start with the scalars."""
+
+    expression: str
+    """The function's name."""
+    traced: Computation
+    table: ModeTable
+    scalars: tuple[NamedValue, ...]
+    arrays: tuple[NamedValue, ...]
+    results: tuple[NamedValue, ...]
+    """The empty ones come first."""
+    device: str
+    options: Options
+    memory_limit: Share | int | None
+    naming: Naming
+    as_written: Sequence[tuple[Node, int]]
+    """Every node that the function has asked for, and how often."""
+
+    finder = None
+    """No search for a path is put off until the program is tuned."""
+
+    def __post_init__(self) -> None:
+        if (required := self.options.required_engine) and not required.serves(self.device):
+            raise InvalidValueError(f"the {required} engine does not run on {self.device}")
+        self.signature  # noqa: B018 - checks the devices now.
+
+    @property
+    def variables(self) -> range:
+        """The positions among a signature's inputs whose strides may differ between calls."""
+        return range(len(self.scalars) + len(self.arrays) + len(self.results) - 1)
+
+    @cached_property
+    def new_results(self) -> Sequence[Layout]:
+        return [result.layout._replace(device=self.device) for result in self.results]
+
+    @cached_property
+    def signature(self) -> CallSignature:
+        return self.signature_of([array.layout for array in self.arrays], None)
+
+    def signature_of(
+        self, inputs: Sequence[Layout], outs: Sequence[Layout] | None, overlapping: bool = False
+    ) -> CallSignature:
+        """Check a call's layouts. All the results but the last count among the signature's inputs."""
+        for layout in outs or ():
+            check_writable(layout)
+        layouts = [packed_layout((), x.value.dtype, self.device)._replace(alignment=SCALAR_BYTES) for x in self.scalars]
+        for (value, name, expected), layout in zip(
+            (*self.arrays, *self.results), (*inputs, *(outs or self.new_results)), strict=True
+        ):
+            name = f"out{name.removeprefix('result')}" if value in self.traced.output_set else name
+            if layout.shape != expected.shape:
+                raise InvalidValueError(f"{name} has shape {layout.shape}, but the program is for {expected.shape}")
+            if native(layout.dtype) != value.dtype:
+                raise InvalidTypeError(f"{name} is {layout.dtype}, but the program is for {value.dtype}")
+            layouts.append(squeezed(placed(layout, name, self.device, self.options)))
+        return CallSignature(tuple(layouts[:-1]), layouts[-1], overlapping)
+
+    def overlaps(self, call: Call) -> bool:
+        """Whether writing a result could spoil an input or another result. Then all are written last, in order."""
+        ranges = []
+        for position, ((shape, strides, dtype, *_), pointer) in enumerate(
+            zip(call.layouts, call.pointers, strict=True)
+        ):
+            low, high = span(shape, strides, dtype.itemsize)
+            if low < high:
+                ranges.append((pointer + low, pointer + high, position >= len(self.arrays)))
+        end_of_any = end_of_results = 0
+        for start, end, is_result in sorted(ranges):
+            if start < (end_of_any if is_result else end_of_results):
+                return True
+            end_of_any, end_of_results = max(end_of_any, end), max(end_of_results, end * is_result)
+        return False
+
+    def identity(self) -> dict[str, Any]:
+        """What makes two programs the same one, in the fields of a plan file."""
+        return {
+            "operation": "Program",
+            "input_modes": [],
+            "output_modes": [],
+            "shapes": [list(array.layout.shape) for array in self.arrays],
+            "dtypes": [array.value.dtype.name for array in self.arrays],
+            "result_dtype": ", ".join(result.value.dtype.name for result in self.results),
+            "function": computation_digest(self.traced, self.table.extents),
+            "factoring": "forbidden" if self.options.precision is Precision.STRICT else "allowed",
+        }
+
+    def of_gradients(self, given: Sequence[int], wanted: Sequence[int]) -> "ProgramSpec":
+        """The program that takes the arrays and the gradients of the `given` results, and gives the `wanted` arrays'."""
+        table, results, arrays = self.table.copy(), [self.results[n] for n in given], [self.arrays[n] for n in wanted]
+        traced = differentiate_program(self.traced, table, [x.value for x in results], [x.value for x in arrays])
+
+        def named(values: Sequence[Value], originals: Sequence[NamedValue]) -> tuple[NamedValue, ...]:
+            return tuple(
+                NamedValue(value, f"the gradient of {x.name}", packed_layout(x.layout.shape, value.dtype, self.device))
+                for value, x in zip(values, originals, strict=True)
+            )
+
+        seeds = named(traced.inputs[len(self.scalars) + len(self.arrays) :][: len(given)], results)
+        return replace(
+            self, traced=traced, table=table, arrays=self.arrays + seeds, results=named(traced.outputs, arrays)
+        )
+
+
+def squeezed(layout: Layout) -> Layout:
+    """Without the axes of extent 1."""
+    axes = [axis for axis, extent in enumerate(layout.shape) if extent != 1]
+    return layout._replace(shape=tuple(layout.shape[n] for n in axes), strides=tuple(layout.strides[n] for n in axes))
