@@ -10,10 +10,11 @@ from pathlib import Path
 
 import tensorops as to
 from bench import catalogue, compare, load, memory, overhead, paths, planning, suites
+from bench.compiled import suite as compiled
 from bench.programs import suite as programs
 from tensorops.base.sizes import parse_size
 
-LISTS_OF_CASES = ["networks", "slicing", "catalogue", "load", "gradients", "backward", "programs"]
+LISTS_OF_CASES = ["networks", "slicing", "catalogue", "load", "gradients", "backward", "programs", "compiled"]
 ALL_SUITES = [*suites.NAMES, "overhead", "memory", "planning", "paths", *LISTS_OF_CASES]
 NETWORK_PEERS = ["cuquantum", "cuquantum-known", "torch", "graph"]
 
@@ -34,7 +35,11 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("suites", type=names, help=f"some of {', '.join(ALL_SUITES)}, joined by commas")
     add("--device", type=str.lower, choices=["cuda", "cpu"], default="cuda")
     add("--dtype", type=names, default=["float32"], help="joined by commas (default: float32)")
-    add("--autotune", type=names, help="each is a contender of its own (default: measure, unless only programs run)")
+    add(
+        "--autotune",
+        type=names,
+        help="each is a contender of its own (default: measure, but none for programs and compiled)",
+    )
     add("--engine", help="use only this engine")
     add("--peers", type=names, help=f"joined by commas (default: all of the device's: {compare.PEER_NAMES})")
     add("--only", type=names, default=["*"], help="case names or patterns such as 'ccsd_t-*', joined by commas")
@@ -46,7 +51,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--json", type=Path, metavar="FILE", help="write every figure here too")
     arguments = parser.parse_args(argv)
     if not arguments.autotune:
-        arguments.autotune = [] if arguments.suites == ["programs"] else ["measure"]
+        arguments.autotune = [] if set(arguments.suites) <= {"programs", "compiled"} else ["measure"]
     for given, known in [
         (arguments.suites, ALL_SUITES),
         (arguments.dtype, suites.DTYPES),
@@ -64,6 +69,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         parser.error(f"the load suite's checks are {', '.join(load.CHECKS)}")
     if arguments.suites == ["programs"] and not programs.chosen(arguments):
         parser.error(f"no program on {arguments.device} matches {', '.join(arguments.only)}")
+    if arguments.suites == ["compiled"] and not compiled.chosen(arguments):
+        parser.error(f"the compiled suite's cases are {', '.join(compiled.CASES)}, and the large ones need a GPU")
     return arguments
 
 
@@ -94,6 +101,8 @@ def main(argv: list[str] | None = None) -> int:
             figures["backward"] = importlib.import_module("bench.gradients").run_networks(arguments)
         if "programs" in arguments.suites:
             figures["programs"] = programs.run(arguments)
+        if "compiled" in arguments.suites:
+            figures["compiled"] = compiled.run(arguments)
         if set(arguments.suites) & set(suites.NAMES):
             figures |= compare.run(arguments)
     if arguments.json:

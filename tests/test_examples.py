@@ -16,6 +16,8 @@ ROOT = Path(__file__).parent.parent
 
 @pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
 def test_example(backend, example):
+    if "from pyscf" in example.read_text():
+        pytest.importorskip("pyscf")
     flags = [] if backend.device == "cpu" else ["--gpu"]
     assert subprocess.check_output([sys.executable, example, *flags], text=True).endswith("The results agree.\n")
 

@@ -86,7 +86,7 @@ class _Selector:
         runs = dict.fromkeys(schedule.folding, _FOLDING_WEIGHT) | dict.fromkeys(schedule.common, 1)
         for inner in schedule.inner_loops:
             runs |= dict.fromkeys(inner.steps, inner.slices)
-        for step in [one for step in steps for one in (step.schedule.steps if isinstance(step, LoopStep) else [step])]:
+        for step in [step for one in steps for step in (one.schedule.steps if isinstance(one, LoopStep) else [one])]:
             if (problem := step.problem) not in self._selections:
                 arithmetic = problem.flops / rates.matrix_flops.get(problem.dtype, rates.plain_flops)
                 seconds = rates.launch_seconds / 2 + problem.traffic / rates.bytes_per_second + arithmetic

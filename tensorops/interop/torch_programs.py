@@ -1,4 +1,4 @@
-"""A program as one node of PyTorch's autograd graph. Its backward pass is a program too, so it has gradients in turn."""
+"""A program as one node of PyTorch's autograd graph. Its backward pass is a program too, with gradients in turn."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -198,8 +198,8 @@ def function_of(node: Node) -> Function | None:
 def with_operands(node: AnyNode, operands: Sequence[Operand]) -> AnyNode:
     if isinstance(node, Sum):
         terms = [term._replace(operand=operand) for term, operand in zip(node.terms, operands, strict=True)]
-        return replace(node, terms=tuple(terms))  # type: ignore[return-value]
-    return replace(node, operands=tuple(operands))  # type: ignore[arg-type, return-value]
+        return replace(node, terms=tuple(terms))
+    return replace(node, operands=tuple(operands))  # type: ignore[arg-type]
 
 
 def renamed(node: Einsum | Sum, names: Mapping[int, int], result: Value) -> Einsum | Sum:
@@ -216,7 +216,7 @@ def renamed(node: Einsum | Sum, names: Mapping[int, int], result: Value) -> Eins
     name = names.__getitem__
     node = with_operands(node, [Operand(value, tuple(map(name, modes))) for value, modes in node.operands])
     result = result._replace(dimensions=tuple(map(name, result.dimensions)))
-    if isinstance(node, Einsum) and (has_positions(node) or getattr(node.body, "extents", ())):
+    if isinstance(node, Einsum) and (has_positions(node) or (isinstance(node.body, Reduce) and node.body.extents)):
         return replace(node, body=tree.rewrite(node.body, rule), result=result)
     return replace(node, result=result)
 

@@ -37,10 +37,10 @@ Labels = dict[int, str]
 def program_subject(spec: ProgramSpec, equations: Equations, plan: Plan, dtype: DType) -> Subject:
     schedule, speller = plan.schedule, _Speller(equations, spec.naming)
     before = sum(count * _flops(node, spec.table) for node, count in spec.as_written)
-    kept = offsets_of(buffer.nbytes for buffer in schedule.buffers_in(Storage.FOLDED))[-1]
+    peak = plan.executable.workspace_bytes + offsets_of(x.nbytes for x in schedule.buffers_in(Storage.FOLDED))[-1]
     lines = [
         f"  flops: {before:.3g} as written, with each product on its best path, and {schedule.flops:.3g} as planned",
-        f"  peak memory, besides arguments, constants and results: {format_size(plan.executable.workspace_bytes + kept)}",
+        f"  peak memory, besides arguments, constants and results: {format_size(peak)}",
         *(
             f"  a loop of {loop.slices:,} slices, each of {len(loop.steps):,} steps at most"
             for loop in schedule.inner_loops
@@ -65,7 +65,8 @@ def _flops(node: Node, table: ModeTable) -> int:
     if isinstance(node, Sum):
         operators = len(node.terms) - 1 + sum(abs(term.coefficient) != 1 for term in node.terms)
     else:
-        operators = sum(bool(step.arguments) for step in function.steps) if (function := function_of(node)) else 0
+        function = function_of(node)
+        operators = sum(bool(step.arguments) for step in function.steps) if function else 0
     return weight * operators * table.volume(modes_of(node))
 
 

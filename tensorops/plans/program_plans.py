@@ -11,7 +11,7 @@ from tensorops.base.options import Autotune
 from tensorops.compiler.pipeline import Plan, plan_for
 from tensorops.compiler.programs.factorisation import StaleChoicesError
 from tensorops.compiler.programs.pipeline import Equations, factored, program_schedule
-from tensorops.compiler.programs.scalars import WithScalars
+from tensorops.compiler.programs.scalars import WithScalars, bytes_for_scalars
 from tensorops.compiler.target import CallSignature, Target
 from tensorops.engines.decision import Request
 from tensorops.paths import exhaustive
@@ -88,7 +88,8 @@ class ProgramPlans(PlanCache):
     def _compile(
         self, signature: CallSignature, path: Path, request: Request, timed: bool, given: Sequence[SavedDecision]
     ) -> Plan:
-        spec, limit, equations = self._spec, self.paths.memory_limit, self.paths.equations(path)
+        spec, equations = self._spec, self.paths.equations(path)
+        limit = self.paths.memory_limit - bytes_for_scalars(len(spec.scalars))
         constants = self.constants.layouts if self.constants else {}
         target = Target(tuple(equations.table.extents), signature, spec.options, self.paths.cost_model, constants)
         schedule = program_schedule(equations, target, self._device, limit)

@@ -84,10 +84,10 @@ class ProgramSpec:
         for layout in outs or ():
             check_writable(layout)
         layouts = [packed_layout((), x.value.dtype, self.device)._replace(alignment=SCALAR_BYTES) for x in self.scalars]
-        for (value, name, expected), layout in zip(
+        for (value, own_name, expected), layout in zip(
             (*self.arrays, *self.results), (*inputs, *(outs or self.new_results)), strict=True
         ):
-            name = f"out{name.removeprefix('result')}" if value in self.traced.output_set else name
+            name = f"out{own_name.removeprefix('result')}" if value in self.traced.output_set else own_name
             if layout.shape != expected.shape:
                 raise InvalidValueError(f"{name} has shape {layout.shape}, but the program is for {expected.shape}")
             if native(layout.dtype) != value.dtype:
@@ -125,7 +125,7 @@ class ProgramSpec:
         }
 
     def of_gradients(self, given: Sequence[int], wanted: Sequence[int]) -> "ProgramSpec":
-        """The program that takes the arrays and the gradients of the `given` results, and gives the `wanted` arrays'."""
+        """The program from the arrays and the gradients of the `given` results to those of the `wanted` arrays."""
         table, results, arrays = self.table.copy(), [self.results[n] for n in given], [self.arrays[n] for n in wanted]
         traced = differentiate_program(self.traced, table, [x.value for x in results], [x.value for x in arrays])
 

@@ -17,26 +17,35 @@ def numpy_form(action: Action) -> Callable[..., object]:
 class _Interpreter:
     def __init__(self, function: Function) -> None:
         self._function, first = function, len(function.parameters)
-        self._calls = [allocating_form(step.action, arithmetic(step.dtype)) for step in function.steps]
+        self._held = [arithmetic(dtype) for dtype in (*function.parameters, *(step.dtype for step in function.steps))]
         # Dropping each value after its last use keeps the tile's working set in the cache.
         last_use = {place: number for number, step in enumerate(function.steps) for place in step.arguments}
         last_use.pop(function.result, None)
-        self._last_used_by = [
-            [place for place in step.arguments if last_use.get(place) == number and place >= first]
-            for number, step in enumerate(function.steps)
-        ]
+        self._steps = []
+        for number, (action, arguments, dtype) in enumerate(function.steps):
+            finished = [place for place in dict.fromkeys(arguments) if last_use.get(place) == number and place >= first]
+            ufunc = action.numpy if isinstance(action, Operator) and isinstance(action.numpy, np.ufunc) else None
+            reusable = [
+                place
+                for place in finished
+                if self._held[place] == arithmetic(dtype) and isinstance(function.steps[place - first].action, Operator)
+            ]
+            self._steps.append((allocating_form(action, arithmetic(dtype)), ufunc, arguments, finished, reusable))
 
     def __call__(self, *arrays: np.ndarray) -> None:
-        function, (*arguments, out) = self._function, arrays
-        held = map(arithmetic, function.parameters)
-        values = dict(enumerate(array.astype(dtype, copy=False) for array, dtype in zip(arguments, held, strict=True)))
-        for place, (step, call, finished) in enumerate(
-            zip(function.steps, self._calls, self._last_used_by, strict=True), start=len(arguments)
-        ):
-            values[place] = call(*(values[argument] for argument in step.arguments))
+        """A ufunc writes over an argument that is finished, and the last one writes to the output itself."""
+        (*given, out), result, held = arrays, self._function.result, self._held
+        values = {place: array.astype(held[place], copy=False) for place, array in enumerate(given)}
+        for place, (call, ufunc, arguments, finished, reusable) in enumerate(self._steps, start=len(given)):
+            own = [values[argument] for argument in arguments]
+            if ufunc and place == result and out.dtype == held[place]:
+                ufunc(*own, out=out)
+                return
+            full = [values[argument] for argument in reusable if values[argument].shape == out.shape] if ufunc else ()
+            values[place] = ufunc(*own, out=full[0]) if ufunc and full else call(*own)
             for argument in finished:
-                values.pop(argument, None)
-        out[...] = values[function.result]
+                del values[argument]
+        out[...] = values[result]
 
 
 def allocating_form(action: Action | Conversion | Literal, dtype: DType) -> Callable[..., np.ndarray]:

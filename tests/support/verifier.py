@@ -22,7 +22,7 @@ def verify_schedule(schedule):
             if isinstance(step, LoopStep):
                 verify_schedule(step.schedule)
             for view in step.inputs:
-                is_stand_in = view is step.output and not loaded(step.problem.formula)
+                is_stand_in = view == step.output and not loaded(step.problem.formula)
                 assert view.buffer in written or is_stand_in, f"{view.buffer} is read before it is written"
             assert step.output.buffer not in given, f"the input {step.output.buffer} is written"
             written.add(step.output.buffer)

@@ -61,6 +61,7 @@ class SymbolicArrays:
     def __init__(self) -> None:
         self.table = ModeTable()
         self.builder, self._operations = Builder(self.table), 0
+        self._zeros: set[Value | None] = set()
 
     def new_input(self, shape: tuple[int, ...], dtype: DType) -> tuple[Symbolic, Value]:
         value, numbers = self.builder.new_value(dtype, [n for n in shape if n != 1]), itertools.count()
@@ -115,10 +116,16 @@ class SymbolicArrays:
         *constants, last = trace.ops or (None,)
         if last is None or not all(isinstance(op.action, Captured) for op in constants if op):
             return None
-        known = [*operands, *(np.asarray(op.action.value).item() for op in constants if op)]  # type: ignore[union-attr]
+        known: list[Any] = [*operands, *(np.asarray(op.action.value).item() for op in constants if op)]  # type: ignore[union-attr]
         match last.action, [known[place] for place in last.arguments]:
-            case BinaryOperator.ADD | BinaryOperator.SUB, [Operand() as x, Operand() as y]:
-                return self.builder.sum([(1, x), (1 if last.action is BinaryOperator.ADD else -1, y)], kept, dtype)
+            case BinaryOperator.ADD | BinaryOperator.SUB, [x, y]:
+                # Sums often start from zero, which would stand between their first term and the others.
+                signed = (1, x), (1 if last.action is BinaryOperator.ADD else -1, y)
+                terms = [
+                    (sign, one) for sign, one in signed if one != 0 and getattr(one, "value", 0) not in self._zeros
+                ]
+                if terms and all(isinstance(one, Operand) for _, one in terms):
+                    return self.builder.sum(terms, kept, dtype)
             case BinaryOperator.MUL, [Operand() as x, Operand() as y]:
                 return self.builder.product([(x, False), (y, False)], kept, dtype)
             case UnaryOperator.CONJ, [Operand() as x]:
@@ -138,7 +145,9 @@ class SymbolicArrays:
 
     def full(self, shape: tuple[int, ...], number: Any, dtype: DType) -> Symbolic:
         constant = dtypes.number_as(number, dtype)[()]
-        return self._result(shape, dtype, lambda _, kept: self.builder.map(specialise(lambda: constant, []), [], kept))
+        array = self._result(shape, dtype, lambda _, kept: self.builder.map(specialise(lambda: constant, []), [], kept))
+        self._zeros.update([array.value] if number == 0 else [])
+        return array
 
     def positions(self, shape: tuple[int, ...], steps: Sequence[int], dtype: DType) -> Symbolic:
         """Each element is the sum of its indices times these `steps`."""

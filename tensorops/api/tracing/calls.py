@@ -49,14 +49,7 @@ def record_call(
     keywords, target = _for_the_operation(trace.options, keywords), out and _layout(out)
     if kind is ElementwiseBinary or kind is ElementwiseTrinary:
         stand_ins = numbers_promoted(list(map(_stand_in, operands)), {**keywords, "out": target})
-        operands = [
-            trace.astype(x, dtypes.of_scalar(new))
-            if isinstance(x, Symbolic) and x.is_weak
-            else x
-            if isinstance(x, Symbolic)
-            else new
-            for x, new in zip(operands, stand_ins, strict=True)
-        ]
+        operands = [_as_promoted(trace, x, new) for x, new in zip(operands, stand_ins, strict=True)]
     arrays = [x if isinstance(x, Symbolic) else trace.full((), x, dtypes.of_scalar(x)) for x in operands]
     layouts = tuple(_layout(x) for x in (*arrays, addend, out) if x)
     kind = TorchEinsum if kind is NumPyEinsum and trace.sums_ellipsis else kind
@@ -88,7 +81,7 @@ def record_map(
 ) -> Symbolic:
     """Operands are symbolic arrays, numbers or coordinates. An expression may leave out the terms of the scalars."""
     keywords = _for_the_operation(trace.options, keywords)
-    described = [
+    described: list[Any] = [
         (ScalarOperand(x.dtype, x.is_weak) if is_scalar else _layout(x)) if isinstance(x, Symbolic) else x
         for x, is_scalar in zip(operands, are_scalars, strict=True)
     ]
@@ -132,8 +125,14 @@ def _stand_in(operand: Any) -> Any:
     return (_sample(operand) if operand.is_weak else _layout(operand)) if isinstance(operand, Symbolic) else operand
 
 
+def _as_promoted(trace: ProgramTrace, operand: Any, stand_in: Any) -> Any:
+    if not isinstance(operand, Symbolic):
+        return stand_in
+    return trace.astype(operand, dtypes.of_scalar(stand_in)) if operand.is_weak else operand
+
+
 class _Evaluator:
-    """Computes an operation's formula on symbolic arrays that have an axis for each of its modes, the kept ones first."""
+    """Computes an operation's formula on symbolic arrays with an axis for each of its modes, the kept ones first."""
 
     def __init__(
         self,

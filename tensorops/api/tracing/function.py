@@ -1,6 +1,7 @@
 """Calling a function on tracers, and turning what it returns into a `ProgramSpec`."""
 
 import inspect
+import re
 import sys
 import traceback
 from collections import Counter
@@ -24,6 +25,7 @@ from tensorops.runtime.recording import open_traces
 
 _LIBRARIES = ("tensorops", "numpy", "cupy", "torch", "jax", "opt_einsum")
 """A line of these packages is not the user's."""
+_ABOUT_A_TRACER = re.compile("Tracer|<traced |unexpected keyword argument '(out|where|initial)'")
 
 
 class TracedFunction(NamedTuple):
@@ -61,8 +63,8 @@ def trace_function(
     inputs, given, tracers = _Inputs(trace), list[Any](), list[Tracer]()
     for position, (name, structure) in enumerate(zip(names, structures, strict=True)):
         check_hashable(structure, name)
-        paths = zip(structure.paths(name), leaves[position], strict=True)
-        own = [inputs.add(path, kind, leaf, position in (constants or ())) for (path, kind), leaf in paths]
+        named = zip(structure.paths(name), leaves[position], strict=True)
+        own = [inputs.add(path, kind, leaf, position in (constants or ())) for (path, kind), leaf in named]
         given.append(structure.build(iter(own)))
         tracers += own
     open_traces.append(trace)
@@ -180,7 +182,7 @@ def _at_the_users_line(error: Exception) -> Exception:
     """Name the line in our own errors. Another library's error about a tracer becomes one of ours."""
     cause = error.__cause__ if isinstance(error.__cause__, UntraceableError) else error
     if not isinstance(cause, TensorOpsError):
-        if not (isinstance(error, TypeError | ValueError | AttributeError) and _names_tracer(error)):
+        if not (isinstance(error, TypeError | ValueError | AttributeError) and _ABOUT_A_TRACER.search(str(error))):
             return error
         cause = UntraceableError(
             f"an array cannot be used like this ({error})", "use NumPy's functions and tensorops's"
@@ -193,16 +195,3 @@ def _at_the_users_line(error: Exception) -> Exception:
             cause.args = (f"{summary.filename}:{line}{text}: {cause.args[0]}",)
             break
     return cause.with_traceback(error.__traceback__)
-
-
-def _names_tracer(error: Exception) -> bool:
-    return any(
-        word in str(error)
-        for word in (
-            "Tracer",
-            "<traced ",
-            "unexpected keyword argument 'out'",
-            "unexpected keyword argument 'where'",
-            "unexpected keyword argument 'initial'",
-        )
-    )

@@ -47,17 +47,16 @@ class ProgramTrace(SymbolicArrays):
         if getattr(array, "requires_grad", False):
             raise UntraceableError("it uses a tensor that requires a gradient and is no argument", "pass it in")
         array = array if library_of(array) else np.asarray(as_operand(array, 0))
-        _, copy, symbolic = self._seen.get(id(array), (None, None, None))
-        if (
-            symbolic is None
-            or copy.shape != array.shape
-            or not ((copy == array) | (copy != copy) & (array != array)).all()
-        ):
+        if id(array) not in self._seen or _differ(self._seen[id(array)][1], array):
             layout = layout_of(array, 0)
             copy = array.clone() if hasattr(array, "clone") else array.copy()
             symbolic, value = self.new_input(layout.shape, dtypes.native(dtypes.parse_dtype(layout.dtype)))
             self.captured[value], self._seen[id(array)] = copy, (array, copy, symbolic)
-        return symbolic
+        return self._seen[id(array)][2]
+
+
+def _differ(one: Any, other: Any) -> bool:
+    return one.shape != other.shape or not ((one == other) | ((one != one) & (other != other))).all()
 
 
 def _described(array: Any) -> str:

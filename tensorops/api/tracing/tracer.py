@@ -38,6 +38,11 @@ class _Aliases:
     def __init__(self, first: "Tracer", is_given: bool = False) -> None:
         self.members, self.is_given = weakref.WeakValueDictionary({id(first): first}), is_given
 
+    def are_several(self) -> bool:
+        if len(self.members) > 1:
+            gc.collect()  # A view that only a cycle of garbage holds can never be read.
+        return len(self.members) > 1
+
 
 def _operator(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *arguments: arguments[0]._elementwise(function, *arguments)
@@ -145,7 +150,7 @@ class Tracer(Traceable):
             raise InvalidTypeError("out must be an array, not a scalar")
         if self._aliases and self._aliases.is_given:
             raise UntraceableError("it writes to an argument", "compute a new array, as in x = x + y, and return that")
-        if self._aliases and len(self._aliases.members) > 1 and (gc.collect(), len(self._aliases.members))[1] > 1:
+        if self._aliases and self._aliases.are_several():
             raise UntraceableError(
                 "it writes to an array that shares its memory with a view", "write x = x + y for x += y"
             )
@@ -298,7 +303,9 @@ class Tracer(Traceable):
 
     def _filled(self, number: Any, dtype: Any = None) -> "Tracer":
         dtype = self.dtype if dtype is None else dtypes.native(dtypes.parse_dtype(dtype))
-        return Tracer(self._trace, self._trace.astype(self._as_array(number), dtype, self.shape))
+        if isinstance(read := self._read(number), Symbolic):
+            return Tracer(self._trace, self._trace.astype(read, dtype, self.shape))
+        return Tracer(self._trace, self._trace.full(self.shape, np.array(read).astype(dtype)[()], dtype))
 
     def _zeros(self, dtype: Any = None) -> "Tracer":
         return self._filled(0, dtype)
@@ -389,25 +396,10 @@ def _traced_out(out: Any) -> Tracer:
     return out
 
 
+_REDUCTIONS = ["sum", "prod", "mean", "max", "min", "any", "all"]
+_VIEWS = ["transpose", "swapaxes", "reshape", "ravel", "squeeze", "real", "imag"]
 _METHODS = {
-    **{
-        name: name
-        for name in [
-            "sum",
-            "prod",
-            "mean",
-            "max",
-            "min",
-            "any",
-            "all",
-            "transpose",
-            "swapaxes",
-            "reshape",
-            "ravel",
-            "squeeze",
-        ]
-    },
-    **{name: name for name in ["real", "imag", "astype", "copy", "shape", "ndim", "size"]},
+    **{name: name for name in [*_REDUCTIONS, *_VIEWS, "astype", "copy", "shape", "ndim", "size"]},
     "amax": "max",
     "amin": "min",
     "moveaxis": "_moved",

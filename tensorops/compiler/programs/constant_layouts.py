@@ -1,23 +1,25 @@
 """The pass that has a constant stored in the order of axes that the contractions which read it want."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from tensorops.base.layout import slowest_first
+from tensorops.base.layout import Layout, slowest_first
 from tensorops.compiler.layouts import SMALLEST_SEARCHED
 from tensorops.compiler.programs.nodes import constant_values
 from tensorops.compiler.programs.placement import place
-from tensorops.compiler.target import Target
 from tensorops.ir.builder import ORDINARY, with_operands
 from tensorops.ir.computation import Computation, Einsum, Node, Operand, Value
 from tensorops.ir.modes import ModeTable
+from tensorops.paths.cost_model import PathCostModel
 from tensorops.scalar.formula import Factor
 
 _MOST_COPIES = 3
 """Of one constant, for different readers."""
 
 
-def with_constants_rearranged(computation: Computation, table: ModeTable, target: Target) -> Computation:
+def with_constants_rearranged(
+    computation: Computation, table: ModeTable, layouts: Mapping[int, Layout], cost_model: PathCostModel
+) -> Computation:
     """Give each such reader a copy, and keep the copies for which another order than the constant's proves better."""
     constants, readers = constant_values(computation), list[tuple[Node, Operand]]()
     for node in computation.nodes:
@@ -27,10 +29,10 @@ def with_constants_rearranged(computation: Computation, table: ModeTable, target
     if not readers:
         return computation
     tried, copies = _with_copies(computation, [(node.result, x, n) for n, (node, x) in enumerate(readers)])
-    orders = place(tried, table.extents, target.layouts_of(tried), target.cost_model).orders
+    orders = place(tried, table.extents, layouts, cost_model).orders
     kept, known = [], dict[Value, dict[object, None]]()
     for (node, operand), copy in zip(readers, copies, strict=True):
-        own, given = orders.get(copy), tuple(slowest_first(target.constants[operand.value.number].strides))
+        own, given = orders.get(copy), tuple(slowest_first(layouts[operand.value.number].strides))
         others = known.setdefault(operand.value, {})
         if own not in (None, given) and (own in others or len(others) < _MOST_COPIES):
             others[own] = None

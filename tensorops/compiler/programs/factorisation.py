@@ -9,8 +9,8 @@ Any choices give the right result or a `StaleChoicesError`, so a plan file can h
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from tensorops.compiler.programs.grouping import LINKS, Mirror, Pick, divide
 from tensorops.compiler.programs.monomials import Atom, Monomial, Monomials, Split, Term, merged
@@ -29,7 +29,7 @@ class StaleChoicesError(Exception):
 class Chooser(Protocol):
     def mirror(self, terms: Sequence[Term], rank: int) -> Mirror | None: ...
 
-    def groups(self, pool: Mapping[int, Term], mirror: Mirror | None) -> Iterator[Sequence[Pick]]: ...
+    def groups(self, pool: dict[int, Term], mirror: Mirror | None) -> Iterator[Sequence[Pick]]: ...
 
     def split(self, monomial: Monomial) -> int: ...
 
@@ -53,7 +53,7 @@ class GivenChoices:
             raise StaleChoicesError
         return Mirror(sign, tuple(modes))
 
-    def groups(self, pool: Mapping[int, Term], mirror: Mirror | None) -> Iterator[Sequence[Pick]]:
+    def groups(self, pool: dict[int, Term], mirror: Mirror | None) -> Iterator[Sequence[Pick]]:
         while choice := self.take():
             picks = list(map(Pick, choice[::3], choice[1::3], choice[2::3]))
             valid = [x for x in picks if x.term in pool and abs(x.side) in pool[x.term].monomial.splits]
@@ -84,7 +84,7 @@ class Factorisation:
         self.choices: list[Choice] = []
         self._atoms: dict[object, Atom] = {}
         self._unfactored: dict[Atom, InnerSum] = {}
-        self._records = self.steps, self.sums, self._atoms, self._unfactored
+        self._records: list[dict[Any, Any]] = [self.steps, self.sums, self._atoms, self._unfactored]
 
     def mark(self) -> list[int]:
         return [*map(len, self._records), len(self.choices)]

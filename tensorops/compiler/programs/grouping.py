@@ -3,7 +3,7 @@
 import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from tensorops.compiler.programs.monomials import Monomial, Term, Use
@@ -104,9 +104,7 @@ class GreedyGroups:
         self._step_seconds = step_seconds
         self._offers: dict[tuple[Use, Mirror | None], dict[object, _Offer]] = {}
 
-    def groups(
-        self, pool: Mapping[int, Term], mirror: Mirror | None, noise: Callable[[], float]
-    ) -> Iterator[list[Pick]]:
+    def groups(self, pool: dict[int, Term], mirror: Mirror | None, noise: Callable[[], float]) -> Iterator[list[Pick]]:
         """After each group, the caller replaces its terms in `pool` with one that has the next number."""
         members, weights = defaultdict[object, dict[int, _Offer]](dict), defaultdict[object, float](noise)
         heap: list[tuple[float, int, object]] = []
@@ -134,7 +132,7 @@ class GreedyGroups:
             else:
                 return
             yield [Pick(number, offer.side, offer.flipped) for number, offer in members[key].items()]
-            new = [next(reversed(pool))]  # type: ignore[call-overload]
+            new = [next(reversed(pool))]
 
     def _offers_of(self, term: Term, mirror: Mirror | None) -> dict[object, _Offer]:
         monomial, known = term.monomial, (Use(*term[1:]), mirror)

@@ -79,7 +79,7 @@ class Monomial:
                 for own, other in ((left, right), (right, left))
             ]
             points = math.prod([self.extents[mode] for mode in {*sides[0].modes, *sides[1].modes}], start=1.0)
-            splits[mask] = Split(*sides, self._step_seconds([side.monomial.size for side in sides], points))
+            splits[mask] = Split(sides[0], sides[1], self._step_seconds([x.monomial.size for x in sides], points))
         return splits
 
     @cached_property

@@ -38,7 +38,7 @@ def is_elementwise(node: Node) -> bool:
 
 
 def reads_once(node: Node, position: int) -> bool:
-    """Whether a node reduces, and needs each element of an operand only once. That operand can be computed within it."""
+    """Whether a node reduces, and needs each element of an operand only once, so that it can compute that operand."""
     if not (isinstance(node, Einsum) and node.reduced_modes and node.product and node.product.multiply is None):
         return False
     return len(set(node.operands[position].modes)) == len(modes_of(node))

@@ -1,13 +1,13 @@
 """The route from a program's `Computation` to its `Schedule`: factor, accumulate, fuse, fit and lower."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from tensorops.base.errors import OutOfMemoryError
-from tensorops.base.layout import FULL_ALIGNMENT, packed_layout
+from tensorops.base.layout import FULL_ALIGNMENT, Layout, packed_layout
 from tensorops.base.options import Precision
 from tensorops.base.sizes import format_size, round_up
 from tensorops.compiler.lower import unstaging
@@ -22,6 +22,7 @@ from tensorops.compiler.programs.lower import lower_program
 from tensorops.compiler.programs.networks import FindPath
 from tensorops.compiler.programs.recompute import may_be_recomputed, with_loops
 from tensorops.compiler.programs.sequence import Size, bytes_alive, in_lean_order
+from tensorops.compiler.programs.views import with_outputs_reshaped, without_views_of_large_values
 from tensorops.compiler.schedule import Schedule
 from tensorops.compiler.target import Target
 from tensorops.ir.computation import Computation, Einsum, Sliced, Value
@@ -33,6 +34,8 @@ _SIDE_BY_SIDE_BYTES = 2**22
 """On a GPU, contractions with a result this small are too short to fill it, so those of one sum run side by side."""
 _SHARES_FOR_LOOPS = 0.85, 0.5, 0.2
 """The part of the spare memory that a loop's estimate may take. The arena has gaps, and engines want workspace."""
+_SHARE_WITH_VIEWS = 1 / 8
+"""An intermediate up to this share of the limit may keep its views, and so exist whole."""
 _MOST_THRESHOLDS = 8
 
 
@@ -72,8 +75,9 @@ def program_schedule(equations: Equations, target: Target, device: Device, memor
     limit = memory_limit - sum(round_up(layout.nbytes, FULL_ALIGNMENT) for layout in staging.values())
     table, least = equations.table.copy(), math.inf
     unseen = unseen_bytes(target.cost_model.on_host, limit)
-    for computation in _attempts(equations.computation, table, target, device, limit - unseen):
-        schedule = lower_program(computation, layouts | staging, replace(target, extents=tuple(table.extents)))
+    unfused, written = with_outputs_reshaped(equations.computation, table, layouts | staging)
+    for computation in _attempts(unfused, table, written, target, device, limit - unseen):
+        schedule = lower_program(computation, written, replace(target, extents=tuple(table.extents)))
         if (needed := fixed_bytes(schedule) + arena_bytes(schedule)) <= limit:
             copies = [step for number, staged in staging.items() for step in unstaging(staged, layouts[number])]
             return replace(schedule, unstaging=tuple(copies))
@@ -85,38 +89,39 @@ def program_schedule(equations: Equations, target: Target, device: Device, memor
 
 
 def _attempts(
-    equations: Computation, table: ModeTable, target: Target, device: Device, limit: float
+    equations: Computation,
+    table: ModeTable,
+    layouts: Mapping[int, Layout],
+    target: Target,
+    device: Device,
+    limit: float,
 ) -> Iterator[Computation]:
+    """The quickest form, then one that saves memory at no cost in arithmetic, and then ever more work in slices."""
     on_host = target.cost_model.on_host
 
     def size(value: Value) -> int:
         return round_up(table.volume(value.dimensions) * value.dtype.itemsize, FULL_ALIGNMENT)
 
-    def fused(most_bytes_apart: int) -> Computation:
-        return inline(accumulate(equations, table, most_bytes_apart), table, ElementCosts.of(device.rates, on_host))
+    def kernels(computation: Computation, most_bytes_apart: int = 0) -> Computation:
+        return inline(accumulate(computation, table, most_bytes_apart), table, ElementCosts.of(device.rates, on_host))
 
-    def finished(computation: Computation, folds: bool) -> Computation:
+    def with_and_without_folding(computation: Computation) -> Iterator[Computation]:
         computation = in_lean_order(computation, size)
-        return _with_folding(computation, table) if folds else computation
+        yield from [_with_folding(computation, table)] * bool(computation.constants)
+        yield computation
 
-    kernels = fused(0 if on_host else _SIDE_BY_SIDE_BYTES)
-    quickest = with_constants_rearranged(fuse_epilogues(kernels, table, on_host), table, target)
-    yield finished(quickest, True)
-    kernels = in_lean_order(fused(0), size)
-    for folds in (True, False) if equations.constants else (False,):
-        yield finished(fuse_epilogues(kernels, table, on_host), folds)
-    results = {
-        *kernels.outputs,
-        *(node.operands[0].value for node in kernels.nodes if node.result in kernels.output_set),
-    }
-    for large in _ever_more_values(kernels, size):
-        uncounted = large | results
-        held = max(bytes_alive(kernels.nodes, lambda value: 0 if value in uncounted else size(value)))  # noqa: B023
+    quickest = fuse_epilogues(kernels(equations, 0 if on_host else _SIDE_BY_SIDE_BYTES), table, on_host)
+    yield next(with_and_without_folding(with_constants_rearranged(quickest, table, layouts, target.cost_model)))
+    yield from with_and_without_folding(fuse_epilogues(kernels(equations), table, on_host))
+    whole = in_lean_order(kernels(without_views_of_large_values(equations, table, limit * _SHARE_WITH_VIEWS)), size)
+    yield from with_and_without_folding(whole)
+    results = {*whole.outputs, *(node.operands[0].value for node in whole.nodes if node.result in whole.output_set)}
+    for large in _ever_more_values(whole, size):
+        held = max(bytes_alive(whole.nodes, size, uncounted=large | results))
         for share in _SHARES_FOR_LOOPS if held < limit else ():
-            if (looped := with_loops(kernels, table, large, share * (limit - held), target.cost_model)) is None:
+            if (looped := with_loops(whole, table, large, share * (limit - held), target.cost_model)) is None:
                 break
-            for folds in (True, False) if equations.constants else (False,):
-                yield finished(looped, folds)
+            yield from with_and_without_folding(looped)
 
 
 def _ever_more_values(computation: Computation, size: Size) -> Iterator[set[Value]]:

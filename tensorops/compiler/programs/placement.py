@@ -45,10 +45,10 @@ def _homes(computation: Computation) -> dict[Value, tuple[Value, Axes]]:
         value, modes = node.operands[-1] if node.operands else node.result.operand
         is_copy = node.result in outputs and isinstance(node, Sum)
         stays_constant = (value.number in computation.constants) == (node.result.number in computation.constants)
-        if value in movable and value not in homes and stays_constant and value.dtype == node.result.dtype:
-            if is_copy or (accumulates(node) and readers[value.number] == 1):
-                owner, axes = homes.get(node.result, (node.result, range(len(modes))))
-                homes[value] = owner, tuple(axes[node.result.dimensions.index(mode)] for mode in modes)
+        may_move = value in movable and value not in homes and stays_constant and value.dtype == node.result.dtype
+        if may_move and (is_copy or (accumulates(node) and readers[value.number] == 1)):
+            owner, axes = homes.get(node.result, (node.result, range(len(modes))))
+            homes[value] = owner, tuple(axes[node.result.dimensions.index(mode)] for mode in modes)
     return homes
 
 

@@ -124,7 +124,7 @@ class _LoopSearch:
 
         def peak() -> int:
             """Slices that add up have a part of the result and a wider total. Others write to the result itself."""
-            alive = bytes_alive(body.nodes, lambda value: 0 if value in body.outputs else size(value))
+            alive = bytes_alive(body.nodes, size, uncounted=body.outputs)
             return max(alive) + (0 if set(lengths) <= set(body.outputs[0].dimensions) else 3 * size(body.outputs[0]))
 
         body = in_lean_order(body, size)
@@ -147,7 +147,7 @@ class _LoopSearch:
 
 
 def _lengths(extent: int) -> list[int]:
-    """Ever longer ranges. Each divides the extent if a divisor is near, since a shorter last slice needs its own plans."""
+    """Ever longer ranges. Each divides the extent if a divisor is near, as a short last slice needs its own plans."""
     lengths = []
     for power in range(1, extent.bit_length()):
         near = range(2**power, max(2**power * 2 // 3, 2**power - 4096), -1)

@@ -29,17 +29,21 @@ def words_of(numbers: Iterable[complex], types: Iterable[DType]) -> Scalars:
     return tuple(np.frombuffer(b"".join(bits), np.uint64).tolist())
 
 
+def bytes_for_scalars(count: int) -> int:
+    return round_up(count * SCALAR_BYTES, FULL_ALIGNMENT)
+
+
 class WithScalars:
     """Writes each scalar to the workspace, and gives the executable their addresses before the call's pointers."""
 
     def __init__(self, inner: Executable, count: int, request: Request) -> None:
-        self._inner, self._count, self._start = inner, count, round_up(count * SCALAR_BYTES, FULL_ALIGNMENT)
+        self._inner, self._count, self._start = inner, count, bytes_for_scalars(count)
         self.workspace_bytes = self._start + inner.workspace_bytes
         layout = packed_layout((), COMPLEX128, request.device.name)._replace(alignment=SCALAR_BYTES)
         view = TensorView((), layout, Buffer(Storage.ARGUMENT, 0))
         step = make_step([view], view, Parameter(0, COMPLEX128), COMPLEX128)
         plain = replace(request, options=Options(autotune=Autotune.NONE))
-        self._writer = plan_for(Schedule((view.buffer,), (), (), (step,)), (), float("inf"), plain).executable
+        self._writer = plan_for(Schedule((view.buffer,), (view,), (), (step,)), (), float("inf"), plain).executable
 
     def launcher(self, pointers: Sequence[int], scalars: Scalars, workspace: int, stream: int) -> Launch:
         addresses, rest = (

@@ -35,11 +35,8 @@ def search(polynomials: Sequence[Polynomial], shapes: Sequence[tuple[int, ...]],
             matters = sum(term.monomial.seconds for term in terms) > _NEGLIGIBLE_SHARE * total
             trials = min(most_trials, len(terms) + 1) if matters else _PLAIN_TRIALS
             greedy = groups.setdefault(monomials, GreedyGroups(monomials.step_seconds))
-            best, mark, add = (
-                (math.inf, list[Choice]()),
-                factorisation.mark(),
-                partial(factorisation.add, InnerSum(terms)),
-            )
+            add, mark = partial(factorisation.add, InnerSum(terms)), factorisation.mark()
+            best = math.inf, list[Choice]()
             for trial in range(trials if may_group and len(terms) > 1 else 1):
                 left = add(shape, monomials, _Trial(trial, factorisation, greedy, users))
                 cost = _seconds_since(factorisation, mark, left, monomials)
@@ -87,7 +84,7 @@ class _Trial:
     def mirror(self, terms: Sequence[Term], rank: int) -> Mirror | None:
         return best_mirror(terms, rank) if self._number and self._number % 2 == 0 else None
 
-    def groups(self, pool: Mapping[int, Term], mirror: Mirror | None) -> Iterator[Sequence[Pick]]:
+    def groups(self, pool: dict[int, Term], mirror: Mirror | None) -> Iterator[Sequence[Pick]]:
         return self._greedy.groups(pool, mirror, self._noise) if self._number else iter(())
 
     def _noise(self) -> float:

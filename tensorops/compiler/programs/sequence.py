@@ -1,7 +1,7 @@
 """The pass that orders a program's nodes so that few intermediates are alive at once."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tensorops.compiler.programs.nodes import accumulates, is_view
@@ -81,8 +81,12 @@ def _depth_first(computation: Computation, size: Size) -> Iterator[Node]:
             pending += [(value, True), *((child, False) for child in reversed(children[value]))]
 
 
-def bytes_alive(nodes: Sequence[Node], size: Size) -> list[int]:
+def bytes_alive(nodes: Sequence[Node], whole_size: Size, uncounted: Collection[Value]) -> list[int]:
     """The bytes of the intermediates while each node runs. A sum that is accumulated counts once."""
+
+    def size(value: Value) -> int:
+        return 0 if value in uncounted else whole_size(value)
+
     sources, last_reads = _sources(nodes), dict[Value, int]()
     for position, node in enumerate(nodes):
         last_reads |= dict.fromkeys(sources[node.result], position)

@@ -56,6 +56,8 @@ def _count(steps: Sequence[int], origin: np.ndarray, target: np.ndarray) -> None
 
 
 def _applied(script: Script, operator: Action, views: Sequence[View], dtype: DType, into: View | None) -> View:
+    if into is None and not views:
+        into = script.buffer((), dtype)
     if into is None:
         largest = max(views, key=lambda view: (view.size, view.slot == PRIVATE and view.dtype == dtype))
         modes = [*dict.fromkeys(mode for view in views for mode in view.modes if mode not in largest.modes)]

@@ -22,16 +22,15 @@ def run_with_transfers(gpu: Gpu, call: Call, stream: Any, run: Callable[[Call, A
     gpu_call = copy.copy(call)
     gpu_call.library = pool = call.library_on(gpu.name)
     with gpu.active():
-        target, tensors = (
-            gpu.stream_for(call, stream),
-            dict(enumerate(zip(call.arrays, call.pointers, layouts, strict=True))),
-        )
+        target = gpu.stream_for(call, stream)
+        tensors = dict(enumerate(zip(call.arrays, call.pointers, layouts, strict=True)))
         uploads = [position for position in range(first) if layouts[position].device != gpu.name]
         with pool.using_stream(target, gpu.index):
             tensors |= {n: _upload(pool, call.pointers[n], layouts[n], gpu.name, target) for n in uploads}
             tensors |= {n: (*allocate_workspace(pool, one.nbytes, gpu.name), one) for n, one in moved.items()}
-        gpu_call.arrays, gpu_call.pointers = ([tensor[part] for tensor in tensors.values()] for part in (0, 1))
-        gpu_call.layouts, gpu_call.has_result = tuple(tensor[2] for tensor in tensors.values()), len(tensors) > first
+        gpu_call.arrays = [array for array, _, _ in tensors.values()]
+        gpu_call.pointers = [pointer for _, pointer, _ in tensors.values()]
+        gpu_call.layouts, gpu_call.has_result = tuple(own for *_, own in tensors.values()), len(tensors) > first
         run(gpu_call, target)
         if moved:
             call.allocate_result()

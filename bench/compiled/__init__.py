@@ -1,0 +1,1 @@
+"""Functions of many contractions, compiled whole."""
