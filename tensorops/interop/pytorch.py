@@ -79,8 +79,8 @@ class _PyTorch(Library):
     def describe(self, array: torch.Tensor) -> tuple[LayoutFields, int]:
         if array.requires_grad and torch.is_grad_enabled():
             raise NeedsGradientError(
-                "a tensor requires a gradient, which only the operands and c of einsum, contract, tensordot and "
-                "Contraction.execute get, without an executor; detach it or use torch.no_grad()"
+                "a tensor requires a gradient, which only programs, and the operands and c of einsum, contract, "
+                "tensordot and Contraction.execute get, without an executor; detach it or use torch.no_grad()"
             )
         if forward_ad._current_level >= 0:
             refuse_tangent(array)

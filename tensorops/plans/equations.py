@@ -153,7 +153,8 @@ class _Speller:
             value, modes = term.operand
             if self._is_within(value, node):
                 inner = {own: labels[mode] for own, mode in zip(value.dimensions, modes, strict=True)}
-                texts = self._terms(self._writers[value], inner | {-1 - mode: label for mode, label in labels.items()})
+                in_use = {-1 - number: label for number, label in enumerate(labels.values())}  # No mode is negative.
+                texts = self._terms(self._writers[value], inner | in_use)
             else:
                 texts = [f"+ {self._tensor(term.operand, labels)}"]
             number = term.coefficient

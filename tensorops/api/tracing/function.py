@@ -13,7 +13,7 @@ import numpy as np
 
 from tensorops.api.tracing.structure import Leaf, Structure, check_hashable, flatten
 from tensorops.api.tracing.trace import ProgramTrace, UntraceableError
-from tensorops.api.tracing.tracer import Tracer
+from tensorops.api.tracing.tracer import TracedArray
 from tensorops.base import dtypes
 from tensorops.base.errors import InvalidValueError, TensorOpsError
 from tensorops.base.layout import ANYWHERE, HOST, packed_layout
@@ -25,7 +25,7 @@ from tensorops.runtime.recording import open_traces
 
 _LIBRARIES = ("tensorops", "numpy", "cupy", "torch", "jax", "opt_einsum")
 """A line of these packages is not the user's."""
-_ABOUT_A_TRACER = re.compile("Tracer|<traced |unexpected keyword argument '(out|where|initial)'")
+_ABOUT_A_TRACER = re.compile("TracedArray|<traced |unexpected keyword argument '(out|where|initial)'")
 
 
 class TracedFunction(NamedTuple):
@@ -60,7 +60,7 @@ def trace_function(
     trace = ProgramTrace(
         options, constants is not None, any(library and library.sums_ellipsis for library in libraries)
     )
-    inputs, given, tracers = _Inputs(trace), list[Any](), list[Tracer]()
+    inputs, given, tracers = _Inputs(trace), list[Any](), list[TracedArray]()
     for position, (name, structure) in enumerate(zip(names, structures, strict=True)):
         check_hashable(structure, name)
         named = zip(structure.paths(name), leaves[position], strict=True)
@@ -73,7 +73,7 @@ def trace_function(
         _check_unchanged(given, tracers)
         results: list[Any] = []
         result = flatten(returned, results, scalars=False)
-        arrays = [Tracer(trace, trace.full((), 0, dtypes.BOOL))._read(leaf) for leaf in results]
+        arrays = [TracedArray(trace, trace.full((), 0, dtypes.BOOL))._read(leaf) for leaf in results]
     except Exception as error:
         raise _at_the_users_line(error) from error.__cause__
     finally:
@@ -101,11 +101,11 @@ class _Inputs:
         self._trace, self._scalars, self._arrays = trace, list[NamedValue](), list[NamedValue]()
         self.constants: dict[NamedValue, Any] = {}
 
-    def add(self, name: str, structure: Structure, leaf: Any, is_constant: bool) -> Tracer:
+    def add(self, name: str, structure: Structure, leaf: Any, is_constant: bool) -> TracedArray:
         if structure.kind is Leaf.SCALAR:
             array, value = self._trace.new_input((), dtypes.of_scalar(leaf))
             self._scalars.append(NamedValue(value, name, packed_layout((), value.dtype, ANYWHERE)))
-            return Tracer(self._trace, array._replace(is_weak=dtypes.is_weak(leaf)), is_scalar=True)
+            return TracedArray(self._trace, array._replace(is_weak=dtypes.is_weak(leaf)), is_scalar=True)
         layout = layout_of(leaf, 0)
         array, value = self._trace.new_input(
             layout.shape, dtypes.native(dtypes.parse_dtype(layout.dtype, f"the dtype of {name}"))
@@ -114,7 +114,7 @@ class _Inputs:
             self.constants[NamedValue(value, name, layout)] = leaf
         else:
             self._arrays.append(NamedValue(value, name, layout))
-        return Tracer(self._trace, array, is_given=True)
+        return TracedArray(self._trace, array, is_given=True)
 
     def spec(
         self, name: str, outputs: Sequence[NamedValue], options: Options, memory_limit: Share | int | None
@@ -154,7 +154,7 @@ def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:
     return [*names, *(f"{rest}[{position}]" for position in range(count - len(names)))][:count]
 
 
-def _check_unchanged(given: Sequence[Any], tracers: Sequence[Tracer]) -> None:
+def _check_unchanged(given: Sequence[Any], tracers: Sequence[TracedArray]) -> None:
     """The function works on copies of the lists and dicts, so the caller would never see a change to one."""
     now: list[Any] = []
     flatten(list(given), now, scalars=False)

@@ -35,7 +35,7 @@ class UnknownAttributeError(UntraceableError, AttributeError):
 class _Aliases:
     """The arrays that would share their memory in NumPy."""
 
-    def __init__(self, first: "Tracer", is_given: bool = False) -> None:
+    def __init__(self, first: "TracedArray", is_given: bool = False) -> None:
         self.members, self.is_given = weakref.WeakValueDictionary({id(first): first}), is_given
 
     def are_several(self) -> bool:
@@ -62,13 +62,13 @@ def _refusal(cause: str, remedy: str) -> Callable[..., Any]:
 
 
 def _reduction(name: str) -> Callable[..., Any]:
-    def method(self: "Tracer", *arguments: Any, **keywords: Any) -> "Tracer":
+    def method(self: "TracedArray", *arguments: Any, **keywords: Any) -> "TracedArray":
         return self._new(getattr(numpy_functions, name)(self._trace, self._array, *arguments, **keywords))
 
     return method
 
 
-class Tracer(Traceable):
+class TracedArray(Traceable):
     """An update in place gives it another symbolic array, so that all its names see the change."""
 
     __slots__ = ("__weakref__", "_aliases", "_is_scalar", "_symbolic", "_trace")
@@ -103,7 +103,7 @@ class Tracer(Traceable):
             raise InvalidTypeError("an array with no axes has no length")
         return self.shape[0]
 
-    def __iter__(self) -> Iterator["Tracer"]:
+    def __iter__(self) -> Iterator["TracedArray"]:
         return map(self.__getitem__, range(len(self)))
 
     # From arguments to symbolic arrays, and back
@@ -118,7 +118,7 @@ class Tracer(Traceable):
 
     def _read(self, value: Any) -> Any:
         """A symbolic array, or a number as it is."""
-        if isinstance(value, Tracer):
+        if isinstance(value, TracedArray):
             if value._trace is not self._trace:
                 raise UntraceableError("it uses an array from another traced function", "pass that array in")
             return value._array
@@ -130,11 +130,11 @@ class Tracer(Traceable):
         read = self._read(value)
         return read if isinstance(read, Symbolic) else self._trace.full((), read, dtypes.of_scalar(read))
 
-    def _new(self, array: Symbolic) -> "Tracer":
-        return Tracer(self._trace, array, is_scalar=not array.shape)
+    def _new(self, array: Symbolic) -> "TracedArray":
+        return TracedArray(self._trace, array, is_scalar=not array.shape)
 
-    def _view(self, array: Symbolic) -> "Tracer":
-        view = Tracer(self._trace, array, self._is_scalar and not array.shape)
+    def _view(self, array: Symbolic) -> "TracedArray":
+        view = TracedArray(self._trace, array, self._is_scalar and not array.shape)
         if not self._is_scalar:
             view._aliases = self._aliases = self._aliases or _Aliases(self)
             self._aliases.members[id(view)] = view
@@ -142,10 +142,10 @@ class Tracer(Traceable):
 
     # Writing
 
-    def _updated(self, result: "Tracer") -> "Tracer":
+    def _updated(self, result: "TracedArray") -> "TracedArray":
         return result if self._is_scalar else self._assigned(result._array, "same_kind")
 
-    def _assigned(self, array: Symbolic, casting: str = "unsafe") -> "Tracer":
+    def _assigned(self, array: Symbolic, casting: str = "unsafe") -> "TracedArray":
         if self._is_scalar:
             raise InvalidTypeError("out must be an array, not a scalar")
         if self._aliases and self._aliases.is_given:
@@ -166,12 +166,12 @@ class Tracer(Traceable):
         self._symbolic = self._trace.astype(array, self.dtype, self.shape)
         return self
 
-    def _written_to(self, out: Any, result: "Tracer", casting: str = "unsafe") -> "Tracer":
+    def _written_to(self, out: Any, result: "TracedArray", casting: str = "unsafe") -> "TracedArray":
         return result if out is None else _traced_out(out)._assigned(result._array, casting)
 
     # The protocols of NumPy and of tensorops
 
-    def _elementwise(self, function: Callable[..., Any], *arguments: Any) -> "Tracer":
+    def _elementwise(self, function: Callable[..., Any], *arguments: Any) -> "TracedArray":
         return self._new(self._trace.elementwise(function, *map(self._read, arguments)))
 
     def __array_ufunc__(
@@ -200,18 +200,23 @@ class Tracer(Traceable):
                 *arguments,
                 *keywords.values(),
             )
-            return Tracer(self._trace, result._array) if function is np.where else result
+            return TracedArray(self._trace, result._array) if function is np.where else result
         if name in numpy_functions.PRODUCTS and function is getattr(np, name):
             operands = map(self._as_array, arguments[:2])
             return self._new(numpy_functions.PRODUCTS[name](self._trace, *operands, *arguments[2:], **keywords))
-        if name in _METHODS and function is getattr(np, name, None) and arguments and isinstance(arguments[0], Tracer):
+        if (
+            name in _METHODS
+            and function is getattr(np, name, None)
+            and arguments
+            and isinstance(arguments[0], TracedArray)
+        ):
             member = getattr(arguments[0], _METHODS[name])
             return member(*arguments[1:], **keywords) if callable(member) else member
         raise UntraceableError(f"it calls {function.__module__}.{name}", _WHAT_WORKS)
 
     def _numpy_einsum(self, *arguments: Any, **keywords: Any) -> Any:
         """Unlike ours, NumPy's gives a view of one operand if it sums nothing."""
-        result, operands = einsum(*arguments, **keywords), [x for x in arguments if isinstance(x, Tracer)]
+        result, operands = einsum(*arguments, **keywords), [x for x in arguments if isinstance(x, TracedArray)]
         is_view = len(arguments) <= 3 and len(operands) == 1 and "out" not in keywords and result.shape
         return operands[0]._view(result._array) if is_view and numpy_functions.sums_nothing(arguments) else result
 
@@ -221,11 +226,11 @@ class Tracer(Traceable):
             raise UntraceableError("a call in it names a stream", "give the stream to the whole program")
         target = None if out is None else self._read(_traced_out(out))
         if kind is Map:
-            are_scalars = [isinstance(x, Tracer) and x._is_scalar for x in operands]
+            are_scalars = [isinstance(x, TracedArray) and x._is_scalar for x in operands]
             operands = [x if isinstance(x, Coordinate) else self._read(x) for x in operands]
             array = record_map(self._trace, invocation.expression, operands, are_scalars, target, invocation.keywords)
-            return self._written_to(out, Tracer(self._trace, array))
-        scalars, addend = [x if not isinstance(x, Tracer) else self._read(x) for x in invocation.scalars], None
+            return self._written_to(out, TracedArray(self._trace, array))
+        scalars, addend = [x if not isinstance(x, TracedArray) else self._read(x) for x in invocation.scalars], None
         if kind._scalar_names[1:] == ("beta",):
             if isinstance(scalars[1], Symbolic) or scalars[1] != 0:
                 if c is None and out is None:
@@ -237,7 +242,7 @@ class Tracer(Traceable):
         array = record_call(
             self._trace, kind, invocation.expression, operands, scalars, addend, target, invocation.keywords
         )
-        return self._written_to(out, Tracer(self._trace, array, kind is NumPyEinsum and not array.shape))
+        return self._written_to(out, TracedArray(self._trace, array, kind is NumPyEinsum and not array.shape))
 
     # Arithmetic
 
@@ -259,58 +264,58 @@ class Tracer(Traceable):
     __pos__, __neg__ = _operator(operator.pos), _operator(operator.neg)
     __abs__, __invert__ = _operator(operator.abs), _operator(operator.invert)
 
-    def __matmul__(self, other: Any) -> "Tracer":
+    def __matmul__(self, other: Any) -> "TracedArray":
         return self.__array_ufunc__(np.matmul, "__call__", self, other)
 
-    def __rmatmul__(self, other: Any) -> "Tracer":
+    def __rmatmul__(self, other: Any) -> "TracedArray":
         return self.__array_ufunc__(np.matmul, "__call__", other, self)
 
-    def __imatmul__(self, other: Any) -> "Tracer":
+    def __imatmul__(self, other: Any) -> "TracedArray":
         return self._updated(self @ other)
 
-    def dot(self, other: Any) -> "Tracer":
+    def dot(self, other: Any) -> "TracedArray":
         return self.__array_function__(np.dot, (), (self, other), {})
 
-    def clip(self, min: Any = None, max: Any = None) -> "Tracer":
+    def clip(self, min: Any = None, max: Any = None) -> "TracedArray":
         return self.__array_function__(np.clip, (), (self, min, max), {})
 
-    def conj(self) -> "Tracer":
+    def conj(self) -> "TracedArray":
         return self._elementwise(lambda x: x.conj(), self) if self.dtype.kind == "c" else self
 
     conjugate = conj
 
     @property
-    def real(self) -> "Tracer":
+    def real(self) -> "TracedArray":
         return self._view(self._trace.elementwise(lambda x: x.real, self._array)) if self.dtype.kind == "c" else self
 
     @property
-    def imag(self) -> "Tracer":
+    def imag(self) -> "TracedArray":
         return self._view(self._trace.elementwise(lambda x: x.imag, self._array))
 
-    def astype(self, dtype: Any, *, copy: bool = True) -> "Tracer":
+    def astype(self, dtype: Any, *, copy: bool = True) -> "TracedArray":
         dtype = dtypes.native(dtypes.parse_dtype(dtype))
         if dtype == self.dtype and not copy:
             return self
-        return Tracer(self._trace, self._trace.astype(self._array, dtype), self._is_scalar)
+        return TracedArray(self._trace, self._trace.astype(self._array, dtype), self._is_scalar)
 
-    def copy(self, order: str = "C") -> "Tracer":
+    def copy(self, order: str = "C") -> "TracedArray":
         return self.astype(self.dtype)
 
     __copy__ = copy
 
-    def __deepcopy__(self, memo: object) -> "Tracer":
+    def __deepcopy__(self, memo: object) -> "TracedArray":
         return self.copy()
 
-    def _filled(self, number: Any, dtype: Any = None) -> "Tracer":
+    def _filled(self, number: Any, dtype: Any = None) -> "TracedArray":
         dtype = self.dtype if dtype is None else dtypes.native(dtypes.parse_dtype(dtype))
         if isinstance(read := self._read(number), Symbolic):
-            return Tracer(self._trace, self._trace.astype(read, dtype, self.shape))
-        return Tracer(self._trace, self._trace.full(self.shape, np.array(read).astype(dtype)[()], dtype))
+            return TracedArray(self._trace, self._trace.astype(read, dtype, self.shape))
+        return TracedArray(self._trace, self._trace.full(self.shape, np.array(read).astype(dtype)[()], dtype))
 
-    def _zeros(self, dtype: Any = None) -> "Tracer":
+    def _zeros(self, dtype: Any = None) -> "TracedArray":
         return self._filled(0, dtype)
 
-    def _ones(self, dtype: Any = None) -> "Tracer":
+    def _ones(self, dtype: Any = None) -> "TracedArray":
         return self._filled(1, dtype)
 
     sum, prod, mean = _reduction("total"), _reduction("product"), _reduction("mean")
@@ -318,52 +323,52 @@ class Tracer(Traceable):
 
     # Views
 
-    def __getitem__(self, index: Any) -> "Tracer":
+    def __getitem__(self, index: Any) -> "TracedArray":
         array, is_element = numpy_functions.indexed(self._trace, self._array, index)
         return self._new(array) if is_element else self._view(array)
 
-    def transpose(self, *positions: Any, axes: Any = None) -> "Tracer":
+    def transpose(self, *positions: Any, axes: Any = None) -> "TracedArray":
         return self._view(
             numpy_functions.transposed(self._array, positions[0] if len(positions) == 1 else positions or axes)
         )
 
     @property
-    def T(self) -> "Tracer":  # noqa: N802
+    def T(self) -> "TracedArray":  # noqa: N802
         return self.transpose()
 
     @property
-    def mT(self) -> "Tracer":  # noqa: N802
+    def mT(self) -> "TracedArray":  # noqa: N802
         return self.swapaxes(-1, -2)
 
-    def swapaxes(self, axis1: int, axis2: int) -> "Tracer":
+    def swapaxes(self, axis1: int, axis2: int) -> "TracedArray":
         return (
             self._moved((axis1, axis2), (axis2, axis1))
             if (axis1 - axis2) % (self.ndim or 1)
             else self._moved(axis1, axis2)
         )
 
-    def _moved(self, source: Any, destination: Any) -> "Tracer":
+    def _moved(self, source: Any, destination: Any) -> "TracedArray":
         return self._view(numpy_functions.moved(self._array, source, destination))
 
-    def reshape(self, *extents: Any, shape: Any = None, order: str = "C") -> "Tracer":
+    def reshape(self, *extents: Any, shape: Any = None, order: str = "C") -> "TracedArray":
         if order != "C":
             raise UntraceableError(f"it reshapes in order {order!r}", "transpose before and after")
         wanted = shape if not extents else extents[0] if len(extents) == 1 else extents
         return self._with_shape_of(lambda like: like.reshape(wanted))
 
-    def ravel(self) -> "Tracer":
+    def ravel(self) -> "TracedArray":
         return self.reshape(-1)
 
-    def flatten(self) -> "Tracer":
+    def flatten(self) -> "TracedArray":
         return self.ravel().copy()
 
-    def squeeze(self, axis: Any = None) -> "Tracer":
+    def squeeze(self, axis: Any = None) -> "TracedArray":
         return self._with_shape_of(lambda like: like.squeeze(axis))
 
-    def _expanded(self, axis: Any) -> "Tracer":
+    def _expanded(self, axis: Any) -> "TracedArray":
         return self._with_shape_of(lambda like: np.expand_dims(like, axis))
 
-    def _with_shape_of(self, reshape: Callable[[np.ndarray], np.ndarray]) -> "Tracer":
+    def _with_shape_of(self, reshape: Callable[[np.ndarray], np.ndarray]) -> "TracedArray":
         """NumPy works out the shape, on an array that takes no memory."""
         return self._view(self._trace.reshaped(self._array, reshape(np.broadcast_to(False, self.shape)).shape))
 
@@ -388,8 +393,8 @@ class Tracer(Traceable):
         raise UnknownAttributeError(f"it uses .{name} of an array", _WHAT_WORKS)
 
 
-def _traced_out(out: Any) -> Tracer:
-    if not isinstance(out, Tracer):
+def _traced_out(out: Any) -> TracedArray:
+    if not isinstance(out, TracedArray):
         raise UntraceableError(
             "it writes to an array that is not traced", "start a sum from 0, or from np.zeros_like(x)"
         )

@@ -88,7 +88,7 @@ def divide(term: Term, side: int) -> Division:
     )
 
 
-class _Offer(NamedTuple):
+class _Gain(NamedTuple):
     """What a group would gain from one term, and what the group costs."""
 
     gain: float
@@ -102,11 +102,11 @@ class GreedyGroups:
 
     def __init__(self, step_seconds: float) -> None:
         self._step_seconds = step_seconds
-        self._offers: dict[tuple[Use, Mirror | None], dict[object, _Offer]] = {}
+        self._offers: dict[tuple[Use, Mirror | None], dict[object, _Gain]] = {}
 
     def groups(self, pool: dict[int, Term], mirror: Mirror | None, noise: Callable[[], float]) -> Iterator[list[Pick]]:
         """After each group, the caller replaces its terms in `pool` with one that has the next number."""
-        members, weights = defaultdict[object, dict[int, _Offer]](dict), defaultdict[object, float](noise)
+        members, weights = defaultdict[object, dict[int, _Gain]](dict), defaultdict[object, float](noise)
         heap: list[tuple[float, int, object]] = []
         ties, new = itertools.count(), list(pool)
 
@@ -134,7 +134,7 @@ class GreedyGroups:
             yield [Pick(number, offer.side, offer.flipped) for number, offer in members[key].items()]
             new = [next(reversed(pool))]
 
-    def _offers_of(self, term: Term, mirror: Mirror | None) -> dict[object, _Offer]:
+    def _offers_of(self, term: Term, mirror: Mirror | None) -> dict[object, _Gain]:
         monomial, known = term.monomial, (Use(*term[1:]), mirror)
         if known not in self._offers:
             offers = self._offers[known] = {}
@@ -147,5 +147,5 @@ class GreedyGroups:
                     if rest.is_atom and not rest.is_constant:  # Such terms need a step of their own to be added up.
                         cost += self._step_seconds + rest.adding_seconds
                     if gain > (offers[division.key].gain if division.key in offers else 0):
-                        offers[division.key] = _Offer(gain, cost, side, flipped)
+                        offers[division.key] = _Gain(gain, cost, side, flipped)
         return self._offers[known]

@@ -111,7 +111,9 @@ class _LoopSearch:
 
     def _loop(self, cut: Sequence[int]) -> _LoopDraft | None:
         """With the longest ranges that fit, or with single indices if none do."""
-        if (copied := _Copier(self._writers, self._table).body(self._sink, {m: self._modes[m] for m in cut})) is None:
+        if (
+            copied := _BodyWriter(self._writers, self._table).body(self._sink, {m: self._modes[m] for m in cut})
+        ) is None:
             return None
         (body, outer), extents = copied, self._table.extents
         lengths = {self._modes[mode]: 1 for mode in cut}
@@ -155,7 +157,7 @@ def _lengths(extent: int) -> list[int]:
     return [*lengths, extent]
 
 
-class _Copier:
+class _BodyWriter:
     """Copies a node and the large values that it reads, with the modes that are cut carried down to each."""
 
     def __init__(self, writers: Mapping[Value, Einsum], table: ModeTable) -> None:

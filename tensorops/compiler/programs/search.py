@@ -38,7 +38,7 @@ def search(polynomials: Sequence[Polynomial], shapes: Sequence[tuple[int, ...]],
             add, mark = partial(factorisation.add, InnerSum(terms)), factorisation.mark()
             best = math.inf, list[Choice]()
             for trial in range(trials if may_group and len(terms) > 1 else 1):
-                left = add(shape, monomials, _Trial(trial, factorisation, greedy, users))
+                left = add(shape, monomials, _GreedyChooser(trial, factorisation, greedy, users))
                 cost = _seconds_since(factorisation, mark, left, monomials)
                 if cost < best[0] or not trial:
                     best = cost, factorisation.choices[mark[-1] :]
@@ -74,7 +74,7 @@ def _seconds_since(
     return seconds
 
 
-class _Trial:
+class _GreedyChooser:
     """The `Chooser` of one trial. It is greedy, and after the plain trials its estimates are blurred."""
 
     def __init__(self, number: int, found: Factorisation, greedy: GreedyGroups, users: Mapping[Monomial, int]) -> None:
