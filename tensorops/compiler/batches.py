@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from tensorops.compiler.arena import Need, place
 from tensorops.compiler.memory import Job
-from tensorops.compiler.schedule import Buffer, Group, Step, count_reads
+from tensorops.compiler.schedule import Buffer, Group, Step, Storage, count_reads
 from tensorops.engines.decision import Request
 from tensorops.engines.kernels.batch import MOST_POINTERS, MOST_TURNS, WORKSPACE, Member, build_batch, turns_of
 
@@ -23,7 +23,7 @@ class _OpenGroup:
     steps: list[int] = field(default_factory=list)
     pointers: set[Buffer] = field(default_factory=set)
     unread: set[Buffer] = field(default_factory=set)
-    """The buffers that the group writes and that have readers still to come, or no readers at all."""
+    """The buffers that the group writes and that have readers still to come, or that outlive the stage."""
     turns: int = 0
     early: bool = True
     """Whether the group depends on no other launch."""
@@ -76,7 +76,7 @@ class _Gatherer:
     def add(self, number: int, step: Step, work: int | None) -> None:
         buffers, output = [view.buffer for view in step.inputs], step.output.buffer
         self._reads_left.subtract(buffers)
-        ended = {buffer for buffer in buffers if not self._reads_left[buffer]}
+        ended = {buffer for buffer in buffers if not self._reads_left[buffer] and buffer.storage is Storage.TEMPORARY}
         below = [*dict.fromkeys(self._open[buffer] for buffer in buffers if buffer in self._open)]
         below.sort(key=lambda group: -len(group.pointers))
         waits = not all(
@@ -138,18 +138,18 @@ class _Gatherer:
 def build(group: Group, all_reads: Mapping[Buffer, int], request: Request) -> Job:
     """Build a group's launch. Each step runs in the wave after the last one that writes its inputs.
 
-    Buffers that are read only within the group lie in its workspace.
+    Temporary buffers that are read only within the group lie in its workspace.
     """
     steps, waves = group.steps, dict[Buffer, int]()
     inner: dict[Hashable, Need] = {}
     own_reads = count_reads(steps)
     for step in steps:
-        own = [view for view in step.inputs if view.buffer in waves]
-        wave = waves[step.output.buffer] = 1 + max((waves[view.buffer] for view in own), default=-1)
-        for _, layout, buffer, _ in own:
-            if own_reads[buffer] == all_reads[buffer]:
+        own = [view.buffer for view in step.inputs if view.buffer in waves]
+        wave = waves[step.output.buffer] = 1 + max(map(waves.__getitem__, own), default=-1)
+        for buffer in own:
+            if own_reads[buffer] == all_reads[buffer] and buffer.storage is Storage.TEMPORARY:
                 end = max(wave + 1, inner[buffer].life.stop if buffer in inner else 0)
-                inner[buffer] = Need(layout.nbytes, range(waves[buffer], end))
+                inner[buffer] = Need(buffer.nbytes, range(waves[buffer], end))
     placed, nbytes = place(inner)
     reads = tuple(buffer for buffer in own_reads if buffer not in waves)
     writes = tuple(buffer for buffer in waves if buffer not in inner)

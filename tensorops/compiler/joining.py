@@ -11,6 +11,7 @@ from tensorops.engines.chain import Chain, Link, WorkspaceOffset
 from tensorops.engines.decision import Request
 from tensorops.problem.problem import Problem
 from tensorops.scalar.formula import Factor
+from tensorops.scalar.operators import BinaryOperator
 from tensorops.tuning.selection import Selection
 from tensorops.tuning.store import SavedDecision
 
@@ -41,14 +42,28 @@ def join_steps(
         if writer := max(earlier, key=lambda other: other.output.layout.nbytes, default=None):
             first, its_selection = joined[writer]
             read = next(view for view in factors if view.buffer == first.output.buffer)
-            is_read_whole = read.layout == first.output.layout and len(set(read.modes)) == len(read.modes)
-            if is_read_whole and _is_promising(first, step, its_selection.seconds + selection.seconds, request):
+            if _can_join(first, read, step) and _is_promising(
+                first, step, its_selection.seconds + selection.seconds, request
+            ):
                 both = _joined(_in_modes_of(first, read, step), step)
                 winner = contest(both.problem, _apart(both, joined[writer], (step, selection)))
                 if winner.decision.candidate != APART:
                     del joined[writer]
                     joined[step] = (both, winner)
     return joined
+
+
+def _can_join(first: Step, read: TensorView, second: Step) -> bool:
+    """Whether both are sums of products, and the second multiplies by the first's whole result as it is."""
+    earlier, later = first.problem.product, second.problem.product
+    if not (earlier and later and earlier.reduction is later.reduction is BinaryOperator.ADD):
+        return False
+    return (
+        Factor(second.inputs.index(read)) in later.factors
+        and read.layout == first.output.layout
+        and len(set(read.modes)) == len(read.modes)
+        and first.problem.dtype == second.problem.dtype
+    )
 
 
 def _is_promising(first: Step, second: Step, seconds: float, request: Request) -> bool:
@@ -63,8 +78,6 @@ def _is_promising(first: Step, second: Step, seconds: float, request: Request) -
         and (saves_time or (factors == 3 and not request.brief))
         and between <= request.workspace_limit  # Otherwise the separate steps cannot be a candidate.
         and factors <= _MOST_FACTORS
-        and None not in (first.problem.product, second.problem.product)
-        and first.problem.dtype == second.problem.dtype
         and request.device.name != HOST
     )
 

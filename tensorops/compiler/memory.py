@@ -12,7 +12,7 @@ from tensorops.compiler.schedule import Buffer, LoopStep, Schedule, Step, Storag
 from tensorops.runtime.executable import Executable, Launch, Scalars
 
 _HOST_BUFFER_BYTES = 2**20
-_SMALL_BYTES, _IDLE_LAUNCHES = 2**21, 32
+_SMALL_BYTES, _IDLE_LAUNCHES = 2**22, 32
 """In a graph, a small buffer stays unused for some launches after its last read, so that branches stay independent."""
 
 

@@ -176,3 +176,30 @@ def test_planning_grows_linearly(function):
         return python_calls(lambda: to.Program(function, arrays, count).plan(), "tensorops")
 
     assert calls(400) < 4.5 * calls(100)
+
+
+def test_thin_products_of_one_sum_become_one(backend):
+    def update(a, b, c, d, e):
+        return np.sin(e + a @ b - 3 * to.einsum("kj,ik", d, c) + to.einsum("ki,kj", b[:2, :520], d[1:]))
+
+    arrays = [np.random.default_rng(0).standard_normal(n) for n in [(520, 4), (4, 530), (520, 3), (3, 530), 530]]
+    with to.Program(update, *map(backend.put, arrays)) as op:
+        np.testing.assert_allclose(backend.get(op.execute(*map(backend.put, arrays))), update(*arrays), atol=1e-13)
+        assert [x.extents[-1] for step, _ in op._plans.first.plan.steps if (x := step.problem).reduced_modes] == [9]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, a, b: (x @ a).conj() @ b,
+        lambda x, a, b: to.contract("ik,kl->il", to.contract("ij,jk->ik", x, a), b, conj=[0]),
+        lambda x, a, b: (x.real[:, :, None] * a.real).max(1) @ b.real,
+    ],
+)
+def test_steps_are_joined_only_where_that_keeps_their_meaning(function):
+    import cupy
+
+    arrays = [np.random.default_rng(0).standard_normal((n, 4, 2)) @ [1, 1j] for n in (2**19, 4, 4)]
+    result = to.compile(function, precision="strict", autotune="none")(*map(cupy.asarray, arrays))
+    np.testing.assert_allclose(result.get(), function(*arrays), atol=1e-12)

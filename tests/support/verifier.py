@@ -56,6 +56,8 @@ def verify_placement(jobs, placed):
 
 def verify_plan(schedule, jobs):
     verify_schedule(schedule)
-    for stage in jobs:
+    for steps, stage in zip(schedule.stages, jobs, strict=True):
+        lasting = {step.output.buffer for step in steps if step.output.buffer.storage is not Storage.TEMPORARY}
+        assert lasting <= {buffer for job in stage for buffer in job.writes}, "a result is lost within a launch"
         if 1 < len(stage) <= 500:  # The check takes quadratic time.
             verify_placement(stage, place_jobs(stage)[0])

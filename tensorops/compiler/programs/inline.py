@@ -45,6 +45,11 @@ class ElementCosts(NamedTuple):
         return cls(byte, 1.5 * byte, 3 / rates.plain_flops, 2.5e-6, False)
 
 
+class _Effort(NamedTuple):
+    seconds: float
+    tensors: int
+
+
 @dataclass(eq=False)
 class _Kernel:
     """A node that is computed for its own sake, while the nodes that it reads are joining it."""
@@ -76,15 +81,23 @@ class _Inliner:
     def __init__(self, computation: Computation, table: ModeTable, costs: ElementCosts) -> None:
         self._computation, self._table, self._costs = computation, table, costs
         self._constants, readers = constant_values(computation), count_readers(computation)
-        self._seconds: dict[int, float] = {}
-        """For each elementwise value, what one element takes to compute from the tensors in memory."""
+        self._efforts: dict[int, _Effort] = {}
+        """For each elementwise value, what one element takes if all that is cheap to compute again has joined it."""
         for node in filter(is_elementwise, computation.nodes):
-            seconds, points = _operators(node) * costs.operator, self._size(node.result.dimensions)
+            points, parts = self._size(node.result.dimensions), []
             for value, modes in set(node.operands):
-                load = self._load(Operand(value, modes), points)
-                again = self._seconds.get(value.number, load)
-                seconds += again if readers[value.number] == 1 and self._size(modes) == points else min(load, again)
-            self._seconds[node.result.number] = seconds
+                load = _Effort(self._load(Operand(value, modes), points), 1)
+                again = self._efforts.get(value.number, load)
+                parts.append(again if readers[value.number] == 1 and self._size(modes) == points else min(load, again))
+            seconds, tensors = sum(part.seconds for part in parts), sum(part.tensors for part in parts)
+            effort = _Effort(seconds + _operators(node) * costs.operator, tensors)
+            self._efforts[node.result.number] = effort if tensors <= MOST_TENSORS else self._effort_alone(node)
+
+    def _effort_alone(self, node: Node) -> _Effort:
+        """With all its operands in memory."""
+        points, operands = self._size(node.result.dimensions), set(node.operands)
+        loading = sum(self._load(operand, points) for operand in operands)
+        return _Effort(loading + _operators(node) * self._costs.operator, len(operands))
 
     def _size(self, modes: Sequence[int]) -> int:
         return self._table.volume(set(modes))
@@ -100,7 +113,7 @@ class _Inliner:
         for node in reversed(self._computation.nodes):
             number = node.result.number
             own = uses.pop(number, {})
-            if number in self._seconds and number not in stored and own and self._should_join(node, list(own)):
+            if number in self._efforts and number not in stored and own and self._should_join(node, list(own)):
                 chosen.append(node)
                 for kernel, use in own:
                     kernel.loads.discard(use)
@@ -119,7 +132,7 @@ class _Inliner:
         return chosen
 
     def _should_join(self, node: Node, uses: Sequence[tuple[_Kernel, Operand]]) -> bool:
-        size, seconds = self._size(node.result.dimensions), self._seconds[node.result.number]
+        size, (seconds, tensors) = self._size(node.result.dimensions), self._efforts[node.result.number]
         by_kernel = defaultdict[_Kernel, list[Operand]](list)
         for kernel, use in uses:
             by_kernel[kernel].append(use)
@@ -132,7 +145,9 @@ class _Inliner:
             return False
         if len(uses) == 1 and uses[0][0].points <= size:
             return True
-        joined = sum(seconds * (size if self._costs.broadcasts_late else kernel.points) for kernel, _ in uses)
+        has_room = all(len(x.loads) + len(own) * (tensors - 1) <= MOST_TENSORS for x, own in by_kernel.items())
+        again = seconds if has_room else self._effort_alone(node).seconds
+        joined = sum(again * (size if self._costs.broadcasts_late else kernel.points) for kernel, _ in uses)
         apart = self._costs.launch + size * (seconds + node.result.dtype.itemsize * self._costs.byte)
         return joined <= apart + sum(kernel.points * self._load(use, kernel.points) for kernel, use in uses)
 

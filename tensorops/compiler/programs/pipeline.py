@@ -13,6 +13,7 @@ from tensorops.base.sizes import format_size, round_up
 from tensorops.compiler.lower import unstaging
 from tensorops.compiler.memory import arena_bytes, fixed_bytes, unseen_bytes
 from tensorops.compiler.programs.accumulate import accumulate
+from tensorops.compiler.programs.concatenate import concatenate
 from tensorops.compiler.programs.constant_layouts import with_constants_rearranged
 from tensorops.compiler.programs.epilogues import fuse_epilogues
 from tensorops.compiler.programs.factor import factor
@@ -36,6 +37,7 @@ _SHARES_FOR_LOOPS = 0.85, 0.5, 0.2
 """The part of the spare memory that a loop's estimate may take. The arena has gaps, and engines want workspace."""
 _SHARE_WITH_VIEWS = 1 / 8
 """An intermediate up to this share of the limit may keep its views, and so exist whole."""
+_SHARE_FOR_CONCATENATING = 1 / 3
 _MOST_THRESHOLDS = 8
 
 
@@ -75,7 +77,8 @@ def program_schedule(equations: Equations, target: Target, device: Device, memor
     limit = memory_limit - sum(round_up(layout.nbytes, FULL_ALIGNMENT) for layout in staging.values())
     table, least = equations.table.copy(), math.inf
     unseen = unseen_bytes(target.cost_model.on_host, limit)
-    unfused, written = with_outputs_reshaped(equations.computation, table, layouts | staging)
+    unfused = concatenate(equations.computation, table, limit * _SHARE_FOR_CONCATENATING)
+    unfused, written = with_outputs_reshaped(unfused, table, layouts | staging)
     for computation in _attempts(unfused, table, written, target, device, limit - unseen):
         schedule = lower_program(computation, written, replace(target, extents=tuple(table.extents)))
         if (needed := fixed_bytes(schedule) + arena_bytes(schedule)) <= limit:

@@ -13,6 +13,7 @@ from tensorops.paths.cost_model import PathCostModel
 from tensorops.scalar import formula as tree
 
 _MOST_NODES_WEIGHED, _SWEEPS = 8, 2
+_SHORTEST_RUN = 32
 _FOR_CROSSED_AXES, _FOR_ANOTHER_ORDER = 0.6, 0.1
 """What an elementwise node pays, as a share of a tensor's traffic, if that differs in its fastest axis or in others."""
 
@@ -52,6 +53,13 @@ def _homes(computation: Computation) -> dict[Value, tuple[Value, Axes]]:
     return homes
 
 
+def _moved_modes(node: Einsum) -> set[int]:
+    """If a node reads a value in several transpositions, these modes change their axes. The others are best fastest."""
+    first: dict[Value, tuple[int, ...]] = {}
+    pairs = (pair for value, modes in node.operands for pair in zip(first.setdefault(value, modes), modes, strict=True))
+    return {mode for pair in pairs if pair[0] != pair[1] for mode in pair}
+
+
 class _Arranger:
     """Gives each intermediate in turn the order that suits the heaviest nodes around it, as the others then are."""
 
@@ -69,6 +77,8 @@ class _Arranger:
             self._orders[value] = tuple(slowest_first(layouts[value.number].strides))
         self._windows = [node for node in computation.nodes if isinstance(node, Window)]
         self._fixed = {*self._orders, *(node.result for node in computation.nodes if is_view(node))}
+        self._undecided: set[Value] = set()
+        """These can still follow the others, so elementwise nodes do not weigh them."""
         self._users = defaultdict[Value, list[tuple[Einsum, Operand]]](list)
         for node in computation.nodes:
             if isinstance(node, Reshape) and (source := self._at_home(node.operands[0])).value not in self._fixed:
@@ -81,6 +91,7 @@ class _Arranger:
     def arrange(self) -> dict[Value, Axes]:
         free = [value for value in self._users if value not in self._fixed and len(value.dimensions) > 1]
         free = [value for value in free if self._volume(value.dimensions) >= SMALLEST_SEARCHED]
+        self._undecided.update(free)
         for sweep in range(_SWEEPS):
             for window in self._windows:
                 parts = {cut.whole: cut.part for cut in window.cuts}
@@ -101,12 +112,15 @@ class _Arranger:
             self._orders[value] = axes
             return sum(map(self._seconds, nodes))
 
+        self._undecided.discard(value)
         self._orders[value] = min(options, key=seconds)
 
     def _suitable(self, node: Einsum, operand: Operand) -> Iterator[Order]:
         """Orders that follow the node's other tensors: each alone, and two at a time with their shared modes first."""
         others = [self._order_of(x) for x in self._tensors(node) if self._at_home(x) != operand][-3:]
-        own = self._order_of(operand)
+        own, moved = self._order_of(operand), _moved_modes(node)
+        if moved and self._volume(set(own) - moved) >= _SHORTEST_RUN:
+            yield tuple(sorted(own, key=lambda mode: mode not in moved))
         for first in others:
             for second in others:
                 batch = [mode for mode in first if mode in second and first is not second]
@@ -131,7 +145,10 @@ class _Arranger:
         points = self._volume(modes_of(node))
         if len(orders) == 3 and node.reduced_modes and points > max(map(self._volume, orders)):
             return self._costs.seconds(orders)
-        leader, seconds = max(reversed(orders), key=self._volume), 0.0
+        orders = [self._order_of(x) for x in self._tensors(node) if self._at_home(x).value not in self._undecided]
+        leader = max(reversed(orders), key=self._volume, default=())
+        # A transposed value that is still undecided could not follow such a leader.
+        seconds = 0.0 if _moved_modes(node).isdisjoint(leader[-1:]) else self._volume(leader) * _FOR_ANOTHER_ORDER
         for order in orders:
             if order != (followed := tuple(mode for mode in leader if mode in order)):
                 is_crossed = order[-1:] != followed[-1:]

@@ -34,8 +34,10 @@ SHORT_LIST = 6
 """How many decisions each family may offer."""
 SMALLEST_TILED_POINTS = 2**20
 _FIRST_TILED_ARCHITECTURE = 80
-_TRANSPOSING_SLOWDOWN = 1.25
+_TRANSPOSING_SLOWDOWN, _THREE_WAY_SLOWDOWN = 1.25, 2.2
 _LONGEST_GENERIC_SECONDS = 0.05
+_LONGEST_GENERIC_SECONDS_IF_FUSED = 100e-6
+"""A program's fused step is compiled for that program in any case, so a long one may as well get its own kernel."""
 PRUNING_RATIO = 2.0
 """A decision is not offered if its estimate is more than this many times the best."""
 NEAR_LOWER_BOUND = 1.02
@@ -85,7 +87,9 @@ def _generic(problem: Problem, request: Request) -> Decision:
     itemsizes = [access.dtype.itemsize for access in problem.tensors]
     seconds = costs.LAUNCH_SECONDS + generic.seconds(geometry, itemsizes, costs.multiply_add_slots(problem, chip), chip)
     workspace_bytes = geometry.partial_results * generic.total_bytes(problem)
-    if seconds > _LONGEST_GENERIC_SECONDS or workspace_bytes > _workspace_limit(request):
+    is_fused = request.brief and problem.product is None
+    longest = _LONGEST_GENERIC_SECONDS_IF_FUSED if is_fused else _LONGEST_GENERIC_SECONDS
+    if seconds > longest or workspace_bytes > _workspace_limit(request):
         raise DeclinedError("the generic kernel would be too slow")
     return Decision(Engine.KERNELS, "generic", geometry, generic.NAME, seconds, compiles=True, is_stopgap=True)
 
@@ -95,7 +99,8 @@ def _direct(problem: Problem, request: Request) -> Iterator[Decision]:
     transposes = not problem.reduced_modes and any(
         all(access.strides) and access.strides[-1:] > problem.output.strides[-1:] for access in problem.inputs
     )
-    slowdown = _TRANSPOSING_SLOWDOWN if transposes else 1
+    fastest = {access.fastest_first[0] for access in problem.tensors if access.modes and all(access.strides)}
+    slowdown = _THREE_WAY_SLOWDOWN if len(fastest) > 2 else _TRANSPOSING_SLOWDOWN if transposes else 1
     for seconds, arrangement in diverse_short_list(found, lambda pair: pair[1].box):
         yield Decision(Engine.KERNELS, "direct", arrangement, arrangement.name, seconds * slowdown, compiles=True)
 

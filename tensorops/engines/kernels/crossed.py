@@ -6,7 +6,7 @@ the tile in the order of the leader: the result or, in a reduction, the first in
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tensorops.base.dtypes import BYTE
@@ -22,6 +22,8 @@ from tensorops.scalar.formula import Position, Reduce
 
 _RUN_BYTES = ((256, 256), (256, 128), (128, 128))
 """The lengths of contiguous run that are tried: for the leader, and for the crossed inputs."""
+_SHORTER_RUNS = ((16, 8), (8, 16), (8, 8))
+"""The same in elements, for tensors with so many different fastest modes that no tile holds the longer runs."""
 _MOST_TILE_BYTES = 2**15
 _MOST_TURNS = 16
 _SHORTEST_SUM = 256
@@ -70,24 +72,37 @@ def search(problem: Problem, chip: Chip, workspace_limit: int) -> Iterator[Cross
         return
     fastest = {index: problem.tensors[index].fastest_first[0] for index in whole}
     crossed = tuple(index for index in whole if fastest[index] != fastest[leader])
-    blocks = set()
-    for own, theirs in _RUN_BYTES if crossed else ():
-        block = [1] * len(problem.extents)
-        for index in (leader, *crossed):
-            access = problem.tensors[index]
-            missing = max(WARP // 2, min(2 * WARP, (own if index == leader else theirs) // access.dtype.itemsize))
-            for mode in access.fastest_first:
-                block[mode] = max(block[mode], min(problem.extents[mode], missing))
-                missing = max(1, missing // block[mode])
-        staged = math.prod(block) * max(total_size, sum(problem.tensors[index].dtype.itemsize for index in crossed))
-        if THREADS <= math.prod(block) <= _MOST_TURNS * THREADS and staged <= _MOST_TILE_BYTES:
-            blocks.add(tuple(block))
+
+    def fitting(runs: Iterable[Sequence[int]]) -> set[tuple[int, ...]]:
+        """Each of `runs` has a length for the leader and then for each crossed input."""
+        nbytes = max(total_size, sum(problem.tensors[index].dtype.itemsize for index in crossed))
+        most = min(_MOST_TURNS * THREADS, _MOST_TILE_BYTES // nbytes) if crossed else 0
+        blocks = (_covering(problem, zip((leader, *crossed), lengths, strict=True)) for lengths in runs)
+        return {block for block in blocks if THREADS <= math.prod(block) <= most}
+
+    def elements(index: int, nbytes: int) -> int:
+        return max(WARP // 2, min(2 * WARP, nbytes // problem.tensors[index].dtype.itemsize))
+
+    blocks = fitting([elements(leader, own), *(elements(n, theirs) for n in crossed)] for own, theirs in _RUN_BYTES)
+    if not blocks and len({fastest[index] for index in crossed}) > 1:
+        blocks = fitting([own, *[theirs] * len(crossed)] for own, theirs in _SHORTER_RUNS)
     for tile in sorted(blocks):
         counts = list(map(ceil_div, problem.extents, tile))
         filling = chip.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR // math.prod(counts[: problem.kept])
         yield Crossing(
             tile, leader, crossed, max(1, min(math.prod(counts[problem.kept :]), filling, affordable_splits))
         )
+
+
+def _covering(problem: Problem, runs: Iterable[tuple[int, int]]) -> tuple[int, ...]:
+    """The smallest tile that holds so many neighbouring elements of each of these tensors."""
+    block = [1] * len(problem.extents)
+    for index, length in runs:
+        missing = length
+        for mode in problem.tensors[index].fastest_first:
+            block[mode] = max(block[mode], min(problem.extents[mode], missing))
+            missing = max(1, missing // block[mode])
+    return tuple(block)
 
 
 def generate(problem: Problem, crossing: Crossing) -> KernelSource:
