@@ -60,6 +60,8 @@ class Request:
     """Whether the first call should start at once, so that a kernel that other shapes share is preferred."""
     in_background: bool = False
     """Whether timing will run beside the user's own code, so that no decision may change a process-wide setting."""
+    among_products: bool = False
+    """Whether the problem runs between matrix products, after each of which BLAS's threads keep the cores busy."""
     plan_helper: PlanHelper = field(default=_no_planner, compare=False)
     """Lets `build` hand a helper problem back to the planner. The planner sets it for each build."""
 

@@ -13,6 +13,7 @@ from tensorops.compiler.programs.factorisation import StaleChoicesError
 from tensorops.compiler.programs.pipeline import Equations, factored, program_schedule
 from tensorops.compiler.programs.scalars import WithScalars, bytes_for_scalars
 from tensorops.compiler.target import CallSignature, Target
+from tensorops.engines.cpu_costs import SMALLEST_THREADED_GEMM
 from tensorops.engines.decision import Request
 from tensorops.paths import exhaustive
 from tensorops.paths.cost_model import PathCostModel
@@ -94,6 +95,8 @@ class ProgramPlans(PlanCache):
         target = Target(tuple(equations.table.extents), signature, spec.options, self.paths.cost_model, constants)
         schedule = program_schedule(equations, target, self._device, limit)
         staged = sum(step.inputs[0].buffer.nbytes for step in schedule.unstaging)
+        products = [step.problem for step in schedule.steps if len(step.problem.summed_factors) == 2]
+        request = replace(request, among_products=any(one.flops >= 2 * SMALLEST_THREADED_GEMM for one in products))
         plan = plan_for(schedule, path, limit - staged, request, self.constants, timed, given)
         return (
             replace(plan, executable=WithScalars(plan.executable, len(spec.scalars), request)) if spec.scalars else plan

@@ -19,7 +19,7 @@ from tensorops.scalar.composing import Composer
 from tensorops.scalar.formula import Reduce
 from tensorops.scalar.operators import BinaryOperator, UnaryOperator
 
-MOST_TENSORS, _MOST_STEPS = 14, 128
+MOST_TENSORS, _MOST_STEPS = 24, 128
 """What one kernel may read, and how many operators it may apply."""
 _QUICK_OPERATORS = {BinaryOperator.ADD, BinaryOperator.SUB, BinaryOperator.MUL, UnaryOperator.NEG}
 _SLOW_OPERATOR = 8

@@ -13,7 +13,6 @@ from tensorops.paths.cost_model import PathCostModel
 from tensorops.scalar import formula as tree
 
 _MOST_NODES_WEIGHED, _SWEEPS = 8, 2
-_SHORTEST_RUN = 32
 _FOR_CROSSED_AXES, _FOR_ANOTHER_ORDER = 0.6, 0.1
 """What an elementwise node pays, as a share of a tensor's traffic, if that differs in its fastest axis or in others."""
 
@@ -51,13 +50,6 @@ def _homes(computation: Computation) -> dict[Value, tuple[Value, Axes]]:
             owner, axes = homes.get(node.result, (node.result, range(len(modes))))
             homes[value] = owner, tuple(axes[node.result.dimensions.index(mode)] for mode in modes)
     return homes
-
-
-def _moved_modes(node: Einsum) -> set[int]:
-    """If a node reads a value in several transpositions, these modes change their axes. The others are best fastest."""
-    first: dict[Value, tuple[int, ...]] = {}
-    pairs = (pair for value, modes in node.operands for pair in zip(first.setdefault(value, modes), modes, strict=True))
-    return {mode for pair in pairs if pair[0] != pair[1] for mode in pair}
 
 
 class _Arranger:
@@ -118,9 +110,7 @@ class _Arranger:
     def _suitable(self, node: Einsum, operand: Operand) -> Iterator[Order]:
         """Orders that follow the node's other tensors: each alone, and two at a time with their shared modes first."""
         others = [self._order_of(x) for x in self._tensors(node) if self._at_home(x) != operand][-3:]
-        own, moved = self._order_of(operand), _moved_modes(node)
-        if moved and self._volume(set(own) - moved) >= _SHORTEST_RUN:
-            yield tuple(sorted(own, key=lambda mode: mode not in moved))
+        own = self._order_of(operand)
         for first in others:
             for second in others:
                 batch = [mode for mode in first if mode in second and first is not second]
@@ -146,9 +136,7 @@ class _Arranger:
         if len(orders) == 3 and node.reduced_modes and points > max(map(self._volume, orders)):
             return self._costs.seconds(orders)
         orders = [self._order_of(x) for x in self._tensors(node) if self._at_home(x).value not in self._undecided]
-        leader = max(reversed(orders), key=self._volume, default=())
-        # A transposed value that is still undecided could not follow such a leader.
-        seconds = 0.0 if _moved_modes(node).isdisjoint(leader[-1:]) else self._volume(leader) * _FOR_ANOTHER_ORDER
+        leader, seconds = max(reversed(orders), key=self._volume, default=()), 0.0
         for order in orders:
             if order != (followed := tuple(mode for mode in leader if mode in order)):
                 is_crossed = order[-1:] != followed[-1:]

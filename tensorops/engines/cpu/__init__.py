@@ -39,6 +39,8 @@ _LOOP_POINTS = 2**17
 _THREAD_START_SECONDS = 150e-6
 _THREAD_EFFICIENCY = 0.7
 _FLOPS_WORTH_THREADS = 2**25
+_BLAS_SPINNING_SECONDS, _SMALLEST_GEMM_LEFT_TO_BLAS = 0.03, 2**22
+"""BLAS's idle threads spin for about this long. Ours would compete with them, so shorter steps use only those."""
 _CACHED_BYTES = 2**21
 _ONE_BLAS_THREAD = ", one BLAS thread"
 """This ends the name of a decision that limits BLAS. One that was stored without it still runs without the limit."""
@@ -62,11 +64,13 @@ def candidates(problem: Problem, request: Request) -> list[Decision]:
     host, tiler = cast(Host, request.device), Tiler(problem)
     lower_bound = _lower_bound(problem, host)
     brief = (request.brief or (request.hurried and lower_bound < _FULL_SEARCH_SECONDS)) and request.wanted is None
-    request = replace(request, workspace_limit=max(request.workspace_limit, _LEAST_SCRATCH), brief=brief)
+    leaves_threads = request.among_products and request.wanted is None and lower_bound < _BLAS_SPINNING_SECONDS
+    workspace_limit, most_threads = max(request.workspace_limit, _LEAST_SCRATCH), 1 if leaves_threads else host.threads
+    request = replace(request, workspace_limit=workspace_limit, brief=brief, among_products=leaves_threads)
     offered: dict[str, Decision] = {}
     good_enough = _NEAR_LOWER_BOUND * lower_bound + _PLANNING_SECONDS
     for family, name, writer in _lowerings(problem, tiler, request):
-        for threads in sorted({1, min(host.threads, writer.most_threads)}, reverse=brief):
+        for threads in sorted({1, min(most_threads, writer.most_threads)}, reverse=brief):
             fits = writer.scratch.for_threads(threads) <= request.workspace_limit
             if fits or (threads == 1 and not offered):
                 decision = _decision(family, name, writer, threads, tiler, request)
@@ -85,6 +89,8 @@ def _decision(family: str, name: str, writer: ScriptWriter, threads: int, tiler:
     name = f"{name}, tiles {'x'.join(map(str, writer.block)) or 1}, {threads} thread(s)"
     may_use_threads = host.threads > 1 and script.gemms.may_use_threads
     one_blas_thread = host.threads > 1 and script.repeats_short_gemms and request.wanted != name
+    if request.among_products and script.gemms.multiply_adds >= _SMALLEST_GEMM_LEFT_TO_BLAS:
+        one_blas_thread = False
     if one_blas_thread:
         name += _ONE_BLAS_THREAD
     configuration = _CpuConfiguration(
