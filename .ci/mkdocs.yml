@@ -10,6 +10,7 @@ nav:
   - Home: index.md
   - Tutorial: tutorial.md
   - How-to:
+      - Programs: programs.md
       - Migrating: migrating.md
       - PyTorch, JAX and others: frameworks.md
       - PySCF: pyscf.md

@@ -1,4 +1,4 @@
-"""Files that release 0.2.0 wrote still load, and what they say is what runs."""
+"""Files that earlier releases wrote still load, and what they say is what runs."""
 
 import dataclasses
 import enum
@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import tensorops as to
 from tests.released.write_fixtures import CASES, EXPORT_SHAPES, on_gpu, on_the_recorded_cpu
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -126,3 +127,14 @@ def test_a_saved_export_runs_and_differentiates():
     result, expected = exported.module()(x, w), 0.5 * x @ w @ w.T @ w
     torch.testing.assert_close(result, expected)
     torch.testing.assert_close(torch.autograd.grad(result.sum(), (x, w)), torch.autograd.grad(expected.sum(), (x, w)))
+
+
+def test_a_programs_plan_file_keeps_its_function_and_its_factorisation(release):
+    def commutators(a, b, c):
+        return np.tanh(a @ b @ c - c.T @ b.T @ a.T + 2 * a @ c + a @ b)[1:].reshape(-1).max()
+
+    arrays, file = np.random.default_rng(0).random((3, 64, 64)) / 64, FIXTURES / "program_plan.json"
+    with to.Program(commutators, *arrays) as op:
+        op.load_plan(file)
+        np.testing.assert_allclose(op.execute(*arrays), commutators(*arrays))
+        assert op.explain().path == list(map(tuple, json.loads(file.read_text())["path"]))
