@@ -129,7 +129,7 @@ def test_a_saved_export_runs_and_differentiates():
     torch.testing.assert_close(torch.autograd.grad(result.sum(), (x, w)), torch.autograd.grad(expected.sum(), (x, w)))
 
 
-def test_a_programs_plan_file_keeps_its_function_and_its_factorisation(release):
+def test_a_programs_plan_file_keeps_its_function_and_its_factorisation(release, tmp_path):
     def commutators(a, b, c):
         return np.tanh(a @ b @ c - c.T @ b.T @ a.T + 2 * a @ c + a @ b)[1:].reshape(-1).max()
 
@@ -137,4 +137,4 @@ def test_a_programs_plan_file_keeps_its_function_and_its_factorisation(release):
     with to.Program(commutators, *arrays) as op:
         op.load_plan(file)
         np.testing.assert_allclose(op.execute(*arrays), commutators(*arrays))
-        assert op.explain().path == list(map(tuple, json.loads(file.read_text())["path"]))
+        assert saved_by(op, tmp_path)["path"] == json.loads(file.read_text())["path"]
