@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, Unpack, overload
@@ -11,8 +12,10 @@ from tensorops.api.function_cache import compiled_functions
 from tensorops.api.program import Program, check_callable
 from tensorops.api.signatures import SharedOptions
 from tensorops.api.spec_builder import settled_options
+from tensorops.api.tracing.calls import check_options
 from tensorops.api.tracing.function import name_of, trace_function
 from tensorops.api.tracing.structure import flatten, is_scalar
+from tensorops.api.tracing.tracer import TracedArray
 from tensorops.base.bounded_cache import BoundedCache
 from tensorops.base.errors import concerning
 from tensorops.base.options import Autotune, parse_memory_limit, parse_options
@@ -92,8 +95,9 @@ def compile(
         leaves: list[Any] = []
         with concerning(name):
             structure = flatten((arguments, keywords), leaves)
-            if open_traces and traceable_among(*leaves) is not None:
-                return fn(*arguments, **keywords)
+            if open_traces and isinstance(traced := traceable_among(*leaves), TracedArray):
+                check_options(traced._trace.options, given)
+                return _copied(fn(*arguments, **keywords))
             key = structure, tuple(map(_kind_of, leaves)), current_defaults()
             try:
                 program = programs.get(key)
@@ -103,6 +107,12 @@ def compile(
             return program._execute_leaves(leaves, None, None)
 
     return compiled
+
+
+def _copied(result: Any) -> Any:
+    """Within another traced function too, a result shares no memory with the arguments."""
+    arrays: list[Any] = []
+    return flatten(result, arrays, scalars=False).build(map(copy.copy, arrays))
 
 
 def _kind_of(leaf: Any) -> tuple[Any, ...]:

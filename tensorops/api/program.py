@@ -79,6 +79,7 @@ class Program(FlatProgram):
     def _adopt(self, traced: TracedFunction) -> None:
         super().__init__(traced.spec)
         self._parameters, self._returns, self._positions = traced.arguments, traced.result, traced.positions
+        self._numbers = traced.numbers
         kinds = [kind.kind for name, structure in traced.arguments for _, kind in structure.paths(name)]
         self._scalar_positions = [position for position, kind in enumerate(kinds) if kind is Leaf.SCALAR]
         self._copy_constants(traced.constants)
@@ -244,6 +245,8 @@ class Program(FlatProgram):
         arrays = [results[position] for position in self._positions]
         if as_scalars and type(arrays[0]) is np.ndarray:
             arrays = [array if array.ndim else array[()] for array in arrays]
+        for position in self._numbers if as_scalars else ():  # As an array, it would widen the dtypes that it meets.
+            arrays[position] = arrays[position].item()
         return self._returns.build(iter(arrays))
 
 

@@ -26,20 +26,22 @@ class _ProgramNode(torch.autograd.Function):  # type: ignore[misc]
         context.program, context.scalars, context.constants = program, scalars, program._plans.constants
         context.save_for_backward(*arrays)
         context.set_materialize_grads(False)
+        needed = sum(need << position for position, need in enumerate(context.needs_input_grad[2:]))
+        sources = program._spec.sources
+        context.mark_non_differentiable(*[result for n, result in enumerate(results) if not sources[n] & needed])
         return tuple(results)
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor | None) -> Any:
-        arrays, needs = context.saved_tensors, context.needs_input_grad[2:]
-        given = {n: x for n, x in enumerate(gradients) if x is not None and x.numel() and not x._is_zerotensor()}
-        wanted = tuple(n for n, array in enumerate(arrays) if needs[n] and array.numel())
-        found: dict[int, torch.Tensor] = {}
-        if given and wanted:
+        """As in PyTorch, an array that has no effect gets None, which an optimizer treats differently from zeros."""
+        arrays, needs, sources = context.saved_tensors, context.needs_input_grad[2:], context.program._spec.sources
+        present = {n: gradient for n, gradient in enumerate(gradients) if gradient is not None}
+        reached = [n for n in range(len(arrays)) if needs[n] and any(sources[result] >> n & 1 for result in present)]
+        given = {n: gradient for n, gradient in present.items() if gradient.numel() and not gradient._is_zerotensor()}
+        wanted = tuple(n for n in reached if given and arrays[n].numel())
+        found = {n: torch.zeros_like(arrays[n]) for n in reached if n not in wanted}
+        if wanted:
             program = context.program._gradient_program(tuple(given), wanted, context.constants)
             results = program._results([*arrays, *given.values()], context.scalars, None, None)
-            found = {n: result.to(arrays[n].device) for n, result in zip(wanted, results, strict=True)}
-        return (
-            None,
-            None,
-            *(found[n] if n in found else torch.zeros_like(x) if needs[n] else None for n, x in enumerate(arrays)),
-        )
+            found |= {n: result.to(arrays[n].device) for n, result in zip(wanted, results, strict=True)}
+        return None, None, *map(found.get, range(len(arrays)))

@@ -1,11 +1,13 @@
 """A traced function with its options, and the checks of each call against it."""
 
+import functools
+import operator
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from tensorops.base.dtypes import native
+from tensorops.base.dtypes import is_inexact, native
 from tensorops.base.errors import InvalidTypeError, InvalidValueError
 from tensorops.base.forking import cached_property
 from tensorops.base.layout import Layout, check_writable, packed_layout, span
@@ -76,6 +78,17 @@ class ProgramSpec:
     @cached_property
     def signature(self) -> CallSignature:
         return self.signature_of([array.layout for array in self.arrays], None)
+
+    @cached_property
+    def sources(self) -> list[int]:
+        """For each result, a bit for each array that gets a gradient from it. Work on empty arrays leaves no trace."""
+        if any(0 in one.layout.shape for one in (*self.arrays, *self.results)):
+            return [-1] * len(self.results)
+        bits = {array.value: 1 << position for position, array in enumerate(self.arrays)}
+        for node in self.traced.nodes:
+            if is_inexact(node.result.dtype):
+                bits[node.result] = functools.reduce(operator.or_, [bits.get(x.value, 0) for x in node.operands], 0)
+        return [bits.get(result.value, 0) for result in self.results]
 
     def signature_of(
         self, inputs: Sequence[Layout], outs: Sequence[Layout] | None, overlapping: bool = False

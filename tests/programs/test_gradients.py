@@ -74,11 +74,11 @@ def test_second_derivatives(leaf):
 
 def test_constants_unused_arguments_and_results_without_gradients(leaf):
     x, unused, w = map(leaf, normal((2, 3), (4,), (3, 2)))
-    with to.Program(lambda x, unused, w: (x @ w, x > 0), x, unused, w.detach(), constants=2) as op:
+    with to.Program(lambda x, unused, w: (x @ w, 0.5 * (x > 0)), x, unused, w.detach(), constants=2) as op:
         product, signs = op.execute(x, unused)
     product.sum().backward()
-    assert_close((x.grad, unused.grad), (w.sum(1).expand(2, 3), torch.zeros_like(unused)))
-    assert not signs.requires_grad
+    assert_close(x.grad, w.sum(1).expand(2, 3))
+    assert (unused.grad, signs.requires_grad) == (None, False)
 
 
 def test_the_backward_pass_keeps_the_memory_limit(leaf):
@@ -88,6 +88,25 @@ def test_the_backward_pass_keeps_the_memory_limit(leaf):
     x, y = map(leaf, normal(600, 700))
     ours = to.compile(energy, memory_limit="512KiB")(x, y)
     assert_close(torch.autograd.grad(ours, (x, y)), torch.autograd.grad(energy(x, y), (x, y)))
+
+
+def attention(q, k, v):
+    scores = q @ k.T
+    weights = np.exp(scores - scores.max(1, keepdims=True))
+    return (weights / weights.sum(1, keepdims=True)) @ v
+
+
+@pytest.mark.parametrize(
+    ("function", "reference"),
+    [
+        (attention, lambda q, k, v: (q @ k.T).softmax(1) @ v),
+        (lambda q, k, v: (q @ k.T).min(0) @ v, lambda q, k, v: (q @ k.T).amin(0) @ v),
+    ],
+)
+def test_a_sliced_maximum_finds_its_element_again(leaf, function, reference):
+    inputs = list(map(leaf, normal((333, 50), (701, 50), (701, 3))))
+    ours, theirs = to.compile(function, memory_limit="1500KiB")(*inputs).sum(), reference(*inputs).sum()
+    assert_close(torch.autograd.grad(ours, inputs), torch.autograd.grad(theirs, inputs))
 
 
 def test_no_gradient_goes_missing_silently(leaf):

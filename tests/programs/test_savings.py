@@ -57,6 +57,47 @@ def test_a_sum_of_elementwise_terms_keeps_its_brackets():
     assert to.compile(lambda x, y: (x - x) + y + (x + y - x))(huge, one).tolist() == [1, 1, 1]
 
 
+def test_strict_precision_keeps_every_bracket():
+    function = to.compile(lambda s, a: ((s + a @ a) - s) - a @ a, precision="strict")
+    assert function(np.full((1, 1), 1e20), np.ones((2, 2))).tolist() == [[-2, -2], [-2, -2]]
+
+
+def test_a_scale_stays_on_the_factor_that_it_keeps_in_range(backend):
+    function = to.compile(lambda a, s: ((a * s) @ (a.T * s), ((a * s) * (a * s)).sum()))
+    product, total = map(backend.get, function(backend.put(np.full((200, 300), 2.0**70, "f4")), 2.0**-70))
+    assert (product.min(), product.max(), total) == (300, 300, 60_000)
+
+
+def test_a_long_sum_of_squares_keeps_its_digits(backend):
+    mean = to.compile(lambda x: (x * x).mean())(backend.put(np.full(2**23, 0.1, "f4")))
+    np.testing.assert_allclose(backend.get(mean), 0.01, rtol=2e-5)
+
+
+def test_a_value_is_never_compared_with_the_maximum_of_another_copy(backend):
+    def winners(a, b):
+        scores = a @ b.T
+        return (scores == scores.max(1, keepdims=True)).sum(0), (scores.min(0) - scores == 0).sum(1)
+
+    arrays = [np.random.default_rng(0).standard_normal((rows, 100)) for rows in (333, 701)]
+    results = to.compile(winners, memory_limit="200KiB")(*map(backend.put, arrays))
+    assert [backend.get(x).tolist() for x in results] == [x.tolist() for x in winners(*arrays)]
+
+
+def test_the_temporaries_of_fused_functions_keep_the_limit():
+    x, limit = np.linspace(0, 1, 1000), 2**20
+    with to.Program(lambda x: np.exp(-((x[:, None] - x) ** 2)) @ x, x, memory_limit=limit) as op:
+        op.execute(x)
+        assert with_peak(op.execute, x)[1] <= limit
+
+
+def with_peak(function, *arguments):
+    tracemalloc.start()
+    try:
+        return function(*arguments), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
 def test_terms_accumulate_in_the_result():
     def total(a, b, c, d):
         return a @ b - 2 * (c @ d).T + b.T @ d
@@ -95,11 +136,7 @@ def test_an_intermediate_that_is_only_reduced_never_exists_whole(backend):
     arrays = {name: backend.put(x) for name, x in arrays.items()}
     with to.Program(partial(coupled_cluster.triples, to.einsum), arrays, memory_limit=limit) as op:
         explanation = op.explain()
-        tracemalloc.start()
-        try:
-            (energy,), (_, peak) = op.execute(arrays), tracemalloc.get_traced_memory()
-        finally:
-            tracemalloc.stop()
+        (energy,), peak = with_peak(op.execute, arrays)
     assert max(peak, explanation.workspace_bytes) <= limit < 8 * 5**3 * 16**3
     assert explanation.slices > 1
     np.testing.assert_allclose(backend.get(energy), expected, rtol=1e-12)

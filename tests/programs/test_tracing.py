@@ -47,6 +47,13 @@ def after_its_view_is_gone(a, b, v):
     return first, total
 
 
+def from_a_compiled_function(a, b, v):
+    total = a + v
+    same = to.compile(lambda x: x)(total)
+    same += 1
+    return total, same
+
+
 FUNCTIONS = [
     lambda a, b, v: (a @ b, a @ v, v @ b, v @ v, a[None] @ b, np.dot(a, b), np.vdot(a, b), np.outer(v, a)),
     lambda a, b, v: (a + 1, 1 - a, a / v, 2 / a, a**2, abs(a) ** v, a // 0.5, a % v, -a, +a, a / 4),
@@ -68,6 +75,9 @@ FUNCTIONS = [
     lambda a, b, v: (a.astype("f2") @ b.astype("f2"), (a.astype("f2") * 3).sum(0)),
     lambda a, b, v: (0 * (a / 0), to.contract("ij,j->i", a / 0, v, alpha=0), (a / 0) - (a / 0)),
     lambda a, b, v: to.compile(lambda x, y: x @ y + 1)(a, b) * 2,
+    lambda a, b, v: (np.sqrt(-1 * (z := abs(a) + 0j)), np.sqrt(0 - z), np.log(-z + 0j), np.arctan2(0 - 0 * abs(a), -1)),
+    lambda a, b, v: (np.clip(a, 0, None), a.clip(max=v), np.clip(a, a_min=None, a_max=0.5)),
+    from_a_compiled_function,
     under_all_its_names,
     into_out,
     after_its_view_is_gone,
@@ -159,9 +169,10 @@ def test_a_traced_array_is_dead_once_its_function_has_returned():
         to.compile(lambda x: x + leaked[0])(A)
 
 
-def test_changing_a_container_that_was_given_is_refused():
+@pytest.mark.parametrize("key", ["x", "count"])
+def test_changing_a_container_that_was_given_is_refused(key):
     with pytest.raises(TypeError, match="changes a list, a dict"):
-        to.compile(lambda state: state.update(x=-state["x"]) or state)({"x": A})
+        to.compile(lambda state: state.update({key: -state[key]}) or state)({"x": A, "count": 1})
 
 
 @pytest.mark.parametrize(("result", "error"), [(None, ValueError), (object(), TypeError)])
@@ -207,6 +218,29 @@ def test_compile_traces_once_for_each_kind_of_call():
     to.clear_cache()
     power(A, 2, 0.5)
     assert len(traced) == 6
+
+
+def test_a_change_to_an_objects_attributes_is_seen():
+    class Solver:
+        def __init__(self):
+            self.settings = {"dt": 0.1}
+
+        @to.compile
+        def step(self, x):
+            return x * self.settings["dt"]
+
+    solver = Solver()
+    op, first = to.Program(Solver.step, solver, A), solver.step(A)
+    solver.settings["dt"] = 0.5
+    assert_same((first, solver.step(A)), (0.1 * A, 0.5 * A))
+    with pytest.raises(ValueError, match="an attribute of self has changed"):
+        op.execute(solver, A)
+
+
+def test_a_python_number_comes_back_as_one(backend):
+    step = to.compile(lambda x, t: (x * t, t + 0.5))
+    x, t = step(*step(backend.put(np.ones(2, "f4")), 1.0))
+    assert (x.dtype, type(t), t) == ("f4", float, 2.0)
 
 
 def test_an_argument_that_could_change_unseen_is_refused():

@@ -62,6 +62,8 @@ class SymbolicArrays:
         self.table = ModeTable()
         self.builder, self._operations = Builder(self.table), 0
         self._zeros: set[Value | None] = set()
+        self._contracted: set[Value] = set()
+        """The results of contractions, and the sums and products that hold one."""
 
     def new_input(self, shape: tuple[int, ...], dtype: DType) -> tuple[Symbolic, Value]:
         value, numbers = self.builder.new_value(dtype, [n for n in shape if n != 1]), itertools.count()
@@ -107,6 +109,8 @@ class SymbolicArrays:
         def add(modes: Sequence[int], kept: list[int]) -> Operand:
             operands = [array.operand(modes) for array in arrays]
             linear = self._linear(trace, operands, kept, typed.dtype) if typed.dtype in dtypes.BLAS_TYPES else None
+            if linear and any(operand.value in self._contracted for operand in operands):
+                self._contracted.add(linear.value)
             return linear or self.builder.map(typed, [operands[position] for position in read], kept)
 
         return self._result(shape, typed.dtype, add)._replace(is_weak=is_weak)
@@ -117,13 +121,13 @@ class SymbolicArrays:
         if last is None or not all(isinstance(op.action, Captured) for op in constants if op):
             return None
         known: list[Any] = [*operands, *(np.asarray(op.action.value).item() for op in constants if op)]  # type: ignore[union-attr]
+        contracts = any(operand.value in self._contracted for operand in operands)
+        # The sign of a zero picks the branch of sqrt, log and arctan2. Only a contraction leaves that sign open.
+        may_negate = contracts or dtype.kind != "c"
         match last.action, [known[place] for place in last.arguments]:
             case BinaryOperator.ADD | BinaryOperator.SUB, [x, y]:
-                # Sums often start from zero, which would stand between their first term and the others.
                 signed = (1, x), (1 if last.action is BinaryOperator.ADD else -1, y)
-                terms = [
-                    (sign, one) for sign, one in signed if one != 0 and getattr(one, "value", 0) not in self._zeros
-                ]
+                terms = [(sign, one) for sign, one in signed if not (contracts and self._starts_a_sum(one))]
                 if terms and all(isinstance(one, Operand) for _, one in terms):
                     return self.builder.sum(terms, kept, dtype)
             case BinaryOperator.MUL, [Operand() as x, Operand() as y]:
@@ -133,10 +137,14 @@ class SymbolicArrays:
             case UnaryOperator.NEG, [Operand() as x]:
                 return self.builder.sum([(-1, x)], kept, dtype)
             case BinaryOperator.MUL, [Operand() as x, number] | [number, Operand() as x] if is_moderate(number):
-                return self.builder.sum([(number, x)], kept, dtype)
+                return self.builder.sum([(number, x)], kept, dtype) if may_negate or number not in (1, -1) else None
             case BinaryOperator.DIV, [Operand() as x, int() | float() as number] if _has_exact_reciprocal(number):
-                return self.builder.sum([(1 / number, x)], kept, dtype)
+                return self.builder.sum([(1 / number, x)], kept, dtype) if may_negate else None
         return None
+
+    def _starts_a_sum(self, term: Any) -> bool:
+        """Such a zero is dropped, as it would stand between the first term and the others."""
+        return term.value in self._zeros if isinstance(term, Operand) else term == 0 and not isinstance(term, complex)
 
     def astype(self, array: Symbolic, dtype: DType, shape: tuple[int, ...] | None = None) -> Symbolic:
         """Convert, and broadcast to `shape` if one is given."""
@@ -190,7 +198,10 @@ class SymbolicArrays:
                 and first.value.dtype == dtype == stored
             ):
                 return first
-            return self.builder.product(operands, kept, dtype, like, stored)
+            result = self.builder.product(operands, kept, dtype, like, stored)
+            if others or math.prod(reduced) > 1:
+                self._contracted.add(result.value)
+            return result
 
         return self._result(shape, stored, add)
 

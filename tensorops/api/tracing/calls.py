@@ -102,11 +102,15 @@ def record_map(
     return _Evaluator(trace, form.equation, spec.typed, loads, (), parameters).result(formula)
 
 
+def check_options(program: Options, given: Mapping[str, Any]) -> None:
+    for name, value in given.items():
+        if name not in _LEFT_TO_THE_PROGRAM and value != getattr(program, name):
+            raise UntraceableError(f"a call in it has {name}={value}", "give that option to the whole program")
+
+
 def _for_the_operation(options: Options, keywords: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in keywords.items() if name in _PLAIN_OPTIONS}
-    for name, value in parse_options(given).items():
-        if name not in _LEFT_TO_THE_PROGRAM and value != getattr(options, name):
-            raise UntraceableError(f"a call in it has {name}={given[name]!r}", "give that option to the whole program")
+    check_options(options, parse_options(given))
     return {name: value for name, value in keywords.items() if name not in given and name not in _LEFT_TO_THE_PROGRAM}
 
 

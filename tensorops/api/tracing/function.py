@@ -37,6 +37,8 @@ class TracedFunction(NamedTuple):
     result: Structure
     positions: Sequence[int]
     """For each array of the result, its place among the spec's."""
+    numbers: Sequence[int]
+    """The arrays of the result that stand for Python numbers."""
 
 
 def name_of(function: Callable[..., Any]) -> str:
@@ -60,17 +62,20 @@ def trace_function(
     trace = ProgramTrace(
         options, constants is not None, any(library and library.sums_ellipsis for library in libraries)
     )
-    inputs, given, tracers = _Inputs(trace), list[Any](), list[TracedArray]()
+    inputs, given = _Inputs(trace), list[Any]()
     for position, (name, structure) in enumerate(zip(names, structures, strict=True)):
         check_hashable(structure, name)
         named = zip(structure.paths(name), leaves[position], strict=True)
         own = [inputs.add(path, kind, leaf, position in (constants or ())) for (path, kind), leaf in named]
         given.append(structure.build(iter(own)))
-        tracers += own
+    before = _contents(given)
     open_traces.append(trace)
     try:
         returned = function(*given[: len(arguments)], **dict(zip(keywords, given[len(arguments) :], strict=True)))
-        _check_unchanged(given, tracers)
+        if _contents(given) != before:  # It has copies of the containers, so the caller would never see the change.
+            raise UntraceableError(
+                "it changes a list, a dict or an object that it was given", "return a new one instead"
+            )
         results: list[Any] = []
         result = flatten(returned, results, scalars=False)
         arrays = [TracedArray(trace, trace.full((), 0, dtypes.BOOL))._read(leaf) for leaf in results]
@@ -89,9 +94,8 @@ def trace_function(
     spec = inputs.spec(name_of(function), outputs, options, memory_limit)
     variable = [pair for n, pair in enumerate(zip(names, structures, strict=True)) if n not in (constants or ())]
     positions = sorted(range(len(arrays)), key=in_order.__getitem__)
-    return TracedFunction(
-        spec, {one.value.number: array for one, array in inputs.constants.items()}, variable, result, positions
-    )
+    copied = {one.value.number: array for one, array in inputs.constants.items()}
+    return TracedFunction(spec, copied, variable, result, positions, [n for n, x in enumerate(arrays) if x.is_weak])
 
 
 class _Inputs:
@@ -154,12 +158,9 @@ def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:
     return [*names, *(f"{rest}[{position}]" for position in range(count - len(names)))][:count]
 
 
-def _check_unchanged(given: Sequence[Any], tracers: Sequence[TracedArray]) -> None:
-    """The function works on copies of the lists and dicts, so the caller would never see a change to one."""
-    now: list[Any] = []
-    flatten(list(given), now, scalars=False)
-    if list(map(id, now)) != list(map(id, tracers)):
-        raise UntraceableError("it changes a list, a dict or a dataclass that it was given", "return a new one instead")
+def _contents(given: list[Any]) -> tuple[Structure, list[int]]:
+    arrays: list[Any] = []
+    return flatten(given, arrays, scalars=False), list(map(id, arrays))
 
 
 def _check_returned(result: Structure, has_arrays: bool) -> None:

@@ -5,6 +5,7 @@ import reprlib
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from enum import Enum, auto
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,8 @@ from tensorops.runtime.arrays import library_of
 from tensorops.runtime.recording import Traceable
 
 _NUMBERS = (float, complex, np.number, np.bool_)
+_PLAIN = (*_NUMBERS, int, str, type(None))
+_DEEPEST_STATE = 6
 
 
 class Leaf(Enum):
@@ -22,7 +25,7 @@ class Leaf(Enum):
     SCALAR = auto()
     """A number that each call brings. Its key is its type."""
     FIXED = auto()
-    """Anything else. Its keys are its type and itself."""
+    """Anything else. Its keys are its type, itself and the state of its attributes."""
 
 
 class Structure(NamedTuple):
@@ -70,6 +73,8 @@ class Structure(NamedTuple):
         elif kind is Leaf.FIXED and type(value) is self.keys[0]:
             if not (value is self.keys[1] or value == self.keys[1]):
                 raise InvalidValueError(f"{name} is {reprlib.repr(value)}, but the program is for {self}")
+            if _state(value) != self.keys[2]:
+                raise InvalidValueError(f"an attribute of {name} has changed since the program was traced")
         elif type(kind) is not Leaf and (parts := self._parts_of(value)) is not None:
             for position, (child, part) in enumerate(zip(self.children, parts, strict=True)):
                 if child is ARRAY and library_of(part):
@@ -107,10 +112,22 @@ def flatten(value: Any, leaves: list[Any], scalars: bool = True, depth: int = 0)
         leaves.append(value)
         return Structure(Leaf.SCALAR, (type(value),))
     if (found := _parts(value)) is None:
-        return Structure(Leaf.FIXED, (type(value), value))
+        return Structure(Leaf.FIXED, (type(value), value, _state(value)))
     limits.NESTING.check(depth, "an argument or a result")
     kind, keys, parts = found
     return Structure(kind, keys, tuple([flatten(part, leaves, scalars, depth + 1) for part in parts]))
+
+
+def _state(value: Any, depth: int = 0) -> Any:
+    """An ordinary object equals only itself, however its attributes change. So those are compared too."""
+    if isinstance(value, _PLAIN):
+        return type(value), value
+    if depth < _DEEPEST_STATE and (found := _parts(value)):
+        return found[1], tuple([_state(part, depth + 1) for part in found[2]])
+    kind: Any = type(value)
+    if depth < _DEEPEST_STATE and kind.__hash__ is object.__hash__ and not isinstance(value, type | ModuleType):
+        return id(value), _state(object.__getstate__(value), depth + 1)
+    return id(value) if depth else None
 
 
 def check_hashable(structure: Structure, name: str) -> None:

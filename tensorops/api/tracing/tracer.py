@@ -193,6 +193,8 @@ class TracedArray(Traceable):
         name = function.__name__
         if function is np.einsum:
             return self._numpy_einsum(*arguments, **keywords)
+        if function is np.clip and isinstance(arguments[0], TracedArray):
+            return arguments[0].clip(*arguments[1:], **{key.removeprefix("a_"): x for key, x in keywords.items()})
         if function in _ELEMENTWISE and (function is not np.where or len(arguments) == 3):
             count = len(arguments)
             result = self._elementwise(
@@ -217,7 +219,7 @@ class TracedArray(Traceable):
     def _numpy_einsum(self, *arguments: Any, **keywords: Any) -> Any:
         """Unlike ours, NumPy's gives a view of one operand if it sums nothing."""
         result, operands = einsum(*arguments, **keywords), [x for x in arguments if isinstance(x, TracedArray)]
-        is_view = len(arguments) <= 3 and len(operands) == 1 and "out" not in keywords and result.shape
+        is_view = len(arguments) <= 3 and len(operands) == 1 and keywords.get("out") is None and result.shape
         return operands[0]._view(result._array) if is_view and numpy_functions.sums_nothing(arguments) else result
 
     def _record(self, invocation: Invocation) -> Any:
@@ -277,7 +279,8 @@ class TracedArray(Traceable):
         return self.__array_function__(np.dot, (), (self, other), {})
 
     def clip(self, min: Any = None, max: Any = None) -> "TracedArray":
-        return self.__array_function__(np.clip, (), (self, min, max), {})
+        above = self.copy() if min is None else self._elementwise(np.maximum, self, min)
+        return above if max is None else self._elementwise(np.minimum, above, max)
 
     def conj(self) -> "TracedArray":
         return self._elementwise(lambda x: x.conj(), self) if self.dtype.kind == "c" else self
@@ -301,7 +304,8 @@ class TracedArray(Traceable):
     def copy(self, order: str = "C") -> "TracedArray":
         return self.astype(self.dtype)
 
-    __copy__ = copy
+    def __copy__(self) -> "TracedArray":
+        return self if self._is_scalar else self.copy()
 
     def __deepcopy__(self, memo: object) -> "TracedArray":
         return self.copy()
@@ -382,7 +386,9 @@ class TracedArray(Traceable):
         "it needs a value as a Python number",
         "write np.sqrt(x) for math.sqrt(x), and return the array to read its value outside the function",
     )
-    __array__ = __dlpack__ = _refusal("it hands an array to code that needs its elements", _WHAT_WORKS)
+    __array__ = __dlpack__ = _refusal(
+        "it hands an array to code that needs its elements, or to a stateful operation", _WHAT_WORKS
+    )
     __setitem__ = _refusal("it assigns to a part of an array", "build the whole array with np.where or a sum")
 
     @classmethod

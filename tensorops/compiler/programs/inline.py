@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tensorops.base import dtypes
+from tensorops.compiler.programs.extremes import compared_values
 from tensorops.compiler.programs.nodes import constant_values, count_readers, is_elementwise, modes_of, reads_once
 from tensorops.ir.builder import Rewriter, applied_to_operands, conjugations, function_of
 from tensorops.ir.computation import Computation, Einsum, Node, Operand, Sum
@@ -19,7 +20,7 @@ from tensorops.scalar.composing import Composer
 from tensorops.scalar.formula import Reduce
 from tensorops.scalar.operators import BinaryOperator, UnaryOperator
 
-MOST_TENSORS, _MOST_STEPS = 24, 128
+MOST_TENSORS, _MOST_STEPS = 32, 128
 """What one kernel may read, and how many operators it may apply."""
 _QUICK_OPERATORS = {BinaryOperator.ADD, BinaryOperator.SUB, BinaryOperator.MUL, UnaryOperator.NEG}
 _SLOW_OPERATOR = 8
@@ -109,7 +110,8 @@ class _Inliner:
 
     def choose(self) -> list[Node]:
         uses = defaultdict[int, dict[tuple[_Kernel, Operand], None]](dict)
-        stored, chosen, outputs = set[int](), [], self._computation.output_set
+        stored = {value.number for value in compared_values(self._computation)}
+        chosen, outputs = [], self._computation.output_set
         for node in reversed(self._computation.nodes):
             number = node.result.number
             own = uses.pop(number, {})

@@ -39,17 +39,17 @@ def is_linear(node: Node | None) -> bool:
 
 
 def polynomials(
-    computation: Computation, table: ModeTable, monomials_of: Callable[[DType], Monomials], joins_products: bool
+    computation: Computation, table: ModeTable, monomials_of: Callable[[DType], Monomials], regroups: bool
 ) -> list[Polynomial | Node]:
-    """In order, each polynomial and each node that is in none."""
-    return _Reader(computation, table, monomials_of, joins_products).read()
+    """In order, each polynomial and each node that is in none. Unless it `regroups`, all brackets are kept."""
+    return _Reader(computation, table, monomials_of, regroups).read()
 
 
 class _Reader:
     def __init__(
-        self, computation: Computation, table: ModeTable, monomials_of: Callable[[DType], Monomials], joins: bool
+        self, computation: Computation, table: ModeTable, monomials_of: Callable[[DType], Monomials], regroups: bool
     ) -> None:
-        self._computation, self._table, self._monomials_of, self._joins = computation, table, monomials_of, joins
+        self._computation, self._table, self._monomials_of, self._regroups = computation, table, monomials_of, regroups
         self._constants, outputs = constant_values(computation), computation.output_set
         self._linear: dict[int, Einsum | Sum] = {}
         self._readers = defaultdict[int, list[Node]](list)
@@ -105,7 +105,9 @@ class _Reader:
         node, contracts = self._node_of(value, dtype), value.number in self._contracting
         if isinstance(node, Einsum):
             return contracts and value.number in self._only_added
-        return node is not None and (len(node.operands) == 1 or (contracts and self._has_one_reader(value)))
+        return node is not None and (
+            len(node.operands) == 1 or (self._regroups and contracts and self._has_one_reader(value))
+        )
 
     def _terms(self, result: Value, monomials: Monomials) -> Iterator[Term]:
         pending: list[tuple[complex, Operand]] = [(1, Operand(result, tuple(range(len(result.dimensions)))))]
@@ -153,8 +155,10 @@ class _Reader:
                     continue
             elif isinstance(node, Einsum):
                 is_view = len(node.operands) == 1 and not node.reduced_modes
-                fits = self._joins and count + len(node.operands) <= _MOST_JOINED_FACTORS
-                if is_view or (fits and self._has_one_reader(use.value)):
+                fits = self._regroups and count + len(node.operands) <= _MOST_JOINED_FACTORS
+                # Users scale a factor to keep the product in range, so such a scale must stay where it is.
+                scales = not node.reduced_modes and any({*x.modes} == {*node.result.dimensions} for x in node.operands)
+                if is_view or (fits and self._has_one_reader(use.value) and not (scales and count)):
                     pending += opened(node, use, conjugated)
                     continue
             factors.append((use, conjugated and use.value.dtype.kind == "c"))

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from tensorops.base.layout import FULL_ALIGNMENT
 from tensorops.base.sizes import ceil_div, round_up
+from tensorops.compiler.programs.extremes import with_own_extremes
 from tensorops.compiler.programs.nodes import accumulates, modes_of
 from tensorops.compiler.programs.sequence import bytes_alive, in_lean_order
 from tensorops.ir.builder import has_positions, renamed, with_operands
@@ -37,7 +38,9 @@ def with_loops(
     computation: Computation, table: ModeTable, large: Collection[Value], limit: float, cost_model: PathCostModel
 ) -> Computation | None:
     """Return None unless each loop's intermediates fit in `limit` bytes. The `large` values must be recomputable."""
-    writers = {node.result: node for node in computation.nodes if node.result in large and isinstance(node, Einsum)}
+    computation, compared = with_own_extremes(computation, large)
+    recomputed = {*large, *compared}
+    writers = {x.result: x for x in computation.nodes if x.result in recomputed and isinstance(x, Einsum)}
     numbers, nodes = computation.unused_numbers(), list[Node]()
     for node in computation.nodes:
         if node.result in writers:
@@ -47,7 +50,7 @@ def with_loops(
             continue
         assert isinstance(node, Einsum)
         sink, *after = _without_scalars(node, numbers) if _is_small(node, table, writers, limit) else [node]
-        if (loop := _LoopSearch(sink, writers, table, limit, cost_model).best()) is None:
+        if (loop := _LoopSearch(sink, _Recomputed(writers, compared), table, limit, cost_model).best()) is None:
             return None
         nodes += [_sliced(loop, sink, table), *after]
     return replace(computation, nodes=tuple(nodes))
@@ -70,6 +73,16 @@ def _without_scalars(node: Einsum, numbers: Iterator[int]) -> list[Einsum]:
     ]
 
 
+class _Recomputed(NamedTuple):
+    writers: Mapping[Value, Einsum]
+    compared: Mapping[Value, Value]
+    """For some extremes, the value that is compared with each. Both must come from one copy of that value."""
+
+    def splits_a_comparison(self, node: Node, cut: Collection[int]) -> bool:
+        modes = {value: {mode for mode in own if mode in cut} for value, own in node.operands}
+        return any(modes[value] != modes[self.compared[value]] for value in modes if value in self.compared)
+
+
 class _LoopDraft(NamedTuple):
     """The body of a loop, whose `outer` values are its inputs."""
 
@@ -84,10 +97,10 @@ class _LoopSearch:
     """Tries ever more of a node's modes, until some can be cut finely enough."""
 
     def __init__(
-        self, sink: Einsum, writers: Mapping[Value, Einsum], table: ModeTable, limit: float, cost_model: PathCostModel
+        self, sink: Einsum, large: _Recomputed, table: ModeTable, limit: float, cost_model: PathCostModel
     ) -> None:
-        self._sink, self._writers, self._table, self._limit, self._cost_model = sink, writers, table, limit, cost_model
-        modes = dict.fromkeys(mode for value, modes in sink.operands if value in writers for mode in modes)
+        self._sink, self._large, self._table, self._limit, self._cost_model = sink, large, table, limit, cost_model
+        modes = dict.fromkeys(mode for value, modes in sink.operands if value in large.writers for mode in modes)
         counted = {
             mode for at in tree.positions(sink.body) for mode in modes if mode < len(at.steps) and at.steps[mode]
         }
@@ -111,9 +124,7 @@ class _LoopSearch:
 
     def _loop(self, cut: Sequence[int]) -> _LoopDraft | None:
         """With the longest ranges that fit, or with single indices if none do."""
-        if (
-            copied := _BodyWriter(self._writers, self._table).body(self._sink, {m: self._modes[m] for m in cut})
-        ) is None:
+        if (copied := _BodyWriter(self._large, self._table).body(self._sink, {m: self._modes[m] for m in cut})) is None:
             return None
         (body, outer), extents = copied, self._table.extents
         lengths = {self._modes[mode]: 1 for mode in cut}
@@ -160,8 +171,8 @@ def _lengths(extent: int) -> list[int]:
 class _BodyWriter:
     """Copies a node and the large values that it reads, with the modes that are cut carried down to each."""
 
-    def __init__(self, writers: Mapping[Value, Einsum], table: ModeTable) -> None:
-        self._writers, self._table, self._numbers = writers, table, itertools.count()
+    def __init__(self, large: _Recomputed, table: ModeTable) -> None:
+        self._large, self._writers, self._table, self._numbers = large, large.writers, table, itertools.count()
         self._copies: dict[tuple[Value, tuple[int, ...]], Value] = {}
         self._cut: Collection[int] = ()
 
@@ -170,13 +181,16 @@ class _BodyWriter:
         self._cut, nodes = set(names.values()), list[tuple[int, Node]]()
         output = Value(next(self._numbers), sink.result.dtype, tuple(names.get(m, m) for m in sink.result.dimensions))
         pending, seen = [(sink, names, output)], 0
+        places = {value: place for place, value in enumerate(self._writers)}
         while pending:
             node, names, result = pending.pop()
             copy = renamed(node, {mode: names.get(mode, mode) for mode in modes_of(node)}, node.result)
+            if self._large.splits_a_comparison(copy, self._cut):
+                return None
             copy = with_operands(
                 replace(copy, result=result), [Operand(self._copy_of(x), x.modes) for x in copy.operands]
             )
-            nodes.append((node.result.number, copy))
+            nodes.append((places.get(node.result, len(places)), copy))
             for (value, _), part in itertools.islice(self._copies.items(), seen, None):
                 if value in self._writers:
                     cut = [mode for mode in part.dimensions if mode in self._cut]
@@ -187,7 +201,7 @@ class _BodyWriter:
                     )
             seen = len(self._copies)
         inputs = {part: value for (value, _), part in self._copies.items() if value not in self._writers}
-        in_order = tuple(node for _, node in sorted(nodes, key=lambda pair: (pair[1].result == output, pair[0])))
+        in_order = tuple(node for _, node in sorted(nodes, key=lambda pair: pair[0]))
         return Computation(tuple(inputs), in_order, (output,)), list(inputs.values())
 
     def _copy_of(self, operand: Operand) -> Value:

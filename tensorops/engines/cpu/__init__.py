@@ -21,7 +21,8 @@ from tensorops.engines.decision import Decision, Request
 from tensorops.problem.problem import Problem
 from tensorops.runtime.executable import Executable, Launch, Scalars
 from tensorops.runtime.host import Host
-from tensorops.scalar.formula import Factor
+from tensorops.scalar.formula import Apply, Factor, walk
+from tensorops.scalar.function import Function
 
 # The sizes of tile that are tried, as the bytes that one tile touches. The largest leaves the tiling to BLAS, and the
 # others suit the shared cache or a core's own.
@@ -35,7 +36,9 @@ _FULL_SEARCH_SECONDS = 5e-3
 """About what a full search takes. A hurried call that is shorter than this gets a brief one."""
 _LEAST_SCRATCH = 2**14
 _LOOP_FOOTPRINT = 2**21
-_LOOP_POINTS = 2**17
+_LOOP_POINTS, _FEWEST_LOOP_POINTS, _TEMPORARY_BYTES = 2**17, 2**12, 32
+_LONGEST_SINGLE_DOT = 2**16
+"""BLAS adds a dot product in a few running totals, which lose digits in single precision beyond this length."""
 _THREAD_START_SECONDS = 150e-6
 _THREAD_EFFICIENCY = 0.7
 _FLOPS_WORTH_THREADS = 2**25
@@ -152,14 +155,24 @@ def _lowerings(problem: Problem, tiler: Tiler, request: Request) -> Iterator[tup
         blocks = tiler.shrinking(start, problem.reduced_modes)
         start = next(block for block in blocks if math.prod(block[problem.kept :]) <= LONGEST_PLAIN_SUM)
     for family, method in methods.items():
-        for block in tiler.shrinking(start, range(len(start)), _LOOP_FOOTPRINT if request.brief else None):
-            cached = tiler.footprint(block) <= _loop_footprint(request) and (method or math.prod(block) <= _LOOP_POINTS)
-            smallest = max(block, default=1) == 1
-            if cached or smallest:
-                writer = ScriptWriter(problem, block, method)
-                if smallest or writer.scratch.for_threads(1) <= request.workspace_limit:
-                    yield family, family, writer
-                    break
+        for most_points in [math.inf] if method else _loop_points(problem, request):
+            for block in tiler.shrinking(start, range(len(start)), _LOOP_FOOTPRINT if request.brief else None):
+                cached = tiler.footprint(block) <= _loop_footprint(request) and math.prod(block) <= most_points
+                smallest = max(block, default=1) == 1
+                if cached or smallest:
+                    writer = ScriptWriter(problem, block, method)
+                    if smallest or writer.scratch.for_threads(1) <= request.workspace_limit:
+                        yield family, family, writer
+                        break
+
+
+def _loop_points(problem: Problem, request: Request) -> set[float]:
+    """NumPy allocates a traced function's temporaries outside the workspace, so a low limit calls for small tiles."""
+    if not any(isinstance(part, Apply) and isinstance(part.operator, Function) for part in walk(problem.formula)):
+        return {_LOOP_POINTS}
+    each_thread = request.workspace_limit // cast(Host, request.device).threads
+    few = min(_LOOP_POINTS, max(_FEWEST_LOOP_POINTS, each_thread // _TEMPORARY_BYTES))
+    return {few, _LOOP_POINTS} if request.wanted else {few}
 
 
 def _loop_footprint(request: Request) -> int:
@@ -194,16 +207,26 @@ def _matmul_blocks(problem: Problem, tiler: Tiler, request: Request) -> Iterator
     footprints = list(FOOTPRINTS[-1:] if request.minimizes_workspace else if_brief if request.brief else FOOTPRINTS)
     if request.workspace_limit < footprints[-1]:
         footprints.append(request.workspace_limit // 2)
-    if tiler.footprint(problem.extents) > footprints[0]:
-        yield problem.extents, False
-    for block in tiler.shrinking(
-        problem.extents, range(len(problem.extents)), footprints[0] if request.brief else None
-    ):
-        if tiler.footprint(block) <= footprints[0]:
-            yield block, True
-            footprints = [footprint for footprint in footprints if footprint < tiler.footprint(block)]
-        if not footprints:
-            break
+    for start in _whole_blocks(problem, tiler, request):
+        if tiler.footprint(start) > footprints[0]:
+            yield start, False
+        left = footprints
+        for block in tiler.shrinking(start, range(len(start)), footprints[0] if request.brief else None):
+            if tiler.footprint(block) <= left[0]:
+                yield block, True
+                left = [footprint for footprint in left if footprint < tiler.footprint(block)]
+            if not left:
+                break
+
+
+def _whole_blocks(problem: Problem, tiler: Tiler, request: Request) -> set[TileShape]:
+    """The largest tile that keeps a sum accurate. A stored decision may also have a larger one."""
+    a, b = (problem.inputs[factor.operand] for factor in problem.summed_factors)
+    if a.modes != b.modes or dtypes.real_part(problem.dtype) != dtypes.FLOAT32:
+        return {problem.extents}
+    blocks = tiler.shrinking(problem.extents, problem.reduced_modes)
+    short = next(block for block in blocks if math.prod(block[problem.kept :]) <= _LONGEST_SINGLE_DOT)
+    return {short, problem.extents} if request.wanted else {short}
 
 
 def _packs_needlessly(matmul: Matmul, simpler: Matmul) -> bool:
