@@ -39,7 +39,7 @@ def iterate(u, residual, direction, mesh):
 
 # The Gauss-Lobatto points and weights, and the derivative of the polynomial through values at those points.
 highest = legendre.Legendre.basis(DEGREE)
-points = np.array([-1, *highest.deriv().roots(), 1])
+points = np.array([-1, *highest.deriv().roots().real, 1])
 derivative = legendre.legval(points, legendre.legder(np.eye(DEGREE + 1))).T @ np.linalg.inv(
     legendre.legvander(points, DEGREE)
 )

@@ -27,4 +27,4 @@ def test_a_wrong_result_sets_the_exit_status(factor, status, tmp_path, monkeypat
     monkeypatch.setattr(to, "einsum", lambda *arguments: factor * einsum(*arguments))
     assert bench(["compiled", "--device", "cpu", "--only", "spectral-*", "--json", str(figures)]) == status
     (row,) = json.loads(figures.read_text())["compiled"]
-    assert list(row["seconds"]["early"]) == ["tensorops", "numpy"]
+    assert list(row["seconds"]["default"]) == ["tensorops", "numpy"]

@@ -1,7 +1,6 @@
 """The cases of `python -m bench compiled`: `to.compile` beside `jax.jit` and eager libraries, in float64."""
 
 import os
-import time
 from argparse import Namespace
 from collections.abc import Callable
 from functools import cache, partial
@@ -16,8 +15,6 @@ from bench.compiled import coupled_cluster, spectral_element
 from bench.programs import common, processes
 
 ROUNDS, SECONDS_IN_A_TURN, TOLERANCE = 5, 0.05, 1e-11
-SECONDS_TO_HEAT = {"cpu": 0.0, "cuda": 6.0}
-"""How long the default options run between their early timing and their hot one."""
 
 
 class Case(NamedTuple):
@@ -86,7 +83,6 @@ def _peers(case: Case, device: str, arrays: dict) -> dict[str, Callable]:
         return {"numpy": partial(case.function, einsum, arrays)}
     peers = {"opt_einsum": partial(case.function, common.contender("opt_einsum", device).einsum, arrays)}
     if find_spec("jax"):
-        os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "cuda_async")
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         import jax
 
@@ -120,12 +116,7 @@ def _measure(case: Case, device: str, autotunes: list[str]) -> dict:
         turns = [{name: _seconds(one, synchronize) for name, one in contenders.items()} for _ in range(ROUNDS)]
         seconds[title] = {name: min(turn[name] for turn in turns) for name in reversed(contenders)}
 
-    measure("early", ours)
-    if SECONDS_TO_HEAT[device]:
-        deadline = time.monotonic() + SECONDS_TO_HEAT[device]
-        while time.monotonic() < deadline:
-            common.timed(synchronize, ours)
-        measure("hot", ours)
+    measure("default", ours)
     for autotune in autotunes:
         measure(autotune, partial(_ours(case, autotune=autotune), arrays))
     with to.Program(partial(case.function, to.einsum), arrays, autotune="incremental") as program:

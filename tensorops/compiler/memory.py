@@ -89,7 +89,7 @@ def place_jobs(jobs: Sequence[Job], keep_branches_apart: bool = False) -> tuple[
         if job.executable.workspace_bytes:
             needs[position] = Need(job.executable.workspace_bytes, range(position, position + 1), last=True)
     for key, need in needs.items() if keep_branches_apart else ():
-        if need.nbytes <= _SMALL_BYTES:
+        if need.nbytes < _SMALL_BYTES:
             needs[key] = need._replace(life=range(need.life.start, need.life.stop + _IDLE_LAUNCHES))
     return place(needs)
 

@@ -62,6 +62,8 @@ class Request:
     """Whether timing will run beside the user's own code, so that no decision may change a process-wide setting."""
     among_products: bool = False
     """Whether the problem runs between matrix products, after each of which BLAS's threads keep the cores busy."""
+    races_libraries: bool = False
+    """Whether a long step is timed on each library even in a hurry, as it will run many times."""
     plan_helper: PlanHelper = field(default=_no_planner, compare=False)
     """Lets `build` hand a helper problem back to the planner. The planner sets it for each build."""
 

@@ -97,6 +97,7 @@ class ProgramPlans(PlanCache):
         staged = sum(step.inputs[0].buffer.nbytes for step in schedule.unstaging)
         products = [step.problem for step in schedule.steps if len(step.problem.summed_factors) == 2]
         request = replace(request, among_products=any(one.flops >= 2 * SMALLEST_THREADED_GEMM for one in products))
+        request = replace(request, races_libraries=spec.memory_limit is None)  # Timing takes memory of its own.
         plan = plan_for(schedule, path, limit - staged, request, self.constants, timed, given)
         return (
             replace(plan, executable=WithScalars(plan.executable, len(spec.scalars), request)) if spec.scalars else plan

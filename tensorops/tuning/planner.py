@@ -32,6 +32,7 @@ _SEARCH_SECONDS, _SEARCH_SECONDS_IF_TIMED = 2.0, 15.0
 _SEARCHES_IF_DETERMINISTIC = 16
 _NEGLIGIBLE_SHARE = 1e-3
 """A problem with less than this share of the plan's time gets neither a full search nor a timing."""
+_SHARE_FOR_A_RACE = 0.03
 _COMPILES_PER_PLAN, _LEAST_COMPILES_PER_PROBLEM = 100, 2
 """How many kernels may be compiled to be timed."""
 
@@ -184,6 +185,10 @@ class Planner:
             if winner:
                 store.remember(candidates.problem, candidates.request, winner.decision)
                 return winner
+        rivals = timing.close_libraries(candidates.decisions) if self.hurried and self._request.races_libraries else []
+        raced = self._time(candidates, rivals, options.tune_seconds * _SHARE_FOR_A_RACE) if len(rivals) > 1 else None
+        if raced:
+            return replace(raced, tuning_seconds=cost)
         selection = candidates.build_first()
         tuning_seconds = math.inf if options.deterministic or self._timed else cost
         return replace(selection, declined=candidates.reasons([selection.decision]), tuning_seconds=tuning_seconds)

@@ -23,6 +23,7 @@ _SHORT_LIST_RATIO = 6
 """A decision is never timed if its estimate is more than this many times that of the first."""
 _SKIP_RATIO, _SKIP_RATIO_IF_LONG = 3.0, 1.4
 """The first pass ends at an estimate of this many times the best time. Long runs cost more and are estimated better."""
+_CLOSE_RATIO = 1.5
 _MARGIN = 0.985
 """To beat the first decision, another must take less than this share of its time. Otherwise noise would decide."""
 _BUILD_SECONDS, _COMPILE_SECONDS = 2e-3, 1.0
@@ -134,6 +135,15 @@ def short_list(decisions: Sequence[Decision], most_compiles: int | None = None) 
         return likely
     dropped = [decision for decision in likely if decision.compiles][most_compiles:]
     return [decision for decision in likely if decision not in dropped]
+
+
+def close_libraries(decisions: Sequence[Decision]) -> list[Decision]:
+    """For a long problem, each engine's best decision that compiles nothing, if its estimate leaves it a chance."""
+    best: dict[Engine, Decision] = {}
+    for decision in decisions:
+        if _SAMPLE_SECONDS <= decision.seconds <= _CLOSE_RATIO * decisions[0].seconds and not decision.compiles:
+            best.setdefault(decision.engine, decision)
+    return list(best.values()) if decisions and decisions[0] in best.values() else []
 
 
 def expected_seconds(decisions: Sequence[Decision], budget_seconds: float, more: bool) -> float:

@@ -3,7 +3,6 @@
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from types import SimpleNamespace
 
 import cotengra
 import numpy as np
@@ -202,8 +201,8 @@ def test_a_step_back_that_is_no_plain_product_is_not_fused():
     operation = to.Contraction("ij,j,j->i", a, z.conj().imag, z, optimize="input-order")
     operation.execute(a, z.conj().imag, z).abs().sum().backward()
     first, second = backward_plan(operation).schedule.steps
-    gpu = SimpleNamespace(name="cuda:0", rates=SimpleNamespace(bytes_per_second=1))
-    assert not joining._is_promising(first, second, 0, SimpleNamespace(device=gpu, workspace_limit=2**30))
+    read = next(view for view in second.inputs if view.buffer == first.output.buffer)
+    assert not joining._can_join(first, read, second)
 
 
 def test_sliced_halves_add_up_in_single_precision(leaves):

@@ -72,7 +72,7 @@ def test_random_products_on_shapes_that_change(backend, seed, monkeypatch):
     ("expression", "extents"),
     [
         ("awc,asb,wvus,cud->bvd", (61, 5, 47, 2, 52, 5, 2, 33)),
-        ("abcd,dbe->eac", (19, 30, 41, 23, 37)),
+        ("abcd,dbe->eac", (13, 30, 41, 17, 29)),
         ("bij,bjk->bik", (700, 9, 31, 12)),
         ("abcd->dbca", (37, 11, 3, 130)),
         ("kab,ab->k", (5, 301, 260)),

@@ -240,3 +240,14 @@ def test_steps_are_joined_only_where_that_keeps_their_meaning(function):
     arrays = [np.random.default_rng(0).standard_normal((n, 4, 2)) @ [1, 1j] for n in (2**19, 4, 4)]
     result = to.compile(function, precision="strict", autotune="none")(*map(cupy.asarray, arrays))
     np.testing.assert_allclose(result.get(), function(*arrays), atol=1e-12)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("memory_limit", "is_raced"), [(None, True), ("4GiB", False)])
+def test_a_long_step_is_timed_on_each_library_before_the_first_call(memory_limit, is_raced):
+    import cupy
+
+    a = cupy.asarray(np.full((4096, 4096), 0.5))
+    with to.Program(lambda a: a @ a, a, autotune="incremental", memory_limit=memory_limit) as op:
+        assert (op.execute(a).get() == 1024).all()
+        assert ("timing 2 candidates" in str(op.explain())) == is_raced

@@ -181,8 +181,10 @@ class Gpu(Device):
             current = call.library.current_stream(self.index)
             target = current if stream is None else stream_handle(stream)
             given, blocking = len(call.arrays), blocking or call.library.is_immutable
+            capturing = target != DEFAULT and streams.is_capturing(target)
+            launch = self._launch_in_capture if capturing else self._launch
             if target == current and not call.other_libraries:
-                workspace = self._launch(executable, call, target)
+                workspace = launch(executable, call, target)
                 if target == DEFAULT and not blocking:
                     # One stream does everything, so its order alone protects the arrays. An event would
                     # cost a third as much as the launch, so none is recorded until somebody waits.
@@ -191,8 +193,8 @@ class Gpu(Device):
             else:
                 self._follow_producers(call, target)
                 with call.library.using_stream(target, self.index):
-                    workspace = self._launch(executable, call, target)
-            if streams.is_capturing(target):
+                    workspace = launch(executable, call, target)
+            if capturing:
                 activity.pin(executable)
                 if not call.library.has_graph_pools:
                     activity.pin(workspace)
@@ -215,6 +217,11 @@ class Gpu(Device):
         workspace, address = self._workspace(executable, call) if executable.workspace_bytes else (None, 0)
         executable.launcher(call.pointers, call.scalars, address, stream)()
         return workspace
+
+    def _launch_in_capture(self, executable: Executable, call: Call, stream: int) -> object:
+        """CuPy's pool may have to grow, which a capture in global mode would forbid."""
+        with despite_captures():
+            return self._launch(executable, call, stream)
 
     def _workspace(self, executable: Executable, call: Call) -> tuple[Any, int]:
         return allocate_workspace(call.library_on(self.name), executable.workspace_bytes, self.name)
