@@ -32,7 +32,8 @@ _SEARCH_SECONDS, _SEARCH_SECONDS_IF_TIMED = 2.0, 15.0
 _SEARCHES_IF_DETERMINISTIC = 16
 _NEGLIGIBLE_SHARE = 1e-3
 """A problem with less than this share of the plan's time gets neither a full search nor a timing."""
-_SHARE_FOR_A_RACE = 0.03
+_SHARE_FOR_RACES = 0.15
+"""The share of `tune_seconds` for which a hurried plan may time libraries against each other."""
 _COMPILES_PER_PLAN, _LEAST_COMPILES_PER_PROBLEM = 100, 2
 """How many kernels may be compiled to be timed."""
 
@@ -71,6 +72,7 @@ class Planner:
         self._search_deadline = time.monotonic() + (_SEARCH_SECONDS_IF_TIMED if self._timed else _SEARCH_SECONDS)
         self._searches, self._total_weight = 0, 0.0
         self._unspent_tune_seconds = options.tune_seconds
+        self._unspent_race_seconds = options.tune_seconds * _SHARE_FOR_RACES
         self._helpers: dict[_HelperKey, Selection] = {}
         self._helper_locks: dict[_HelperKey, threading.Lock] = {}
 
@@ -185,13 +187,20 @@ class Planner:
             if winner:
                 store.remember(candidates.problem, candidates.request, winner.decision)
                 return winner
-        rivals = timing.close_libraries(candidates.decisions) if self.hurried and self._request.races_libraries else []
-        raced = self._time(candidates, rivals, options.tune_seconds * _SHARE_FOR_A_RACE) if len(rivals) > 1 else None
-        if raced:
+        if self.hurried and self._request.races_libraries and (raced := self._race(candidates)):
             return replace(raced, tuning_seconds=cost)
         selection = candidates.build_first()
         tuning_seconds = math.inf if options.deterministic or self._timed else cost
         return replace(selection, declined=candidates.reasons([selection.decision]), tuning_seconds=tuning_seconds)
+
+    def _race(self, candidates: CandidateList) -> Selection | None:
+        """Time the libraries' best decisions, if what is left of the time allows two runs of each."""
+        rivals, start = timing.close_libraries(candidates.decisions), time.monotonic()
+        if len(rivals) < 2 or 2 * sum(rival.seconds for rival in rivals) > self._unspent_race_seconds:
+            return None
+        winner = self._time(candidates, rivals, self._unspent_race_seconds)
+        self._unspent_race_seconds -= time.monotonic() - start
+        return winner
 
     def _worth_building(self, candidates: CandidateList, share: float) -> list[Decision]:
         """Return the decisions to time or, if the problem is not to be timed, only the first."""

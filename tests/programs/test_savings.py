@@ -248,6 +248,6 @@ def test_a_long_step_is_timed_on_each_library_before_the_first_call(memory_limit
     import cupy
 
     a = cupy.asarray(np.full((4096, 4096), 0.5))
-    with to.Program(lambda a: a @ a, a, autotune="incremental", memory_limit=memory_limit) as op:
+    with to.Program(lambda a: a @ a, a, autotune="incremental", tune_seconds=60, memory_limit=memory_limit) as op:
         assert (op.execute(a).get() == 1024).all()
         assert ("timing 2 candidates" in str(op.explain())) == is_raced
