@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Unpack
 
 import numpy as np
 
-from tensorops.api.library_context import ArrayView, LibraryContext, input_view, library_context, output_view
+from tensorops.api.library_context import (
+    ArrayView,
+    FrameworkContext,
+    LibraryContext,
+    input_view,
+    library_context,
+    output_view,
+    transposed,
+)
 from tensorops.api.mapping import run_map
 from tensorops.api.signatures import AnyArray, Array, Operand, Out, Result, SharedOptions, Stream
 from tensorops.base import dtypes
 from tensorops.base.dtypes import BOOL, INT32, INT64, UINT64, DType, check_storable, is_bfloat16
 from tensorops.base.errors import InvalidIndexError, InvalidTypeError, InvalidValueError, concerning
 from tensorops.ir.notation import Explicit, Term, parse, spell, split_arguments, split_explicit
-from tensorops.runtime.arrays import as_operand
+from tensorops.runtime.arrays import as_operand, is_transformed, library_of
+from tensorops.runtime.recording import Recorder, is_dynamo_tracing
 from tensorops.scalar.reductions import Reducer
 
 __all__ = ["argwhere", "find", "gather", "masked_get", "masked_set", "scatter"]
@@ -60,6 +70,8 @@ def gather(*arguments: Operand[Array], out: Result | None = None, stream: Stream
     >>> to.indexing.gather("ij,n->nj", a, [-1, 0]).tolist()
     [[3, 4], [1, 2]]
     """
+    if is_dynamo_tracing():
+        return Recorder.whole_call("indexing.gather", *arguments, out=out, stream=stream)
     call = split_explicit(arguments)
     with concerning(call.text):
         data, *indices = arrays = _borrowed(call)
@@ -108,19 +120,29 @@ def scatter(*arguments: Operand[AnyArray], out: Out, stream: Stream = None) -> O
     >>> to.indexing.scatter("n,n->i", [1, 2, 3], [0, 2, 0], out=np.zeros(3, int)).tolist()
     [4, 0, 2]
     """
+    if is_dynamo_tracing():
+        return Recorder.whole_call("indexing.scatter", *arguments, out=out, stream=stream)
     call = split_explicit(arguments)
     with concerning(call.text):
-        target = output_view(out)
+        library = library_of(out)
+        is_followed = library and (library.is_immutable or any(map(is_transformed, (out, *call.operands))))
+        target = ArrayView(out, "out") if is_followed else output_view(out)
         values, *indices = arrays = _borrowed(call, fitting=target.dtype)
         (value_term, *index_terms, term), extents = _with_out(call, arrays, target)
         named = _union([value_term, *index_terms])
         _require(value_term, _union([term, *index_terms]), "of the values is in neither an index nor out")
         picked = _picked([label for label in term if label not in named], indices, "no operand has")
-        with library_context([], arrays, [target], stream) as context:
+        with (
+            FrameworkContext(target, (), stream)
+            if is_followed
+            else library_context([], arrays, [target], stream) as context
+        ):
             selection = _by_indices(context, term, extents, picked, indices, index_terms)
             total = dtypes.arithmetic(target.dtype)
             total = total if total.itemsize >= INT32.itemsize else INT32  # GPUs add nothing narrower atomically.
             terms = selection.spread(context.read(values, total), value_term)
+            if is_followed:
+                return context.xp.stored(selection.with_added(context.read(target, total), terms), out)
             with context.editing(target, total) as array:
                 for part, addend in zip(_addable(selection.ordered(array)), _addable(terms), strict=True):
                     context.xp.add.at(part, selection.key, addend)
@@ -333,17 +355,25 @@ class _IndexedView:
 
     def ordered(self, array: Any) -> Any:
         """The view of the tensor that `key` indexes."""
-        return array.transpose(self._order)
+        return transposed(array, self._order)
 
     def spread(self, values: Any, term: Term) -> Any:
         return self._xp.broadcast_to(_aligned(values, term, self.labels), self.shape)
 
-    def take(self, array: Any, term: Term) -> Any:
+    def with_added(self, array: Any, terms: Any) -> Any:
+        """A framework's copy of the tensor, in which the terms have been added."""
+        total = self._xp.with_added(self.ordered(array), self.key, terms)
+        return transposed(total, [self._order.index(axis) for axis in range(len(self._order))])
+
+    def take(self, array: Any, term: Term, select: Callable[[Any, Any], Any] = operator.getitem) -> Any:
         whole = self._xp.broadcast_to(_aligned(array, term, self._term), tuple(self._extents[m] for m in self._term))
-        return self.ordered(whole)[self.key]
+        return select(self.ordered(whole), self.key)
 
     def get(self, context: LibraryContext, data: ArrayView, output: Term) -> Any:
-        selected = self.take(_movable(context.read(data)), self._term).view(data.dtype)[0, ...]
+        if context.is_followed:
+            selected = self.take(context.read(data), self._term, context.xp.selected)[0, ...]
+        else:
+            selected = self.take(_movable(context.read(data)), self._term).view(data.dtype)[0, ...]
         return context.deliver({"the result": (_aligned(selected, self.labels[1:], output), data.dtype)})[0]
 
 
@@ -364,9 +394,14 @@ def _by_indices(
 
 def _checked_index(context: LibraryContext, index: ArrayView, label: Hashable, extent: int) -> Any:
     if 0 in index.shape:  # An empty list is of floats.
-        return context.xp.empty(index.shape, INT64)
+        return context.read(index, INT64)
     if index.dtype.kind not in "iu":
         raise InvalidTypeError(f"{index.name} is {index.dtype}, but indices are integers")
+    if context.is_followed:
+        if not index.is_followed:
+            with library_context([index], [], [], None) as plain:
+                _checked_index(plain, index, label, extent)
+        return context.read(index, INT64)
     array = context.read(index)
     for end in (int(array.min()), int(array.max())):
         if not -extent <= end < extent:
@@ -387,9 +422,10 @@ def _by_mask(
     if not mask_term:
         raise InvalidValueError("a mask needs at least one mode")
     _require(mask_term, term, "of the mask is not in the tensor that it selects from")
-    found = context.xp.nonzero(
-        context.xp.broadcast_to(context.read(mask), tuple(extents[label] for label in mask_term))
-    )
+    whole = context.xp.broadcast_to(context.read(mask), tuple(extents[label] for label in mask_term))
+    if context.is_followed:
+        context.as_integer(whole.sum())  # This refuses a mask that is not known yet.
+    found = context.xp.nonzero(whole)
     picks: dict[Hashable, tuple[Any, Term]] = {label: (at, (new,)) for label, at in zip(mask_term, found, strict=True)}
     return _IndexedView(context.xp, term, {**extents, new: len(found[0])}, picks)
 
@@ -446,7 +482,7 @@ def _require(labels: Term, among: Any, complaint: str) -> None:
 
 def _aligned(array: Any, term: Term, labels: Term) -> Any:
     """A view with an axis for each of `labels`, of extent 1 for those that the array lacks."""
-    ordered = array.transpose([term.index(label) for label in labels if label in term])
+    ordered = transposed(array, [term.index(label) for label in labels if label in term])
     return ordered[(*(slice(None) if label in term else None for label in labels), ...)]
 
 

@@ -15,7 +15,14 @@ from typing import Any, Literal, NamedTuple, NoReturn
 
 import numpy as np
 
-from tensorops.api.library_context import ArrayView, LibraryContext, input_view, library_context, output_view
+from tensorops.api.library_context import (
+    ArrayView,
+    LibraryContext,
+    input_view,
+    library_context,
+    output_view,
+    transposed,
+)
 from tensorops.api.signatures import Array, Operand, Result, Stream
 from tensorops.base import dtypes, limits
 from tensorops.base.choices import NamedChoice
@@ -24,6 +31,7 @@ from tensorops.base.errors import DecompositionError, InvalidTypeError, InvalidV
 from tensorops.base.forking import delaying_forks
 from tensorops.ir.notation import Explicit, Term, split_explicit
 from tensorops.runtime.device import import_gpu_module
+from tensorops.runtime.recording import Recorder, is_dynamo_tracing
 
 __all__ = ["eigh", "inv", "qr", "svd"]
 
@@ -89,6 +97,10 @@ def svd(
     >>> s.tolist(), u.shape, v.shape
     ([3.0, 2.0], (3, 2), (2, 3))
     """
+    if is_dynamo_tracing():
+        return Recorder.whole_call(
+            "linalg.svd", *arguments, max_extent=max_extent, cutoff=cutoff, out=out, stream=stream
+        )
 
     def decompose(matrices: _Matrices) -> tuple[Any, ...]:
         _check_truncation(max_extent, cutoff)
@@ -98,8 +110,8 @@ def svd(
         u, s, v = matrices.apply(matrices.xp.linalg.svd, "did not converge", full_matrices=False)
         u, s, v = matrices.nan_unless(True, u, s if scale is None else s * scale, v)
         kept = s.shape[-1]
-        if cutoff is not None and s.size:
-            kept = max(1, _count_above(s, float(cutoff), matrices.xp))
+        if cutoff is not None and 0 not in s.shape:
+            kept = max(1, matrices.context.as_integer(_count_above(s, float(cutoff), matrices.xp)))
         kept = kept if max_extent is None else min(kept, int(max_extent))
         if kept < s.shape[-1]:
             u, s, v = u[..., :kept], s[..., :kept], v[..., :kept, :]
@@ -146,6 +158,8 @@ def qr(*arguments: Operand[Array], out: Sequence[Result] | None = None, stream: 
     >>> np.allclose(q @ r, a)
     True
     """
+    if is_dynamo_tracing():
+        return Recorder.whole_call("linalg.qr", *arguments, out=out, stream=stream)
 
     def decompose(matrices: _Matrices) -> tuple[Any, ...]:
         matrices.clear_non_finite()
@@ -199,11 +213,16 @@ def eigh(
     >>> w.round(6).tolist()
     [1.0, 3.0]
     """
+    if is_dynamo_tracing():
+        return Recorder.whole_call("linalg.eigh", *arguments, part=part, out=out, stream=stream)
 
     def decompose(matrices: _Matrices) -> tuple[Any, ...]:
         xp, lower = matrices.xp, _Triangle.parse(part, "part") is _Triangle.LOWER
         matrices.check_square()
-        if matrices.finite is not True:
+        if matrices.context.is_followed:  # The frameworks' derivatives take the whole matrix to be Hermitian.
+            outer = xp.tril(matrices.stack, -1) if lower else xp.triu(matrices.stack, 1)
+            matrices.take(outer + outer.conj().mT + xp.tril(xp.triu(matrices.stack)).real)
+        elif matrices.finite is not True:
             matrices.take(xp.tril(matrices.stack) if lower else xp.triu(matrices.stack))
             matrices.clear_non_finite()
         scale = matrices.scale_down(xp.tril if lower else xp.triu)
@@ -247,12 +266,14 @@ def inv(*arguments: Operand[Array], out: Result | None = None, stream: Stream = 
     >>> to.linalg.inv("ij->ji", np.diag([2.0, 4.0])).tolist()
     [[0.5, 0.0], [0.0, 0.25]]
     """
+    if is_dynamo_tracing():
+        return Recorder.whole_call("linalg.inv", *arguments, out=out, stream=stream)
 
     def decompose(matrices: _Matrices) -> tuple[Any, ...]:
         matrices.check_square()
         matrices.clear_non_finite()
         inverse, valid = matrices.apply(matrices.xp.linalg.inv, "is singular"), matrices.finite
-        if matrices.on_gpu or np.count_nonzero(inverse) < inverse.size:
+        if not matrices.context.is_followed and (matrices.on_gpu or np.count_nonzero(inverse) < inverse.size):
             # Dividing by a pivot that has overflowed leaves a row or a column of zeros, which no inverse has.
             valid = (inverse.any(axis=-1) & inverse.any(axis=-2)).all(axis=-1) & valid
         return matrices.deliver(0, *matrices.nan_unless(valid, inverse))
@@ -265,11 +286,11 @@ def _checked(xp: Any) -> Any:
     return delaying_forks() if xp is np else import_gpu_module("cupyx").errstate(linalg="raise")
 
 
-def _count_above(values: Any, fraction: float, xp: Any) -> int:
+def _count_above(values: Any, fraction: float, xp: Any) -> Any:
     """The most singular values that one matrix has above this fraction of its largest."""
     if values.ndim == 1:
-        return int(xp.count_nonzero(values > fraction * values[0]))
-    return int((values > fraction * values[:, :1]).sum(axis=-1).max())
+        return xp.count_nonzero(values > fraction * values[0])
+    return (values > fraction * values[:, :1]).sum(axis=-1).max()
 
 
 def _check_truncation(max_extent: Any, cutoff: Any) -> None:
@@ -409,7 +430,7 @@ def _run(
                 raise InvalidTypeError(f"out must be a tuple of {count} arrays")
             outs = [output_view(one, f"out[{n}]" if count > 1 else "out") for n, one in enumerate(out)]
         with library_context([data], [], outs, stream) as context:
-            return decompose(_Matrices(context, data, form))
+            return decompose((_FollowedMatrices if context.is_followed else _Matrices)(context, data, form))
 
 
 @lru_cache(maxsize=64)
@@ -436,11 +457,11 @@ class _Matrices:
     """True if all the matrices are finite, and otherwise an array with a truth value for each."""
 
     def __init__(self, context: LibraryContext, data: ArrayView, form: _Form) -> None:
-        self._context, self._form, self.xp, self.on_gpu = context, form, context.xp, context.on_gpu
+        self.context, self._form, self.xp, self.on_gpu = context, form, context.xp, context.on_gpu
         self._dtype, self._real_dtype, working = _types_for(data.dtype)
         tensor = context.read(data, working)
         if form.axes:
-            tensor = tensor.transpose(form.axes)
+            tensor = transposed(tensor, form.axes) if context.is_followed else tensor.transpose(form.axes)
         self._shape = shape = tensor.shape
         if form.is_folded:
             rows_from = len(form.modes.batch)
@@ -529,6 +550,22 @@ class _Matrices:
         extents, unfolded = (*self._shape, new_extent), {}
         for position, (name, shape_from, axes) in enumerate(self._form.results):
             tensor = results[position].reshape(shape_from(extents)) if shape_from else results[position]
-            dtype = self._dtype if tensor.dtype.kind == "c" else self._real_dtype
-            unfolded[name] = (tensor.transpose(axes) if axes else tensor, dtype)
-        return self._context.deliver(unfolded)
+            dtype = self._dtype if self._dtype is self._real_dtype or self.xp.iscomplexobj(tensor) else self._real_dtype
+            unfolded[name] = (transposed(tensor, axes) if axes else tensor, dtype)
+        return self.context.deliver(unfolded)
+
+
+class _FollowedMatrices(_Matrices):
+    """Their values may not be known yet, so the framework's own rules hold for those that are not finite."""
+
+    def take(self, stack: Any) -> None:
+        self.stack, self.finite = stack, True
+
+    def nan_unless(self, valid: Any, *results: Any) -> Sequence[Any]:
+        return results
+
+    def apply(self, function: Callable[..., Any], complaint: str, **keywords: Any) -> Any:
+        try:
+            return function(self.stack, **keywords)
+        except getattr(self.xp.linalg, "LinAlgError", ()) as error:
+            raise DecompositionError(f"a matrix {complaint}, or {_NOT_FINITE}") from error

@@ -8,7 +8,7 @@ from typing import Any
 from tensorops.api.lifecycle import Arguments
 from tensorops.base.errors import InvalidValueError, concerning
 from tensorops.ir.notation import Subscripts, spell
-from tensorops.runtime.arrays import untracked
+from tensorops.runtime.arrays import is_transformed
 from tensorops.runtime.recording import is_followed
 
 
@@ -16,10 +16,11 @@ def with_addend(
     expression: str | Subscripts, operands: Sequence[Any], alpha: Any, beta: Any, c: Any, out: Any
 ) -> Arguments:
     """The arguments of a call that may add beta * C."""
-    is_zero = getattr(beta, "ndim", 0) == 0 and (beta if type(beta) is int else untracked(beta)) == 0
+    is_number = type(beta) is int or not is_transformed(beta)
+    is_zero = is_number and getattr(beta, "ndim", 0) == 0 and beta == 0
     if is_zero and (c is None or not is_followed(c)):  # A C that autograd follows stays, to get a zero gradient.
         return operands, (alpha,)
     if c is None and out is None:
         with concerning(spell(expression)):
-            raise InvalidValueError(f"beta={beta!r} scales C, so pass c= or out=")
+            raise InvalidValueError(f"{f'beta={beta!r}' if is_number else 'beta'} scales C, so pass c= or out=")
     return (*operands, out if c is None else c), (alpha, beta)

@@ -4,22 +4,28 @@ from __future__ import annotations
 
 import copy
 import functools
+import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from types import MethodType
 from typing import Any, TypeVar, Unpack, overload
 
 from tensorops.api.defaults import current_defaults
 from tensorops.api.function_cache import compiled_functions
+from tensorops.api.lifecycle import BY_TOKEN
 from tensorops.api.program import Program, check_callable
 from tensorops.api.signatures import SharedOptions
 from tensorops.api.spec_builder import settled_options
 from tensorops.api.tracing.calls import check_options
 from tensorops.api.tracing.function import name_of, trace_function
-from tensorops.api.tracing.structure import flatten, is_scalar
+from tensorops.api.tracing.structure import Structure, flatten, is_scalar, is_traced_number
 from tensorops.api.tracing.tracer import TracedArray
 from tensorops.base.bounded_cache import BoundedCache
+from tensorops.base.dtypes import FLOAT64
 from tensorops.base.errors import concerning
 from tensorops.base.options import Autotune, parse_memory_limit, parse_options
-from tensorops.runtime.recording import open_traces, traceable_among
+from tensorops.runtime.arrays import library_of
+from tensorops.runtime.recording import Recorder, is_dynamo_tracing, open_traces, traceable_among
 
 Compiled = TypeVar("Compiled", bound=Callable[..., Any])
 
@@ -60,7 +66,7 @@ def compile(
     Returns
     -------
     callable
-        It has the function's name and docstring, and takes its arguments and keywords. PyTorch tensors get gradients.
+        It has the function's name and docstring, and takes its arguments and keywords.
 
     Raises
     ------
@@ -77,36 +83,67 @@ def compile(
     >>> commutator(np.array([[0, 1], [0, 0]]), np.array([[0, 0], [1, 0]])).tolist()
     [[1, 0], [0, -1]]
     """
-    given, limit = parse_options(options), parse_memory_limit(memory_limit)
+    parse_options(options), parse_memory_limit(memory_limit)
     if fn is None:
         return functools.partial(compile, memory_limit=memory_limit, **options)
-    check_callable(fn)
-    programs, name = BoundedCache[Program](PROGRAMS_KEPT), name_of(fn)
-    compiled_functions.add(programs)
+    return CompiledFunction(fn, memory_limit, options)
 
-    def new_program(arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Program:
-        settled = settled_options({"autotune": Autotune.INCREMENTAL, **dict(current_defaults()), **given})
-        program = Program.__new__(Program)
-        program._adopt(trace_function(fn, arguments, keywords, None, settled, limit))
-        return program
 
-    @functools.wraps(fn)
-    def compiled(*arguments: Any, **keywords: Any) -> Any:
+class CompiledFunction:
+    """It stands in for its function, as a method and in a pickle too."""
+
+    def __init__(self, fn: Callable[..., Any], memory_limit: Any, options: Mapping[str, Any]) -> None:
+        check_callable(fn)
+        functools.update_wrapper(self, fn)
+        self._function, self._expression, self._as_given = fn, name_of(fn), (memory_limit, options)
+        self._options, self._limit = parse_options(options), parse_memory_limit(memory_limit)
+        self._programs, self._token = BoundedCache[Program](PROGRAMS_KEPT), os.urandom(16).hex()
+        compiled_functions.add(self._programs)
+        BY_TOKEN[self._token] = self
+
+    def __repr__(self) -> str:
+        return f"<compiled function {self._expression}>"
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce_ex__(self, protocol: Any) -> str | tuple[Any, ...]:
+        """After a decorator, the function's name finds this object. Dask sends a script's functions by value."""
+        name = getattr(self, "__qualname__", "")
+        found: Any = sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        if found is self and (self.__module__ != "__main__" or protocol < 4):  # Older protocols have no dotted names.
+            return name
+        if found is self:
+            self._function.__qualname__ = f"{name}.__wrapped__"
+        return CompiledFunction, (self._function, *self._as_given)
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        if is_dynamo_tracing():
+            return Recorder.compiled_call(self, arguments, keywords)
         leaves: list[Any] = []
-        with concerning(name):
+        with concerning(self._expression):
             structure = flatten((arguments, keywords), leaves)
             if open_traces and isinstance(traced := traceable_among(*leaves), TracedArray):
-                check_options(traced._trace.options, given)
-                return _copied(fn(*arguments, **keywords))
-            key = structure, tuple(map(_kind_of, leaves)), current_defaults()
-            try:
-                program = programs.get(key)
-            except TypeError:  # Tracing names the argument that cannot be hashed.
-                program = None
-            program = program or programs.add(key, new_program(arguments, keywords))
-            return program._execute_leaves(leaves, None, None)
+                check_options(traced._trace.options, self._options)
+                return _copied(self._function(*arguments, **keywords))
+            return self._program_for(arguments, keywords, structure, leaves)._execute_leaves(leaves, None, None)
 
-    return compiled
+    def _program_for(
+        self, arguments: Sequence[Any], keywords: Mapping[str, Any], structure: Structure, leaves: Sequence[Any]
+    ) -> Program:
+        key = structure, tuple(map(_kind_of, leaves)), current_defaults()
+        try:
+            program = self._programs.get(key)
+        except TypeError:  # Tracing names the argument that cannot be hashed.
+            program = None
+        if program is None:
+            settled = settled_options({"autotune": Autotune.INCREMENTAL, **dict(current_defaults()), **self._options})
+            program = Program.__new__(Program)
+            program._adopt(trace_function(self._function, arguments, keywords, None, settled, self._limit))
+            program = self._programs.add(key, program)
+        return program
 
 
 def _copied(result: Any) -> Any:
@@ -117,4 +154,9 @@ def _copied(result: Any) -> Any:
 
 def _kind_of(leaf: Any) -> tuple[Any, ...]:
     """A program serves any strides, so those are left out."""
-    return () if is_scalar(leaf) else (type(leaf), leaf.shape, leaf.dtype, str(getattr(leaf, "device", "")))
+    if is_scalar(leaf):
+        return ()
+    kind = type(leaf), leaf.shape, leaf.dtype, str(getattr(leaf, "device", ""))
+    if hasattr(leaf, "aval") and (library := library_of(leaf)):
+        return *kind, is_traced_number(leaf), library.result_dtype(FLOAT64)
+    return kind

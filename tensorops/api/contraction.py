@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextvars
 import operator
-import os
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Self, Unpack
-from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -19,7 +17,7 @@ from tensorops.api.scalars import convert_scalar
 from tensorops.api.signatures import Array, Description, Operand, Result, Scalar, SemiringLike, SharedOptions, Stream
 from tensorops.api.spec_builder import building_spec
 from tensorops.base import dtypes
-from tensorops.base.errors import InvalidTypeError, InvalidValueError, TensorOpsError, concerning
+from tensorops.base.errors import InvalidTypeError, InvalidValueError, concerning
 from tensorops.base.forking import delaying_forks
 from tensorops.base.layout import HOST, Layout
 from tensorops.base.options import parse_flag
@@ -29,22 +27,18 @@ from tensorops.compiler.loops import on_slice
 from tensorops.compiler.target import ResultForm
 from tensorops.plans.plan_file import File
 from tensorops.runtime.arrays import NUMPY, Call, allocate, gpu_library, still_writable, untracked
-from tensorops.runtime.recording import Invocation, NeedsGradientError, Recorder, is_intercepted
 from tensorops.scalar.formula import Factor, Product
 from tensorops.scalar.operators import UnaryOperator
 
 if TYPE_CHECKING:
     from tensorops.api.in_parts import InParts
 
-BY_TOKEN: WeakValueDictionary[str, Contraction] = WeakValueDictionary()
-"""How compiled code, which can hold only text, finds an operation."""
-
 
 class Contraction(Operation):
     """`D = alpha * sum(product of the operands) + beta * C`, summed over the modes that the result lacks.
 
     It takes any number of operands, is planned once, and may then run many times from any thread. A copy of it is
-    planned and closed on its own. It cannot be pickled.
+    planned and closed on its own.
 
     Parameters
     ----------
@@ -99,7 +93,7 @@ class Contraction(Operation):
     """
 
     _scalar_names = ("alpha", "beta")
-    _may_be_product = True
+    _may_be_product = _is_contraction = True
     _in_parts: InParts | None = None
     _semiring: Any = None
     _backward: Any = None
@@ -121,7 +115,8 @@ class Contraction(Operation):
     ) -> None:
         with building_spec(expr, operands) as builder:
             factors = [Factor(position) for position in range(len(builder.operands))]
-            builder.parameters["conj"] = conjugated = positions_in("conj", conj, len(factors))
+            conjugated = positions_in("conj", conj, len(factors))
+            builder.parameters["conj"] = builder.keywords["conj"] = conjugated
             for position in conjugated:
                 factors[position] = Factor(position, UnaryOperator.CONJ)
             fixed = positions_in("constants", () if constants is None else constants, len(factors))
@@ -133,16 +128,10 @@ class Contraction(Operation):
             super().__init__(builder.spec(Product(tuple(factors)).node, out, dtype, options))
             if fixed:
                 self._copy_constants({position: builder.arguments[position] for position in fixed})
-        self._take_token()
-
-    def _take_token(self) -> None:
-        self._token = os.urandom(16).hex()
-        BY_TOKEN[self._token] = self
 
     def __copy__(self) -> Self:
         other = super().__copy__()
         other._in_parts = other._backward = None
-        other._take_token()
         return other
 
     def load_plan(self, path: File) -> None:
@@ -229,16 +218,7 @@ class Contraction(Operation):
         else:
             arguments = self._arguments(*operands, alpha=alpha, beta=beta, c=c, out=out)
             out = self._out_for(arguments[0], out)
-        if not is_intercepted(arguments[0]):
-            try:
-                return self._execute(arguments, out, stream)
-            except NeedsGradientError:
-                pass
-        try:
-            return Recorder.run(Invocation(self, self._expression, {}, arguments[0], arguments[1], out, stream))
-        except TensorOpsError as error:
-            error.concerning(self._expression)
-            raise
+        return self._execute(arguments, out, stream)
 
     @checking_arguments
     async def execute_async(

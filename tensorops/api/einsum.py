@@ -13,7 +13,7 @@ from tensorops.api.contraction import Contraction
 from tensorops.api.function_cache import operation_for, repeated_on_numpy
 from tensorops.api.lifecycle import Operation
 from tensorops.api.runnable import UNSCALED, Runnable
-from tensorops.api.signatures import Array, EinsumKeywords, Operand, Result, Stream
+from tensorops.api.signatures import Array, EinsumKeywords, Operand, Result, Stream, SynchronousEinsumKeywords
 from tensorops.api.spec_builder import building_spec, read_dtype
 from tensorops.base import dtypes
 from tensorops.base.choices import NamedChoice
@@ -25,7 +25,7 @@ from tensorops.ir.notation import Subscripts, resolve, spell, split_arguments
 from tensorops.runtime.arrays import Call, check_items
 from tensorops.runtime.recording import (
     Invocation,
-    NeedsGradientError,
+    NeedsFrameworkError,
     Recorder,
     is_intercepted,
     open_traces,
@@ -52,7 +52,10 @@ class _Casting(NamedChoice):
 
 
 def einsum(
-    *operands: Operand[Array], out: Result | None = None, stream: Stream = None, **keywords: Unpack[EinsumKeywords]
+    *operands: Operand[Array],
+    out: Result | None = None,
+    stream: Stream = None,
+    **keywords: Unpack[SynchronousEinsumKeywords],
 ) -> Result:
     """Compute `D = sum(product of the operands)`, as `einsum(subscripts, *operands)`.
 
@@ -60,8 +63,7 @@ def einsum(
     order of the steps is always optimised and the result is never a view of an input. The plan is kept for the next
     call like it.
 
-    PyTorch tensors get gradients, and may come as one list. For PyTorch and JAX, `...` is summed if the result lacks
-    it.
+    PyTorch tensors may come as one list. For PyTorch and JAX, `...` is summed if the result lacks it.
 
     Parameters
     ----------
@@ -94,6 +96,8 @@ def einsum(
     casting : str, optional
         Which conversions are allowed, from the operands to `dtype` and from there to `out`: `"no"`, `"equiv"`, `"safe"`
         (the default), `"same_kind"` or `"unsafe"`.
+    preferred_element_type : dtype, optional
+        For JAX arrays, the dtype of the result, as in `jax.numpy.einsum`. They also take JAX's values of `precision`.
 
     Returns
     -------
@@ -128,7 +132,7 @@ def einsum(
             try:
                 operation, call = _prepare(expression, operands, out, keywords)
                 return _returned(operation._run(call, stream), out)
-            except NeedsGradientError:
+            except NeedsFrameworkError:
                 pass
         return Recorder.run(Invocation(TorchEinsum, expression, keywords, operands, UNSCALED, out, stream))
     except TensorOpsError as error:

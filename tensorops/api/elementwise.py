@@ -327,7 +327,7 @@ class ElementwiseTrinary(Operation):
         with building_spec(expr, operands, count=3, elementwise=keywords) as builder:
             a, b, c = builder.term(0, "op_a", op_a), builder.term(1, "op_b", op_b), builder.term(2, "op_c", op_c)
             inner, outer = builder.binary_operators(on_zero, op_ab=op_ab, op_abc=op_abc)
-            builder.parameters["nest"] = nest = Nest.parse(nest, "nest")
+            builder.parameters["nest"] = builder.keywords["nest"] = nest = Nest.parse(nest, "nest")
             formula = Apply(outer, (Apply(inner, (a, b)), c) if nest is Nest.LEFT else (a, Apply(inner, (b, c))))
             super().__init__(builder.spec(formula, out, dtype, options))
 

@@ -1,23 +1,19 @@
 """A traced program as an operation on flat lists of arrays and scalars."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Self, cast
+from operator import itemgetter
+from typing import Any, cast
 
 from tensorops.api.copies import copies_on
-from tensorops.api.lifecycle import Operation
+from tensorops.api.lifecycle import Arguments, Operation
 from tensorops.base.errors import InvalidTypeError, InvalidValueError
-from tensorops.base.forking import import_module
 from tensorops.base.layout import HOST, Layout
 from tensorops.base.spec import RawTensor, TensorSpec
 from tensorops.compiler.programs.scalars import words_of
 from tensorops.compiler.target import CallSignature
 from tensorops.plans.program_plans import ProgramPlans
 from tensorops.plans.program_spec import ProgramSpec, squeezed
-from tensorops.runtime.activity import Activity
 from tensorops.runtime.arrays import NUMPY, Call, Library, checked_out, gpu_library
-from tensorops.runtime.recording import NeedsGradientError
-
-_GRADIENT_PROGRAMS_KEPT = 16
 
 
 class ProgramCall(Call):
@@ -50,17 +46,11 @@ class FlatProgram(Operation):
     def __init__(self, spec: ProgramSpec) -> None:
         self._open(cast(Any, spec), ProgramPlans)
         self._types = [scalar.value.dtype for scalar in spec.scalars]
-        self._gradient_programs: dict[object, FlatProgram] = {}
 
     def __repr__(self) -> str:
         results = ", ".join(f"{layout.dtype}{list(layout.shape)}" for layout in self._spec.new_results[:4])
         more, state = ", ..." * (len(self._spec.results) > 4), ", closed" * self._activity.closed
         return f"<{type(self).__name__} {self._expression!r} -> {results}{more} on {self._device.name}{state}>"
-
-    def __copy__(self) -> Self:
-        other = super().__copy__()
-        other._gradient_programs = {}
-        return other
 
     def _copy_constants(self, arrays: Mapping[int, Any]) -> None:
         names, tensors = {value.number: name for value, name in self._spec.naming.values.items()}, {}
@@ -82,35 +72,23 @@ class FlatProgram(Operation):
         return self._spec.identity()
 
     def _new_call(self, arrays: Sequence[Any], scalars: Sequence[Any], outs: Sequence[Any] | None) -> ProgramCall:
-        call = ProgramCall(arrays, outs)
+        in_order = outs and [out for _, out in sorted(zip(self._spec.positions, outs, strict=True), key=itemgetter(0))]
+        call = ProgramCall(arrays, in_order)
         call.scalars = words_of(scalars, self._types) if scalars else ()
         call.result_layouts = self._spec.new_results
         if not call.arrays:
             call.library = self._library or (NUMPY if self._device.name == HOST else gpu_library())
         return call
 
-    def _results(
-        self, arrays: Sequence[Any], scalars: Sequence[Any], outs: Sequence[Any] | None, stream: Any
-    ) -> Sequence[Any]:
-        """Run a call, through autograd if a tensor requires a gradient."""
-        try:
-            call = self._new_call(arrays, scalars, outs)
-        except NeedsGradientError:
-            return import_module("tensorops.interop.torch_programs").run(self, arrays, scalars, outs, stream)
+    def _execute_directly(self, arguments: Arguments, out: Any, stream: Any) -> Sequence[Any]:
+        """`out` and the list that is returned are both in the order in which the function returns its arrays."""
+        call = self._new_call(*arguments, out)
         self._run(call, stream)
-        return call.results
+        return self._in_order(call)
 
-    def _gradient_program(self, given: tuple[int, ...], wanted: tuple[int, ...], constants: Any) -> "FlatProgram":
-        """See `ProgramSpec.of_gradients`. It may be asked for after `close`, so the caller keeps the `constants`."""
-        if (program := self._gradient_programs.get((given, wanted))) is None:
-            program = FlatProgram(self._spec.of_gradients(given, wanted))
-            self._activity.backward = self._activity.backward or Activity()
-            program._activity = program._plans._activity = self._activity.backward
-            program._plans.constants = constants
-            if len(self._gradient_programs) >= _GRADIENT_PROGRAMS_KEPT:
-                self._gradient_programs.clear()
-            self._gradient_programs[given, wanted] = program
-        return program
+    def _in_order(self, call: ProgramCall) -> list[Any]:
+        results = call.results
+        return [results[position] for position in self._spec.positions]
 
     def _signature_of(self, call: Call) -> CallSignature:
         layouts, count = [Layout(*fields) for fields in call.layouts], len(self._spec.arrays)
@@ -131,4 +109,4 @@ class FlatProgram(Operation):
         try:
             super().close()
         finally:
-            self._plans.constants, self._gradient_programs = None, {}
+            self._plans.constants = None

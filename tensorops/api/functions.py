@@ -34,7 +34,7 @@ from tensorops.ir.notation import spell, split_arguments
 from tensorops.runtime.arrays import Call
 from tensorops.runtime.recording import (
     Invocation,
-    NeedsGradientError,
+    NeedsFrameworkError,
     Recorder,
     is_intercepted,
     open_traces,
@@ -54,7 +54,7 @@ def contract(
     """Compute `D = alpha * sum(product of the operands) + beta * C`, as `contract(expr, *operands)`.
 
     The sum runs over the modes that the result lacks. This is `Contraction` built and executed in one call. The plan is
-    kept for the next call like it. PyTorch tensors get gradients.
+    kept for the next call like it.
 
     Parameters
     ----------
@@ -493,16 +493,14 @@ def _run(
     if kind in (Contraction, Reduction):
         inputs, scalars = with_addend(expression, operands, scalars[0], scalars[1], c, out)
     try:
-        if kind is ElementwiseBinary or kind is ElementwiseTrinary:
-            inputs = numbers_promoted(operands, {**keywords, "out": out})
-        if not (kind is Contraction and is_intercepted(inputs)):
+        if not is_intercepted(inputs):
             try:
-                call = Call(inputs, out)
+                is_elementwise = kind is ElementwiseBinary or kind is ElementwiseTrinary
+                call = Call(numbers_promoted(operands, {**keywords, "out": out}) if is_elementwise else inputs, out)
                 operation = operation_for(kind, expression, call, len(operands), keywords)
                 return operation._run(operation._accept(call, scalars), stream)
-            except NeedsGradientError:
-                if kind is not Contraction:
-                    raise
+            except NeedsFrameworkError:
+                pass
         return Recorder.run(Invocation(kind, expression, keywords, inputs, scalars, out, stream))
     except TensorOpsError as error:
         error.concerning(spell(expression))

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorops.api.functions import permute
 from tensorops.base.dtypes import DType, check_storable, is_bfloat16, native, parse_dtype
-from tensorops.base.errors import InvalidValueError, OutOfMemoryError
+from tensorops.base.errors import InvalidTypeError, InvalidValueError, OutOfMemoryError
 from tensorops.base.forking import cached_property
 from tensorops.base.layout import ANYWHERE, HOST, Layout, check_writable, packed_layout, span
 from tensorops.runtime.arrays import (
@@ -25,6 +25,7 @@ from tensorops.runtime.arrays import (
     still_writable,
 )
 from tensorops.runtime.device import get_device, import_gpu_module
+from tensorops.runtime.recording import is_tensor
 
 
 class ArrayView:
@@ -36,11 +37,18 @@ class ArrayView:
         self.array, self.name, self.is_ndarray = array, name, type(array) is np.ndarray
         if self.is_ndarray:  # Its layout and pointer are slow to get, and reading it needs neither.
             self.library: Library = NUMPY
-            self.shape, self._dtype, self.device = array.shape, array.dtype, HOST
+            self.shape, self._dtype, self.device, self.is_followed = array.shape, array.dtype, HOST, False
+            return
+        library = library_of(array)
+        assert library is not None
+        self.library, self.is_followed = library, library.follows(array)
+        if self.is_followed:
+            self.shape, self._dtype, self.device = (
+                tuple(array.shape),
+                parse_dtype(array.dtype, f"the dtype of {name}"),
+                ANYWHERE,
+            )
         else:
-            library = library_of(array)
-            assert library is not None
-            self.library = library
             self.shape, self._dtype, self.device = self.layout.shape, self.layout.dtype, self.layout.device
 
     @cached_property
@@ -85,11 +93,18 @@ def output_view(value: Any, name: str = "out") -> ArrayView:
     return out
 
 
+def transposed(array: Any, axes: Sequence[int]) -> Any:
+    return array.permute(axes) if type(array) is not np.ndarray and is_tensor(array) else array.transpose(axes)
+
+
 def library_context(
     data: Sequence[ArrayView], guests: Sequence[ArrayView], outs: Sequence[ArrayView], stream: Any
 ) -> "LibraryContext":
     """The device and the kind of result are those of `outs` and `data`. `guests` on the host are brought there."""
     leader, *rest = arrays = [*outs, *data, *guests]
+    for array in arrays:
+        if array.is_followed:
+            return FrameworkContext(array, outs, stream)
     device, library = (HOST, NUMPY) if leader.device == ANYWHERE else (leader.device, leader.library)
     for position, array in enumerate(rest, 1):
         travels = array.is_on_host and position >= len(outs) + len(data)
@@ -108,6 +123,9 @@ def library_context(
 
 class LibraryContext:
     """A block in which `xp` does not warn of floating-point errors, and on a GPU works on the call's stream."""
+
+    is_followed = False
+    as_integer: Any = int
 
     def __init__(
         self,
@@ -195,3 +213,32 @@ class LibraryContext:
             return host_view(array.pointer, layout.shape, layout.strides, layout.dtype)
         view = import_gpu_module("tensorops.runtime.cuda.cupy_views").view
         return view(get_device(self._device), array.pointer, layout, array.array)
+
+
+class FrameworkContext(LibraryContext):
+    """`xp` has the functions of the framework that transforms an array, so that it can follow the call."""
+
+    is_followed = True
+
+    def __init__(self, followed: ArrayView, outs: Sequence[ArrayView] = (), stream: Any = None) -> None:
+        if outs or stream is not None:
+            raise InvalidValueError(
+                f"{followed.name} requires a gradient or is traced, which {followed.library.name} cannot follow "
+                f"through {'out=' if outs else 'stream='}"
+            )
+        super().__init__(HOST, followed.library, ())
+        self.xp = followed.library.functions(followed.array)
+
+    def read(self, source: ArrayView, dtype: DType | None = None) -> Any:
+        if source.library is not self._library and not isinstance(source.array, np.ndarray):
+            raise InvalidTypeError(f"{source.name} is {source.library.name}'s, but another is {self._library.name}'s")
+        return self.xp.converted(source.array, dtype or source.dtype)
+
+    def as_integer(self, count: Any) -> int:
+        try:
+            return int(count)
+        except (TypeError, RuntimeError) as error:
+            raise InvalidTypeError(f"a shape depends on values that {self._library.name} does not know yet") from error
+
+    def deliver(self, results: Mapping[str, tuple[Any, DType]]) -> tuple[Any, ...]:
+        return tuple([self.xp.packed(self.xp.converted(result, dtype)) for result, dtype in results.values()])

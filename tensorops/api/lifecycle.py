@@ -2,17 +2,19 @@
 
 import inspect
 import math
+import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial, wraps
-from typing import Any, ClassVar, NoReturn, Self, TypeVar, cast
+from typing import Any, ClassVar, Self, TypeVar, cast
 
 from tensorops.api.bound import BoundCall
 from tensorops.api.fast_path import FastPath
 from tensorops.api.runnable import Runnable
 from tensorops.api.scalars import ScalarChecks
 from tensorops.base.errors import InvalidTypeError, OutOfMemoryError, TensorOpsError, concerning
+from tensorops.base.forking import import_module
 from tensorops.base.layout import HOST, Layout
 from tensorops.base.printing import printable_logger
 from tensorops.base.sizes import format_size
@@ -24,6 +26,7 @@ from tensorops.plans.operation_spec import OperationSpec
 from tensorops.runtime.activity import Activity, wait_in_thread
 from tensorops.runtime.arrays import Call
 from tensorops.runtime.device import Binding, get_device, import_gpu_module
+from tensorops.runtime.recording import Invocation, NeedsFrameworkError, Recorder, is_intercepted
 from tensorops.tuning import store
 
 logger = printable_logger(__name__)
@@ -31,6 +34,8 @@ logger = printable_logger(__name__)
 Arguments = tuple[Sequence[Any], tuple[Any, ...]]
 """A call's inputs and scalars."""
 
+BY_TOKEN = weakref.WeakValueDictionary[str, Any]()
+"""How compiled code, which can hold only text, finds an operation or a compiled function."""
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -72,6 +77,7 @@ class Operation(Runnable):
     """Reads the arguments of `execute`, all but `stream`."""
     _may_be_product: ClassVar[bool] = False
     """Whether the class's function may take generic plans."""
+    _is_contraction: ClassVar[bool] = False
     _sums_ellipsis: ClassVar[bool] = False
     _is_column_major: Callable[[Sequence[Any]], bool] = staticmethod(lambda operands: False)
     """Whether operands with these layouts would have a new result in F order."""
@@ -89,6 +95,11 @@ class Operation(Runnable):
         self._bound: weakref.WeakValueDictionary[int, BoundCall[Any]] = weakref.WeakValueDictionary()
         self._notes: dict[str, str] = {}
         self._fast_path: FastPath | None = None
+        self._texts: dict[Any, str] = {}
+        self._sources: dict[str, Any] = {}
+        """What the frameworks' transformations work on, by its text. `transforms` fills these two."""
+        self._token = os.urandom(16).hex()
+        BY_TOKEN[self._token] = self
 
     def __repr__(self) -> str:
         typed, state = self._spec.typed, ", closed" if self._activity.closed else ""
@@ -107,8 +118,9 @@ class Operation(Runnable):
     def __deepcopy__(self, memo: object) -> Self:
         return self.__copy__()
 
-    def __reduce__(self) -> NoReturn:
-        raise InvalidTypeError(f"{self!r} cannot be pickled; build it again, with save_plan and load_plan for its plan")
+    @while_open
+    def __reduce__(self) -> tuple[Any, ...]:
+        return import_module("tensorops.api.pickling").reduced(self)
 
     # Planning
 
@@ -210,9 +222,11 @@ class Operation(Runnable):
         >>> op = to.Contraction("ij,jk->ik", a, a)
         >>> op.save_plan("plan.json")
         """
-        plan = (self._plans.first or self._planned()).plan
-        saved = plan_file.SavedPlan(store.environment(self._plans.request), plan.path, plan.decisions)
-        plan_file.write(path, self._expression, self._identity(), saved)
+        plan_file.write(path, self._plan_text(self._plans.first or self._planned()))
+
+    def _plan_text(self, cached: CachedPlan) -> str:
+        saved = plan_file.SavedPlan(store.environment(self._plans.request), cached.plan.path, cached.plan.decisions)
+        return plan_file.as_text(self._expression, self._identity(), saved)
 
     @while_open
     def load_plan(self, path: plan_file.File) -> None:
@@ -242,14 +256,15 @@ class Operation(Runnable):
         >>> op.save_plan("plan.json")
         >>> to.Contraction("ij,jk->ik", a, a).load_plan("plan.json")
         """
-        saved, here = (
-            plan_file.read(path, self._identity(), self._plans.checked_path),
-            store.environment(self._plans.request),
-        )
+        self._follow(plan_file.read(path), str(path))
+
+    def _follow(self, text: str | bytes, name: str) -> None:
+        saved = plan_file.from_text(text, name, self._identity(), self._plans.checked_path)
+        here = store.environment(self._plans.request)
         changes = [
-            f"{name} {saved.environment[name]}, not {value}"
-            for name, value in here.items()
-            if saved.environment.get(name, value) != value
+            f"{part} {saved.environment[part]}, not {value}"
+            for part, value in here.items()
+            if saved.environment.get(part, value) != value
         ]
         cached = self._plans.restart(
             saved.path, () if changes else saved.decisions, self._device.is_capturing(None, None)
@@ -257,7 +272,7 @@ class Operation(Runnable):
         self._notes.pop("file", None)
         if changes or cached.plan.decisions != saved.decisions:
             cause = "; ".join(changes) or "other strides or options, or candidates that are no longer offered"
-            self._notes["file"] = f"{path} was made for {cause}, so its path is kept and the rest is planned again"
+            self._notes["file"] = f"{name} was made for {cause}, so its path is kept and the rest is planned again"
             logger.warning("%s", self._notes["file"])
 
     def _identity(self) -> dict[str, Any]:
@@ -266,21 +281,30 @@ class Operation(Runnable):
     # Executing
 
     def _execute(self, arguments: Arguments, out: Any, stream: Any) -> Any:
+        """Run a call, through its framework if that must see it."""
         try:
-            fast_path = self._fast_path
-            if fast_path and out is None and stream is None and fast_path.cached is self._plans.last_used:
-                with self._activity.thread_lock():
-                    result = None if self._activity.closed else fast_path.try_run(arguments[0], arguments[1])
-                if result is not None:
-                    return result
-            call = self._accept(Call(arguments[0], out), arguments[1])
-            result = self._run(call, stream)
-            if out is None and stream is None and not call.library.is_immutable:
-                self._enable_fast_path(call)
-            return result
+            if not is_intercepted(arguments[0]):
+                try:
+                    return self._execute_directly(arguments, out, stream)
+                except NeedsFrameworkError:
+                    pass
+            return Recorder.run(Invocation(self, self._expression, {}, arguments[0], arguments[1], out, stream))
         except TensorOpsError as error:  # Not `concerning`, which would cost a tenth of a small call.
             error.concerning(self._expression)
             raise
+
+    def _execute_directly(self, arguments: Arguments, out: Any, stream: Any) -> Any:
+        fast_path = self._fast_path
+        if fast_path and out is None and stream is None and fast_path.cached is self._plans.last_used:
+            with self._activity.thread_lock():
+                result = None if self._activity.closed else fast_path.try_run(arguments[0], arguments[1])
+            if result is not None:
+                return result
+        call = self._accept(Call(arguments[0], out), arguments[1])
+        result = self._run(call, stream)
+        if out is None and stream is None and not call.library.is_immutable:
+            self._enable_fast_path(call)
+        return result
 
     def _enable_fast_path(self, call: Call) -> None:
         """The fast path leaves no marker for `synchronize` and `close`, so it needs the default stream to have one."""
@@ -441,7 +465,7 @@ class Operation(Runnable):
                 bound._close()
             self._device.release_finished()
         finally:
-            self._fast_path = None
+            self._fast_path, self._sources = None, {}
             self._plans.clear()
 
     async def aclose(self) -> None:

@@ -124,6 +124,7 @@ class MapForm:
         requested: DType | None,
     ) -> None:
         self._expression, self._roles = spell(expression), roles
+        self._as_given = expression, {"fn": trace, "reduce": how, "dtype": requested}
         self._parameters = {"fn": spelled(trace), "reduce": how and spelled(how)}
         self._layouts = {n: layout_of(operand, n) for n, operand in enumerate(operands) if roles[n] is None}
         shapes = [self._layouts[n].shape if role is None else role.shape for n, role in enumerate(roles)]
@@ -145,6 +146,11 @@ class MapForm:
         if how is not None:
             self._formula = self._reduced(self._formula, function.dtype, how, requested)
         self._dtype = requested or tree.stated_dtype(self._formula, INT64)
+
+    @property
+    def operands(self) -> list[Any]:
+        """The layout of each array, and the role of each other operand."""
+        return [self._layouts[n] if role is None else role for n, role in enumerate(self._roles)]
 
     def _leaves(self) -> tuple[Formula, ...]:
         leaves: list[Formula] = []
@@ -172,6 +178,7 @@ class MapForm:
         equation, settled, (*inputs, result) = self.equation, settled_options(options), self._tensors
         if out is not None:
             result.check(out)
+        self.out = out
         target = out or packed_layout(result.shape, self._dtype, settled.device or HOST)
         *layouts, target = self.on_diagonals(
             [*(self._layouts.values() or [target._replace(dtype=self._dtype)]), target]
@@ -182,6 +189,7 @@ class MapForm:
         reduces_arrays = bool(self._layouts and equation.reduced)
         return OperationSpec(
             self._expression,
+            self._as_given,
             self._parameters,
             Equation(terms, output, equation.extents, equation.labels),
             TypedFormula(self._formula, UnaryOperator.IDENTITY, dtypes.promote(types), self._dtype),

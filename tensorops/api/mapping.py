@@ -26,7 +26,14 @@ from tensorops.base.errors import InvalidTypeError, InvalidValueError, TensorOps
 from tensorops.base.layout import HOST, Layout
 from tensorops.ir.notation import Subscripts, spell, split_arguments
 from tensorops.runtime.arrays import NUMPY, Call, allocate, gpu_library
-from tensorops.runtime.recording import Invocation, open_traces, traceable_among
+from tensorops.runtime.recording import (
+    Invocation,
+    NeedsFrameworkError,
+    Recorder,
+    is_intercepted,
+    open_traces,
+    traceable_among,
+)
 from tensorops.scalar.tracing import Trace
 
 
@@ -41,7 +48,7 @@ def _split(arguments: tuple[Any, ...]) -> tuple[str | Subscripts, Any, tuple[Any
     if callable(arguments[0]):
         expression, operands = split_arguments(arguments[1:])
         return expression, arguments[0], operands
-    if not isinstance(arguments[0], str | bytes | Subscripts):
+    if not isinstance(arguments[0], (str, bytes, Subscripts)):
         raise InvalidTypeError(f"a map starts with an expression or a function, not {type(arguments[0]).__name__}")
     return split_arguments(arguments[:1])[0], arguments[1], arguments[2:]
 
@@ -148,12 +155,10 @@ class Map(Operation):
         >>> op.execute(a).tolist()
         [5, 25]
         """
-        try:
-            arguments = self._arguments(*operands, out=out)
-        except TensorOpsError as error:
-            error.concerning(self._expression)
-            raise
-        return self._execute(arguments, out, stream)
+        return self._execute((operands, ()), out, stream)
+
+    def _execute_directly(self, arguments: Arguments, out: Any, stream: Any) -> Any:
+        return super()._execute_directly(self._arguments(*arguments[0], out=out), out, stream)
 
     @checking_arguments
     async def execute_async(
@@ -239,13 +244,16 @@ class Map(Operation):
         return self._bind(*operands, out=out, stream=stream)
 
     def _arguments(self, *operands: Any, out: Any) -> Arguments:
+        self._check_roles(operands)
+        return _arrays(operands, self._roles), self._form.words(operands)
+
+    def _check_roles(self, operands: Sequence[Any]) -> None:
         if len(operands) != len(self._roles):
             raise InvalidValueError(f"the operation takes {len(self._roles)} operand(s), not {len(operands)}")
         for position, (operand, role) in enumerate(zip(operands, self._roles, strict=True)):
             if not _can_play(operand, role):
                 given, needed = _described(role_of(operand)), _described(role)
                 raise InvalidTypeError(f"operand {position} is {given}, but the operation is for {needed}")
-        return _arrays(operands, self._roles), self._form.words(operands)
 
     def _accept(self, call: Call, scalars: tuple[Any, ...]) -> Call:
         form = self._form
@@ -370,6 +378,25 @@ def run_map(
         return tracer._record(
             Invocation(Map, expression, {**keywords, "fn": function}, (*operands, None), (), out, stream)
         )
+    if relayout:
+        return run_map_directly(expression, function, operands, out, stream, keywords, relayout)
+    if not is_intercepted(operands):
+        try:
+            return run_map_directly(expression, function, operands, out, stream, keywords)
+        except NeedsFrameworkError:
+            pass
+    return Recorder.run(Invocation(Map, expression, {**keywords, "fn": function}, operands, (), out, stream))
+
+
+def run_map_directly(
+    expression: str | Subscripts,
+    function: Any,
+    operands: Sequence[Any],
+    out: Any,
+    stream: Any,
+    keywords: Mapping[str, Any],
+    relayout: Relayout | None = None,
+) -> Any:
     roles = tuple(role_of(operand) for operand in operands)
     call, count = Call(_arrays(operands, roles), out), roles.count(None)
     if relayout:

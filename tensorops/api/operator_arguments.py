@@ -86,12 +86,15 @@ def read_semiring(value: Any) -> Semiring | Algebra:
         raise InvalidValueError(f"{error}, nor a tuple (add, multiply, identity)") from None
 
 
-def with_value_on_zero(operator: Any, value: Any) -> Any:
+def value_on_zero(value: Any) -> complex:
+    limits.check_nesting(value, "on_zero")
+    return dtypes.fitted(value, dtypes.COMPLEX128 if np.iscomplexobj(value) else dtypes.FLOAT64, "on_zero").item()
+
+
+def with_value_on_zero(operator: Any, number: complex) -> Any:
     """Give `safe_div` another result than 0 for a zero divisor."""
     if operator is not BinaryOperator.SAFE_DIV:
         return operator
-    limits.check_nesting(value, "on_zero")
-    number = dtypes.fitted(value, dtypes.COMPLEX128 if np.iscomplexobj(value) else dtypes.FLOAT64, "on_zero").item()
     return record(lambda x, y: np.where(y == 0, number, x / y), 2)
 
 

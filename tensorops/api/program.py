@@ -10,13 +10,16 @@ import numpy as np
 from tensorops.api.bound import BoundCall
 from tensorops.api.contraction import positions_in
 from tensorops.api.flat_program import FlatProgram, ProgramCall
-from tensorops.api.lifecycle import checking_arguments, while_open
+from tensorops.api.lifecycle import Arguments, checking_arguments, while_open
 from tensorops.api.signatures import SharedOptions, Stream
 from tensorops.api.spec_builder import settled_options
 from tensorops.api.tracing.function import TracedFunction, name_of, trace_function
-from tensorops.api.tracing.structure import Leaf
+from tensorops.api.tracing.structure import Leaf, Structure
 from tensorops.base.errors import InvalidTypeError, InvalidValueError, concerning
 from tensorops.base.options import parse_memory_limit
+from tensorops.plans.program_spec import ProgramSpec
+from tensorops.runtime.arrays import is_transformed
+from tensorops.runtime.recording import Recorder, is_dynamo_tracing
 
 
 class Program(FlatProgram):
@@ -77,17 +80,21 @@ class Program(FlatProgram):
             )
 
     def _adopt(self, traced: TracedFunction) -> None:
-        super().__init__(traced.spec)
-        self._parameters, self._returns, self._positions = traced.arguments, traced.result, traced.positions
-        self._numbers = traced.numbers
-        kinds = [kind.kind for name, structure in traced.arguments for _, kind in structure.paths(name)]
-        self._scalar_positions = [position for position, kind in enumerate(kinds) if kind is Leaf.SCALAR]
+        self._take(traced.spec, traced.arguments, traced.result, traced.numbers)
         self._copy_constants(traced.constants)
+
+    def _take(
+        self, spec: ProgramSpec, parameters: Sequence[tuple[str, Structure]], returns: Structure, numbers: Sequence[int]
+    ) -> None:
+        super().__init__(spec)
+        self._parameters, self._returns, self._numbers = parameters, returns, numbers
+        kinds = [kind.kind for name, structure in parameters for _, kind in structure.paths(name)]
+        self._scalar_positions = [position for position, kind in enumerate(kinds) if kind is Leaf.SCALAR]
 
     def execute(self, *arguments: Any, out: Any = None, stream: Stream = None) -> Any:
         """Compute what the function returns for these arguments.
 
-        On a GPU the work is queued, and the call returns at once. PyTorch tensors get gradients.
+        On a GPU the work is queued, and the call returns at once.
 
         Parameters
         ----------
@@ -123,6 +130,8 @@ class Program(FlatProgram):
         >>> op.execute(x, out=x).tolist()
         [3.0, 5.0]
         """
+        if is_dynamo_tracing() and out is None and stream is None:
+            return Recorder.compiled_call(self, arguments, {})
         with concerning(self._expression):
             return self._execute_leaves(self._leaves(arguments), self._outs(out), stream)
 
@@ -166,7 +175,7 @@ class Program(FlatProgram):
         with concerning(self._expression):
             call = self._call_for(arguments, out)
             await self._run_async(call, stream)
-            return self._returned(call.results, as_scalars=out is None)
+            return self._returned(self._in_order(call), as_scalars=out is None)
 
     @checking_arguments
     @while_open
@@ -208,7 +217,7 @@ class Program(FlatProgram):
         mark = call.library.mark_written
 
         def result() -> tuple[Any, Any]:
-            arrays = call.results
+            arrays = self._in_order(call)
             return self._returned(arrays, as_scalars=False), mark and (lambda _: list(map(mark, arrays)))
 
         return self._bound_call(call, stream, result)
@@ -229,24 +238,24 @@ class Program(FlatProgram):
             return None
         leaves: list[Any] = []
         self._returns.collect(out, "out", leaves)
-        return [leaf for _, leaf in sorted(zip(self._positions, leaves, strict=True), key=lambda pair: pair[0])]
+        return leaves
 
-    def _arrays_and_scalars(self, leaves: list[Any]) -> tuple[list[Any], list[Any]]:
+    def _arrays_and_scalars(self, leaves: list[Any]) -> Arguments:
         scalars = [leaves.pop(position) for position in reversed(self._scalar_positions)]
-        return leaves, scalars[::-1]
+        return leaves, tuple(scalars[::-1])
 
     def _call_for(self, arguments: Sequence[Any], out: Any) -> ProgramCall:
         return self._new_call(*self._arrays_and_scalars(self._leaves(arguments)), self._outs(out))
 
     def _execute_leaves(self, leaves: list[Any], outs: list[Any] | None, stream: Stream) -> Any:
-        return self._returned(self._results(*self._arrays_and_scalars(leaves), outs, stream), as_scalars=outs is None)
+        return self._returned(self._execute(self._arrays_and_scalars(leaves), outs, stream), as_scalars=outs is None)
 
     def _returned(self, results: Sequence[Any], as_scalars: bool) -> Any:
-        arrays = [results[position] for position in self._positions]
+        arrays = list(results)
         if as_scalars and type(arrays[0]) is np.ndarray:
             arrays = [array if array.ndim else array[()] for array in arrays]
         for position in self._numbers if as_scalars else ():  # As an array, it would widen the dtypes that it meets.
-            arrays[position] = arrays[position].item()
+            arrays[position] = arrays[position] if is_transformed(arrays[position]) else arrays[position].item()
         return self._returns.build(iter(arrays))
 
 

@@ -79,6 +79,10 @@ class EinsumKeywords(NetworkKeywords, total=False):
     casting: Literal["no", "equiv", "safe", "same_kind", "unsafe"]
 
 
+class SynchronousEinsumKeywords(EinsumKeywords, total=False):
+    preferred_element_type: Any
+
+
 class ContractionKeywords(NetworkKeywords, total=False):
     conj: int | Iterable[int]
     semiring: SemiringLike | None

@@ -47,6 +47,7 @@ class SpecBuilder:
         self.shapes = tuple(layout.shape for layout in self.operands)
         self.dtypes = tuple(read_dtype(x.dtype, f"the dtype of operand {n}") for n, x in enumerate(self.operands))
         self.parameters: dict[str, Any] = {}
+        self.keywords: dict[str, Any] = {}
         self._true_division = False
         self._semiring: Semiring | Algebra | None = None
         self._network: dict[str, Any] = {}
@@ -63,9 +64,10 @@ class SpecBuilder:
             return list(operators.values())
         if BinaryOperator.SAFE_DIV not in operators.values():
             raise InvalidValueError(f"on_zero is for 'safe_div', which is not given as {' or '.join(values)}")
-        self._true_division = True
+        self._true_division, self.keywords["on_zero"] = True, operator_arguments.value_on_zero(on_zero)
         return [
-            self._noted(name, operator_arguments.with_value_on_zero(one, on_zero)) for name, one in operators.items()
+            self._noted(name, operator_arguments.with_value_on_zero(one, self.keywords["on_zero"]))
+            for name, one in operators.items()
         ]
 
     def reduction(self, name: str, value: object) -> Any:
@@ -77,6 +79,7 @@ class SpecBuilder:
 
     def _noted(self, name: str, choice: Any) -> Any:
         self.parameters[name] = operator_arguments.spelled(choice)
+        self.keywords.setdefault(name, choice)
         return choice
 
     def term(self, position: int, name: str, operator: object) -> Formula:
@@ -105,6 +108,7 @@ class SpecBuilder:
         requested = (
             read_dtype(dtype) if dtype is not None else read_dtype(out.dtype, "the dtype of out") if out else None
         )
+        self.keywords["dtype"] = None if dtype is None else requested
         if self._semiring and (product := as_product(formula)):
             typed = under_semiring(self._semiring, product, equation, self.dtypes, requested)
             if self._semiring in UNDISTRIBUTIVE:
@@ -126,7 +130,16 @@ class SpecBuilder:
     ) -> OperationSpec:
         expression, settled = spell(self.expression), settled_options(options)
         return OperationSpec(
-            expression, self.parameters, equation, typed, settled, self.operands, out, column_major, **self._network
+            expression,
+            (self.expression, self.keywords),
+            self.parameters,
+            equation,
+            typed,
+            settled,
+            self.operands,
+            out,
+            column_major,
+            **self._network,
         )
 
 

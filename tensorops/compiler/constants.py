@@ -1,10 +1,14 @@
 """An operation's own copies of its constant operands, and what is computed from them alone."""
 
+import copy
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
+import numpy as np
+
+from tensorops.base.dtypes import BYTE
 from tensorops.base.layout import Layout
 from tensorops.base.spec import RawTensor
 from tensorops.compiler.memory import offsets_of
@@ -25,6 +29,25 @@ class Constants:
             for (position, layout), offset in zip(layouts.items(), offsets, strict=True)
         }
         self._folded: WeakValueDictionary[Hashable, Block] = WeakValueDictionary()
+
+    @property
+    def device(self) -> str:
+        return self._device.name
+
+    def on_host(self, number: int) -> np.ndarray:
+        """A copy of one tensor's memory."""
+        layout = self.layouts[number]
+        memory = np.empty(layout._replace(shape=layout.stored_shape).nbytes, BYTE)
+        if memory.size:
+            self._device.read(self.tensors[number].pointer, memory)
+        return memory
+
+    def viewed_as(self, tensors: Mapping[int, RawTensor]) -> "Constants":
+        """The same memory, under other numbers or with other layouts."""
+        other = copy.copy(self)
+        other.tensors, other.layouts = dict(tensors), {number: one.layout for number, one in tensors.items()}
+        other._folded = WeakValueDictionary()
+        return other
 
     def bound_to(self, executable: Executable, schedule: Schedule, folding: Executable) -> Executable:
         """Return `executable` with the constants and the folded results appended to each call's pointers.

@@ -1,25 +1,45 @@
 """Adapters for other frameworks. Each is loaded when its framework's first array arrives."""
 
-import sys
 from functools import cache
 from typing import Any
 
 from tensorops.base.forking import import_module
-from tensorops.runtime.recording import Invocation, Recorder
+from tensorops.runtime.recording import Invocation, Recorder, is_dynamo_tracing
 
 
 def _record(invocation: Invocation) -> Any:
-    if sys.modules["torch"].compiler.is_compiling():
-        # torch.compile can trace an import statement, but not importlib.
-        import tensorops.interop.torch_calls as torch_calls
-
-        return torch_calls.run(invocation)
-    return _eager_calls().run(invocation)
+    if is_dynamo_tracing():
+        return _traced_call(invocation)
+    outs = invocation.out if isinstance(invocation.out, list) else [invocation.out]
+    for value in (*invocation.inputs, *invocation.scalars, *outs):
+        if hasattr(value, "requires_grad") or hasattr(value, "aval"):
+            return _calls_of("torch" if hasattr(value, "requires_grad") else "jax").run(invocation)
+    # A list holds the array that the framework follows, so this says so.
+    return import_module("tensorops.transforms.invocations").execute(invocation)
 
 
 @cache
-def _eager_calls() -> Any:
-    return import_module("tensorops.interop.torch_calls")
+def _calls_of(framework: str) -> Any:
+    return import_module(f"tensorops.interop.{framework}_calls")
 
 
-Recorder.run = _record
+def _traced_call(invocation: Invocation) -> Any:
+    import tensorops.interop.torch_tracing as torch_tracing  # torch.compile can trace this, but not importlib.
+
+    return torch_tracing.trace(invocation)
+
+
+def _compiled_call(function: Any, arguments: Any, keywords: Any) -> Any:
+    import tensorops.interop.torch_tracing as torch_tracing
+
+    return torch_tracing.trace_program(function, arguments, keywords)
+
+
+def _whole_call(name: str, *arguments: Any, **keywords: Any) -> Any:
+    import tensorops.interop.torch_tracing as torch_tracing
+
+    return torch_tracing.whole_call(name, *arguments, **keywords)
+
+
+Recorder.run, Recorder.traced_call = _record, _traced_call
+Recorder.compiled_call, Recorder.whole_call = _compiled_call, _whole_call

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 import reprlib
-import sys
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, SupportsIndex, Unpack, cast
@@ -18,6 +17,7 @@ from tensorops.api.signatures import Array, ForwardedKeywords, Operand, Result
 from tensorops.base.errors import InvalidTypeError, InvalidValueError
 from tensorops.ir.notation import Subscripts
 from tensorops.runtime.arrays import as_operand, library_of
+from tensorops.runtime.recording import is_tensor
 
 
 def tensordot(
@@ -30,7 +30,7 @@ def tensordot(
 ) -> Result:
     """Compute the sum of `a * b` over pairs of axes, as `numpy.tensordot` does.
 
-    The result has the remaining axes of `a`, and then those of `b`. PyTorch tensors get gradients.
+    The result has the remaining axes of `a`, and then those of `b`.
 
     Parameters
     ----------
@@ -142,20 +142,15 @@ def array(a: Operand[Array]) -> Array:
     >>> to.array([1, 2])
     array([1, 2])
     """
-    return cast(Any, a if _is_tensor(a) or library_of(a) else np.asarray(as_operand(a, 0)))
+    return cast(Any, a if is_tensor(a) or library_of(a) else np.asarray(as_operand(a, 0)))
 
 
 def _permuted(a: Any, order: list[int]) -> Any:
-    return a.permute(order) if _is_tensor(a) or hasattr(a, "permute") else np.transpose(a, order)
-
-
-def _is_tensor(value: Any) -> bool:
-    """Some versions of torch.compile deny that a tensor has a method, but all of them answer this rightly."""
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+    return a.permute(order) if is_tensor(a) or hasattr(a, "permute") else np.transpose(a, order)
 
 
 def _shape_of(operand: Any, position: int) -> Any:
-    if type(operand) is np.ndarray or _is_tensor(operand) or isinstance(getattr(operand, "shape", None), (tuple, list)):
+    if type(operand) is np.ndarray or is_tensor(operand) or isinstance(getattr(operand, "shape", None), (tuple, list)):
         return operand.shape
     return as_operand(operand, position).shape
 

@@ -1,4 +1,4 @@
-"""JAX's arrays, in eager mode only. JAX exposes no stream, so a call waits for its operands and its own work."""
+"""JAX's arrays. Outside `jit` JAX exposes no stream, so a call waits for its operands and its own work."""
 
 from functools import lru_cache
 from typing import Any
@@ -8,19 +8,37 @@ import jax.numpy as jnp
 
 from tensorops.base.dtypes import DType
 from tensorops.base.errors import InvalidTypeError, InvalidValueError
-from tensorops.base.layout import FULL_ALIGNMENT, HOST, Layout, alignment_of, packed_strides
+from tensorops.base.layout import ANYWHERE, FULL_ALIGNMENT, HOST, Layout, alignment_of, packed_layout, packed_strides
 from tensorops.interop import versions
 from tensorops.runtime.arrays import LayoutFields, Library
+from tensorops.runtime.recording import NeedsFrameworkError
 
 versions.require_version("jax", jax.__version__, versions.JAX, "JAX arrays")
 
 _BUFFER_MAKERS_KEPT = 1024
 
 
+class UnavailableDtypeError(InvalidTypeError):
+    """A result has 64 bits, and `jax_enable_x64` is off."""
+
+    dtype: DType
+
+
+def check_available(dtype: DType) -> None:
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        error = UnavailableDtypeError(f"the result is {dtype}, which JAX has only under jax_enable_x64")
+        error.dtype = dtype
+        raise error
+
+
 def _name_of(device: Any) -> str:
     if device.platform not in ("cpu", "gpu"):
         raise InvalidValueError(f"a JAX array is on {device}, but only the CPU and CUDA work")
     return HOST if device.platform == "cpu" else f"cuda:{device.local_hardware_id}"
+
+
+def is_on_one_device(array: Any) -> bool:
+    return not isinstance(array, jax.core.Tracer) and (array.is_deleted() or len(array.devices()) == 1)
 
 
 @lru_cache(_BUFFER_MAKERS_KEPT)
@@ -33,6 +51,28 @@ def _buffer_maker(shape: tuple[int, ...], dtype: DType, device: str) -> Any:
     return jax.jit(lambda: jnp.empty(shape, dtype), out_shardings=sharding).lower().compile()
 
 
+class _JaxFunctions:
+    """See `Library.functions`. An index that is traced cannot be checked, so one out of range reads as NaN."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(jnp, name)
+
+    def converted(self, array: Any, dtype: DType) -> Any:
+        return jnp.asarray(array).astype(jax.dtypes.canonicalize_dtype(dtype))
+
+    def selected(self, array: Any, key: Any) -> Any:
+        return array.at[key].get(mode="fill")
+
+    def with_added(self, array: Any, key: Any, terms: Any) -> Any:
+        return array.at[key].add(terms, mode="drop")
+
+    def stored(self, result: Any, out: Any) -> Any:
+        return result.astype(out.dtype)
+
+    def packed(self, array: Any) -> Any:
+        return array
+
+
 class _Jax(Library):
     """The adapter for JAX arrays."""
 
@@ -41,9 +81,8 @@ class _Jax(Library):
 
     def describe(self, array: Any) -> tuple[LayoutFields, int]:
         if isinstance(array, jax.core.Tracer):
-            raise InvalidTypeError(
-                "JAX arrays work only eagerly, and this one is traced by jax.jit, jax.grad, jax.vmap or the like; "
-                "use jax.numpy.einsum there"
+            raise NeedsFrameworkError(
+                "an array is traced by jax.jit, jax.grad or the like, which JAX cannot follow through this call"
             )
         if array.is_deleted():
             raise InvalidValueError("a JAX array has been deleted or donated")
@@ -54,14 +93,30 @@ class _Jax(Library):
         alignment = FULL_ALIGNMENT if device == HOST else alignment_of(pointer)
         return (array.shape, strides, array.dtype, device, alignment, ()), pointer
 
+    def layout(self, array: Any) -> LayoutFields:
+        """A traced array has no device yet. One that is spread over several is left to XLA, as a traced one is."""
+        if not is_on_one_device(array):
+            if not all(type(extent) is int for extent in array.shape):
+                raise InvalidTypeError(f"an operation or a program is for fixed shapes, not for {array.shape}")
+            return packed_layout(array.shape, array.dtype, ANYWHERE)
+        return self.describe(array)[0]
+
+    def follows(self, array: Any) -> bool:
+        return not is_on_one_device(array)
+
+    def functions(self, like: Any) -> Any:
+        return _JaxFunctions()
+
+    def result_dtype(self, dtype: DType) -> DType:
+        return jax.dtypes.canonicalize_dtype(dtype)
+
     def is_writable(self, array: Any) -> bool:
         return False
 
     def empty(self, layout: Layout) -> tuple[Any, int]:
         """Allocate a result. JAX arrays are immutable, but this one may be written because nobody has seen it yet."""
         shape, strides, dtype, device, *_ = layout
-        if jax.dtypes.canonicalize_dtype(dtype) != dtype:
-            raise InvalidTypeError(f"the result is {dtype}, which JAX has only under jax_enable_x64")
+        check_available(dtype)
         axes = zip(shape, strides, packed_strides(shape, dtype.itemsize), strict=True)
         if layout.nbytes and any(extent > 1 and stride != packed for extent, stride, packed in axes):
             raise InvalidValueError("a JAX result is in C order, but another order was asked for")

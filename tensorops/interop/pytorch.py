@@ -2,20 +2,25 @@
 
 from contextlib import AbstractContextManager
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
-from tensorops.base.dtypes import DType, parse_dtype
-from tensorops.base.errors import InvalidTypeError, InvalidValueError
-from tensorops.base.layout import FULL_ALIGNMENT, HOST, Layout, alignment_of
+from tensorops.base.dtypes import DType, native, parse_dtype
+from tensorops.base.errors import InvalidTypeError, InvalidValueError, TensorOpsError
+from tensorops.base.layout import ANYWHERE, FULL_ALIGNMENT, HOST, Layout, alignment_of, packed_layout
 from tensorops.interop import versions
 from tensorops.runtime.arrays import LayoutFields, Library
-from tensorops.runtime.recording import NeedsGradientError
+from tensorops.runtime.recording import NeedsFrameworkError
 
 versions.require_version("torch", torch.__version__, versions.TORCH, "PyTorch tensors")
 
+_CANNOT_FOLLOW = "which PyTorch cannot follow through this call"
+_WITHOUT_MEMORY = FakeTensor, FunctionalTensor
 _PENDING = (((), ("neg",)), (("conj",), ("conj", "neg")))
 
 
@@ -40,10 +45,10 @@ def in_torch_terms(
 
 
 @torch._disable_dynamo  # type: ignore[untyped-decorator]
-def refuse_tangent(tensor: torch.Tensor) -> None:
-    """Refuse a forward-mode tangent. torch.compile must not trace this, as its fake tensors have no tangents."""
+def _refuse_tangent(tensor: torch.Tensor) -> None:
+    """torch.compile must not trace this, as its fake tensors have no tangents."""
     if forward_ad.unpack_dual(tensor).tangent is not None:
-        raise InvalidTypeError("a tensor has a forward-mode tangent, but tensorops differentiates only in reverse")
+        raise NeedsFrameworkError(f"a tensor has a forward-mode tangent, {_CANNOT_FOLLOW}")
 
 
 def _refuse_tracers() -> None:
@@ -58,15 +63,64 @@ def _refuse_tracers() -> None:
         keys = torch._C._TorchDispatchModeKey
         modes = [torch._C._get_dispatch_mode(key) for key in (keys.PROXY, keys.FAKE)]
         if any(mode is not None for mode in (*modes, torch._ops._get_dispatch_mode_pre_dispatch(keys.PROXY))):
-            raise InvalidTypeError(
-                "make_fx or a fake tensor mode is active, and would record an empty result; only the contractions "
-                "can be traced, by torch.compile or torch.export and without out="
-            )
+            raise NeedsFrameworkError(f"make_fx or a fake tensor mode is active, {_CANNOT_FOLLOW}")
+
+
+def _why_unreadable(tensor: torch.Tensor, error: Exception) -> Exception:
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return InvalidTypeError(f"only dense tensors work, not one of layout {tensor.layout} or a nested one")
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not (tensor.is_meta or tensor._is_zerotensor())
+    if (
+        is_plain
+        and isinstance(error, TensorOpsError)
+        and not torch._is_functional_tensor(tensor)
+        and not torch._C._are_functorch_transforms_active()
+    ):
+        return error
+    return NeedsFrameworkError(
+        f"this {type(tensor).__name__} has no memory of its own, as it is meta or fake, a wrapper, or inside "
+        f"torch.func's transforms, {_CANNOT_FOLLOW}"
+    )
 
 
 def _mark_written(tensor: torch.Tensor) -> None:
     _refuse_tracers()
     torch.autograd.graph.increment_version(tensor)  # Lets autograd notice that a saved tensor has changed.
+
+
+class _TorchFunctions:
+    """See `Library.functions`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+    def arange(self, extent: int) -> torch.Tensor:
+        return torch.arange(extent, device=self._device)
+
+    def nonzero(self, mask: torch.Tensor) -> Any:
+        return torch.nonzero(mask, as_tuple=True)
+
+    def iscomplexobj(self, array: torch.Tensor) -> bool:
+        return array.is_complex()
+
+    def converted(self, array: Any, dtype: DType) -> torch.Tensor:
+        tensor = array if isinstance(array, torch.Tensor) else torch.tensor(np.array(array, native(array.dtype)))
+        return tensor.to(self._device, in_torch_terms((), dtype, HOST)[1])
+
+    def selected(self, array: torch.Tensor, key: Any) -> torch.Tensor:
+        return array[key]
+
+    def with_added(self, array: torch.Tensor, key: Any, terms: torch.Tensor) -> torch.Tensor:
+        return array.index_put(key, terms, accumulate=True)
+
+    def stored(self, result: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+        return out.copy_(result)
+
+    def packed(self, array: torch.Tensor) -> torch.Tensor:
+        return array.contiguous()
 
 
 class _PyTorch(Library):
@@ -76,34 +130,45 @@ class _PyTorch(Library):
     sums_ellipsis = has_graph_pools = True
     mark_written = staticmethod(_mark_written)
 
-    def describe(self, array: torch.Tensor) -> tuple[LayoutFields, int]:
-        if array.requires_grad and torch.is_grad_enabled():
-            raise NeedsGradientError(
-                "a tensor requires a gradient, which only programs, and the operands and c of einsum, contract, "
-                "tensordot and Contraction.execute get, without an executor; detach it or use torch.no_grad()"
-            )
-        if forward_ad._current_level >= 0:
-            refuse_tangent(array)
+    def describe(self, array: torch.Tensor, is_read: bool = True) -> tuple[LayoutFields, int]:
+        if array.requires_grad and is_read and torch.is_grad_enabled():
+            raise NeedsFrameworkError(f"a tensor requires a gradient, {_CANNOT_FOLLOW}; use torch.no_grad() or detach")
+        if forward_ad._current_level >= 0 and forward_ad._is_fwd_grad_enabled():
+            _refuse_tangent(array)
         try:
+            if type(array) is not torch.Tensor and isinstance(array, _WITHOUT_MEMORY):  # Asking them would warn.
+                raise RuntimeError
             pointer, shape = array.data_ptr(), tuple(array.shape)
             if shape and type(shape[0]) is not int:  # torch.jit.trace makes tensors of the extents.
                 _refuse_tracers()
             # A GPU's index is quicker to read and to hash than its torch.device.
             where = array.get_device() if array.is_cuda else array.device
             strides, dtype, device = _storage(array.stride(), array.dtype, where)
-        except RuntimeError as error:
-            raise InvalidTypeError(
-                f"only dense tensors that hold their own data work, so none inside torch.func's transforms: {error}"
-            ) from error
+        except (RuntimeError, TypeError, InvalidValueError) as error:
+            raise _why_unreadable(array, error) from None
         if pointer == array.storage_offset() * dtype.itemsize and array.numel():
-            raise InvalidTypeError(f"this {type(array).__name__} has no memory: it is fake, a wrapper, or was freed")
+            raise _why_unreadable(array, InvalidTypeError("a tensor has no memory, as its storage was freed"))
         pending = _PENDING[dtype.kind == "c" and array.is_conj()][array.is_neg()]
         alignment = FULL_ALIGNMENT if device == HOST else alignment_of(pointer)
         return (shape, strides, dtype, device, alignment, pending), pointer
 
     def layout(self, array: torch.Tensor) -> LayoutFields:
-        with torch.no_grad():
-            return self.describe(array)[0]
+        try:
+            return self.describe(array, is_read=False)[0]
+        except NeedsFrameworkError:
+            device = ANYWHERE if array.is_meta else _storage((), array.dtype, array.device)[2]
+            return packed_layout(tuple(map(int, array.shape)), parse_dtype(array.dtype, "a tensor's dtype"), device)
+
+    def follows(self, array: torch.Tensor) -> bool:
+        try:
+            _refuse_tracers()
+            self.describe(array)
+        except NeedsFrameworkError:
+            return True
+        return torch._C._are_functorch_transforms_active()
+
+    def functions(self, like: torch.Tensor) -> Any:
+        return _TorchFunctions(like.device)
 
     def storage(self, array: torch.Tensor) -> object:
         return array.untyped_storage()  # The tensor is not enough, as assigning to `.data` replaces its storage.
@@ -122,9 +187,8 @@ class _PyTorch(Library):
         except RuntimeError:
             pointer = 0
         if not pointer and layout.nbytes:
-            raise InvalidTypeError(
-                "a new tensor has no memory here, as inside torch.func's transforms or a dispatch mode that wraps "
-                "tensors; make this call outside them"
+            raise NeedsFrameworkError(
+                f"new tensors have no memory inside torch.func's transforms or this dispatch mode, {_CANNOT_FOLLOW}"
             )
         return tensor, pointer
 

@@ -1,35 +1,92 @@
-"""Contractions that PyTorch must see: cast for autocast, and then recorded for the compiler or for autograd."""
+"""Eager calls that PyTorch must see: cast for autocast, and then recorded for autograd or as the operator."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
+from tensorops.base.errors import InvalidTypeError, InvalidValueError
+from tensorops.base.forking import import_module
 from tensorops.interop import torch_autograd, versions
 from tensorops.ir.notation import Subscripts
-from tensorops.runtime.recording import Invocation
+from tensorops.runtime.arrays import is_transformed
+from tensorops.runtime.recording import Invocation, NeedsFrameworkError, Recorder
+from tensorops.transforms import invocations
 
 _READS_AUTOCAST = not versions.is_older(torch.__version__, versions.TORCH_AUTOCAST)
+_HAS_OPERATOR = not versions.is_older(torch.__version__, versions.TORCH_OPERATOR)
 
 
 def run(invocation: Invocation) -> Any:
+    if torch.compiler.is_dynamo_compiling():  # After a graph break, the compiler may start again here.
+        return Recorder.traced_call(invocation)
+    apply_autocast(invocation)
+    return run_eagerly(invocation)
+
+
+def apply_autocast(invocation: Invocation) -> None:
+    """torch.compile traces this."""
     if torch._C._is_any_autocast_enabled() and _leaves_dtype_open(invocation):
         if not _READS_AUTOCAST:
             versions.require_version("torch", torch.__version__, versions.TORCH_AUTOCAST, "autocast")
         invocation.inputs = _autocast(invocation.inputs, _contracts(invocation.expression, invocation.inputs))
-    if torch.compiler.is_compiling():
-        # Imported late, as it loads the compiler, which takes a second or two.
-        from tensorops.interop import torch_operator
 
-        return torch_operator.trace(invocation)
-    return torch_autograd.run(invocation)
+
+def run_eagerly(invocation: Invocation) -> Any:
+    """Take the quickest way that PyTorch can follow. The operator is the slowest, and serves every transformation."""
+    if invocation.out is not None or invocation.stream is not None:
+        return _run_unseen(invocation)
+    is_watched = _HAS_OPERATOR and torch._C._len_torch_dispatch_stack() > 0
+    if not (is_watched or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()):
+        try:
+            if not (torch.is_grad_enabled() and any(map(_requires_grad, invocation.inputs))):
+                return invocations.execute(invocation)
+            if invocation.source._is_contraction and not any(map(is_transformed, invocation.scalars)):
+                is_plain = all(isinstance(x, torch.Tensor) for x in invocation.inputs)
+                return torch_autograd.run(invocation if is_plain else _with_tensors(invocation))
+        except NeedsFrameworkError:
+            pass
+    values = invocations.split_values(_with_tensors(invocation), torch.Tensor, _NUMBERS)
+    name = invocations.name_of_source(invocation.source)
+    keywords = invocation.keywords if torch.compiler.is_compiling() else invocations.with_defaults(invocation)
+    if values and (text := invocations.write_source(name, invocation.expression, keywords, values[0])):
+        return import_module("tensorops.interop.torch_operator").call(invocation, text, *values[1:])
+    return _run_unseen(invocation)
+
+
+_NUMBERS = int, float, complex, torch.SymInt, torch.SymFloat
+
+
+def _run_unseen(invocation: Invocation) -> Any:
+    try:
+        return invocations.execute(invocation)
+    except NeedsFrameworkError as error:
+        cause = str(error.args[0]).partition(", which PyTorch cannot follow")[0]
+    if invocation.out is not None:
+        raise InvalidValueError(f"{cause}, which PyTorch cannot follow through out=; use the result, and c= for C")
+    if invocation.stream is not None:
+        raise InvalidValueError(
+            f"{cause}, which PyTorch cannot follow through stream=; use `with torch.cuda.stream(...)`"
+        )
+    raise InvalidTypeError(f"{cause}, so all the arrays must be PyTorch's, and order= must be 'C' or 'K'")
+
+
+def _requires_grad(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.requires_grad
+
+
+def _with_tensors(invocation: Invocation) -> Invocation:
+    tensors = [x for x in (*invocation.inputs, *invocation.scalars) if isinstance(x, torch.Tensor)]
+    device = tensors[0].device
+    return invocations.with_literals_as_arrays(invocation, lambda array: torch.from_numpy(array).to(device))
 
 
 def _leaves_dtype_open(invocation: Invocation) -> bool:
     """Whether autocast applies: as in PyTorch, only to products whose dtype the caller has not fixed."""
     keywords = invocation.keywords
     is_product = invocation.operand_count > 1 and keywords.get("semiring") is None
-    is_function = isinstance(invocation.source, type)
+    is_function = invocation.is_function and invocation.source._is_contraction
     return is_product and is_function and invocation.out is None and keywords.get("dtype") is None
 
 

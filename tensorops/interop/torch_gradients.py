@@ -1,6 +1,7 @@
 """The gradients of a contraction's inputs, as PyTorch tensors."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import compress
 from typing import Any
 
@@ -12,13 +13,14 @@ from tensorops.api.copies import copy_all, stored
 from tensorops.api.functions import contract
 from tensorops.api.generic_operation import GenericOperation
 from tensorops.base import dtypes
-from tensorops.base.errors import InvalidTypeError, InvalidValueError, concerning
+from tensorops.base.errors import concerning
 from tensorops.base.forking import cached_property
 from tensorops.compiler.differentiate import shared_modes
 from tensorops.interop.pytorch import LIBRARY
 from tensorops.ir.computation import Computation, Einsum, Node
 from tensorops.ir.interpreter import interpret
 from tensorops.runtime.arrays import allocate
+from tensorops.runtime.recording import NeedsFrameworkError
 from tensorops.scalar.formula import NO_EPILOGUE, Scale, as_product
 from tensorops.scalar.operators import UnaryOperator
 
@@ -30,7 +32,7 @@ class Backward:
     """The backward pass of a contraction. It holds no reference to the operation, so it can outlive it."""
 
     def __init__(self, operation: Contraction) -> None:
-        _check_differentiable(operation)
+        _check_is_product(operation)
         self._spec = spec = operation._spec
         self._plans, self._device = BackwardPlans(operation), torch.device(spec.device)
         self._variables, self._conjugated = spec.variables, spec.parameters.get("conj", ())
@@ -76,9 +78,10 @@ class Backward:
         """The gradients of the operands at `positions`, each with only its `shared_modes`."""
         tensors = [x if x.device == self._device else x.to(self._device) for x in (*operands, gradient)]
         with concerning(self._spec.expression):
-            if torch.is_grad_enabled() or 0 in self._spec.equation.extents:
-                return self._step_by_step(tensors[:-1], tensors[-1], alpha, positions)
-            return self._plans.run(tensors, alpha, positions, torch._foreach_zero_)
+            if not (_is_watched() or 0 in self._spec.equation.extents):
+                with suppress(NeedsFrameworkError):
+                    return self._plans.run(tensors, alpha, positions, torch._foreach_zero_)
+            return self._step_by_step(tensors[:-1], tensors[-1], alpha, positions)
 
     def _step_by_step(
         self, operands: Sequence[torch.Tensor], gradient: torch.Tensor, alpha: Any, positions: tuple[int, ...]
@@ -125,10 +128,15 @@ class Backward:
         gradient = gradient.reshape(shared).expand(extents)
         if len(modes) == len(labels) - labels.count(_UNIT):
             return gradient.reshape(shape)
-        whole = gradient.new_zeros(shape)
-        strides = [sum(s for label, s in zip(labels, whole.stride(), strict=True) if label == mode) for mode in modes]
-        whole.as_strided(extents, strides).copy_(gradient)
-        return whole
+        along = dict(
+            zip(
+                modes,
+                torch.meshgrid([torch.arange(n, device=gradient.device) for n in extents], indexing="ij"),
+                strict=True,
+            )
+        )
+        diagonal = tuple(along[label] for label in labels if label != _UNIT)
+        return gradient.new_zeros([n for n in shape if n != 1]).index_put(diagonal, gradient).reshape(shape)
 
 
 class GenericBackward(Backward):
@@ -141,14 +149,20 @@ class GenericBackward(Backward):
     def _compact_gradients(
         self, operands: Sequence[torch.Tensor], gradient: torch.Tensor, alpha: Any, positions: tuple[int, ...]
     ) -> Sequence[torch.Tensor]:
-        if not torch.is_grad_enabled() and (
-            found := self._operation.gradients((*operands, gradient), alpha, positions)
-        ):
-            return found
+        try:
+            if not _is_watched() and (found := self._operation.gradients((*operands, gradient), alpha, positions)):
+                return found
+        except NeedsFrameworkError:
+            pass
         return self._backward_of(self._operation.exact())._compact_gradients(operands, gradient, alpha, positions)
 
     def _spread(self, gradient: torch.Tensor, position: int) -> torch.Tensor:
         return self._backward_of(self._operation.exact())._spread(gradient, position)
+
+
+def _is_watched() -> bool:
+    """Whether autograd or a dispatch mode must see the steps of a backward pass."""
+    return torch.is_grad_enabled() or torch._C._len_torch_dispatch_stack() > 0
 
 
 def _zeros_like(tensors: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -175,12 +189,10 @@ def _cast_like(gradient: torch.Tensor, tensor: torch.Tensor, conjugate: bool = F
     return (gradient if tensor.is_complex() else gradient.real).to(tensor.device, tensor.dtype)
 
 
-def _check_differentiable(operation: Contraction) -> None:
-    typed = operation._spec.typed
-    if operation._semiring is not None:
-        raise InvalidValueError("a tensor requires a gradient, and a contraction under a semiring has none")
-    for position, dtype in enumerate(operation._spec.dtypes):
-        if not dtypes.keeps_kind(dtype, typed.dtype):
-            raise InvalidTypeError(
-                f"a tensor requires a gradient, and casting operand {position} from {dtype} to {typed.dtype} has none"
-            )
+def _check_is_product(operation: Contraction) -> None:
+    spec = operation._spec
+    keeps_kinds = dtypes.is_inexact(spec.typed.dtype) and all(
+        dtypes.keeps_kind(x, spec.typed.dtype) for x in spec.dtypes
+    )
+    if operation._semiring is not None or not keeps_kinds or not dtypes.is_inexact(spec.typed.result_dtype):
+        raise NeedsFrameworkError("only the operator has the gradients of semirings and of casts to another kind")

@@ -1,281 +1,341 @@
-"""The custom operators `tensorops::contract` and `tensorops::contract_backward`, which torch.compile traces.
+"""The custom operator `tensorops::compute`, which runs any recipe and takes part in all of PyTorch's transformations.
 
-Eager calls do not go through them, because their dispatch costs more than a small contraction. An operator cannot take
-a Python object, so the expression and options travel as JSON in its `recipe` argument.
+An operator cannot take a Python object, so a recipe travels as text. `tensorops::contract` is the same operator for a
+contraction itself, and `tensorops::contract_backward` is kept for the exports that hold it.
 """
 
 import json
-import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import lru_cache, partial
-from string import ascii_letters
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import compress
+from typing import Any
 
-import numpy as np
 import torch
+from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
-from torch.fx.experimental.symbolic_shapes import guard_scalar
+from torch.fx.experimental.symbolic_shapes import has_static_value
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils.flop_counter import flop_registry, register_flop_formula
 
-from tensorops.api.contraction import BY_TOKEN, Contraction
-from tensorops.api.defaults import Settings, current_defaults
-from tensorops.api.einsum import TorchEinsum
-from tensorops.api.spec_builder import read_dtype
-from tensorops.base.errors import ClosedError, TensorOpsError, concerning
+from tensorops.api.defaults import current_defaults
+from tensorops.api.flat_program import FlatProgram
+from tensorops.api.plain_data import from_plain, to_plain
+from tensorops.base.dtypes import parse_dtype
+from tensorops.base.errors import InvalidTypeError, concerning
 from tensorops.base.layout import HOST
 from tensorops.interop import torch_autograd, versions
-from tensorops.interop.pytorch import in_torch_terms, refuse_tangent
-from tensorops.ir.notation import Subscripts, resolve, warn_of_negative_labels
-from tensorops.runtime.recording import Invocation, caller_keeps_arrays
+from tensorops.interop.pytorch import in_torch_terms
+from tensorops.interop.torch_guards import specialised
+from tensorops.runtime.recording import Invocation, NeedsFrameworkError, caller_keeps_arrays
+from tensorops.transforms.invocations import prepare, source_for
+from tensorops.transforms.recipes import BATCH, GRADIENTS, TANGENTS, Recipe, parse_transformations
+from tensorops.transforms.sources import ArrayType, ProgramSource
 
-versions.require_version("torch", torch.__version__, versions.TORCH_COMPILE, "torch.compile and torch.export")
+versions.require_version("torch", torch.__version__, versions.TORCH_OPERATOR, "its custom operator")
 
-_CLASSES = {"contract": Contraction, "einsum": TorchEinsum}
-"""The operation classes, keyed by the names that saved exports contain."""
-_FIRST_IDEOGRAPH = 0x4E00
-
-
-class SecondOrderError(TensorOpsError, RuntimeError):
-    """The gradients of the operator were differentiated. PyTorch raises RuntimeError for a missing derivative."""
+Tensors = Sequence[torch.Tensor]
+Kernel = Callable[..., Sequence[Any]]
 
 
-def trace(invocation: Invocation) -> Any:
-    """Record a call as the custom operator. A call that the operator cannot express breaks the graph instead."""
-    source, expression, scalars = invocation.source, invocation.expression, invocation.scalars
-    if (
-        invocation.out is None
-        and invocation.stream is None
-        and all(isinstance(tensor, torch.Tensor) for tensor in invocation.inputs)
-        and all(isinstance(scalar, (int, float, complex, torch.SymInt, torch.SymFloat)) for scalar in scalars)
-    ):
-        name = ("einsum" if source is TorchEinsum else "contract") if isinstance(source, type) else source._token
-        # The compiler would lose the fields of a named tuple.
-        plain = expression if isinstance(expression, str) else (expression.inputs, expression.output)
-        if recipe := _write_recipe(name, _specialised(plain), _specialised(invocation.keywords)):
-            return torch.ops.tensorops.contract(list(invocation.inputs), recipe, list(scalars))
-    return _run_eagerly(invocation)
+def call(invocation: Invocation, text: str, tensors: list[torch.Tensor], numbers: list[Any]) -> Any:
+    """Run a user's call as the operator. torch.compile traces this."""
+    first_scalar = len(tensors) - sum([isinstance(x, torch.Tensor) for x in invocation.scalars])
+    tensors = [x if n < first_scalar else x.to(tensors[0].device) for n, x in enumerate(tensors)]
+    if not torch.compiler.is_compiling():
+        _teach_flop_counters()
+    if invocation.source._is_contraction and numbers and _can_be_saved(numbers):
+        return torch.ops.tensorops.contract(tensors, text, numbers)
+    results = compute(tensors, text, numbers)
+    return results if isinstance(invocation.source, FlatProgram) else results[0]
 
 
-def _specialised(value: Any) -> Any:
-    """Turn symbolic numbers back into constants, which labels and options must be."""
-    if isinstance(value, dict):
-        return {name: _specialised(part) for name, part in value.items()}
-    if isinstance(value, (list, tuple)):
-        return tuple([_specialised(part) for part in value])
-    if isinstance(value, (float, torch.SymFloat)):
-        return guard_scalar(value)
-    return operator.index(value) if isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool) else value
+def compute(tensors: Tensors, text: str, numbers: Sequence[Any], transformations: str = "[]") -> list[torch.Tensor]:
+    """torch.compile traces this."""
+    fixed = ""
+    if not _can_be_saved(numbers):
+        are_fixed = [isinstance(x, complex) or has_static_value(x) for x in numbers]
+        fixed = _as_text(specialised([x if is_fixed else None for x, is_fixed in zip(numbers, are_fixed)]))  # noqa: B905
+        numbers = [x for x, is_fixed in zip(numbers, are_fixed) if not is_fixed]  # noqa: B905
+    return torch.ops.tensorops.compute(list(tensors), text, list(numbers) or None, transformations, fixed)
 
 
-_run_eagerly = torch.compiler.disable(
-    torch_autograd.run, reason="tensorops traces tensors and plain options, without out=, stream= or order='F'"
-)
+def _can_be_saved(numbers: Sequence[Any]) -> bool:
+    """An export's file holds only lists of real numbers of one type. Others go into it as text."""
+    kinds = [type(x) for x in numbers]
+    return not torch.compiler.is_exporting() or all([kind is kinds[0] and kind is not complex for kind in kinds])  # noqa: C419
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _write_recipe(name: str, expression: str | tuple[Any, Any], keywords: Mapping[str, Any]) -> str | None:
-    """Encode a call as JSON, or return None if it cannot be. `name` is in `_CLASSES` or is an operation's token."""
-    if name not in _CLASSES:
-        return json.dumps([name, "", {}])
-    if "order" in keywords and not (name == "einsum" and keywords["order"] in (None, "K", "k", "C", "c")):
+def _as_text(numbers: Sequence[Any]) -> str:
+    return json.dumps(to_plain(numbers))
+
+
+def _all_numbers(given: Sequence[Any] | None, fixed: str) -> list[Any]:
+    others = iter(given or ())
+    return [next(others) if x is None else x for x in from_plain(json.loads(fixed))] if fixed else list(others)
+
+
+def _apply(recipe: Recipe, tensors: Tensors, numbers: Sequence[Any]) -> list[torch.Tensor]:
+    return compute(tensors, recipe.source.text, numbers, json.dumps(recipe.transformations))
+
+
+def _types_of(tensors: Tensors) -> list[ArrayType]:
+    return [ArrayType(tuple(x.shape), parse_dtype(x.dtype, "a tensor's dtype")) for x in tensors]
+
+
+def _example(types: Sequence[ArrayType], numbers: Sequence[Any]) -> tuple[list[ArrayType], list[Any]] | None:
+    """The call with each symbol's value while it is traced, or None if an extent depends on the data."""
+    shapes = [tuple([n if type(n) is int else n.node.hint for n in one.shape]) for one in types]
+    if any(None in shape for shape in shapes):
         return None
-    settled = {**keywords, "order": "C"} if name == "einsum" else {**keywords}
-    if settled.get("dtype") is not None:
-        settled["dtype"] = read_dtype(settled["dtype"]).name
-    try:
-        return json.dumps([name, _as_text(expression), settled])
-    except TypeError:
-        return None
+    return [one._replace(shape=shape) for one, shape in zip(types, shapes, strict=True)], _stand_ins(numbers)
 
 
-def _as_text(expression: str | tuple[Any, Any]) -> str:
-    if isinstance(expression, str):
-        return expression
-    inputs, output = expression
-    if output is None:
-        warn_of_negative_labels(inputs)
-    labels: list[Any] = [
-        *dict.fromkeys(label for term in (*inputs, output or ()) for label in term if label is not ...)
-    ]
-    alphabet = [*sorted(ascii_letters), *(chr(_FIRST_IDEOGRAPH + n) for n in range(len(labels)))]
-    letters = dict(zip(sorted(labels) if output is None else labels, alphabet, strict=False)) | {...: "..."}
-    terms = ["".join(map(letters.__getitem__, term)) for term in (*inputs, output or ())]
-    return ",".join(terms[:-1]) + ("" if output is None else f"->{terms[-1]}")
+def _stand_ins(numbers: Sequence[Any]) -> list[Any]:
+    """A symbol may later be any number, so its stand-in is not 0 or 1."""
+    return [2 if isinstance(x, torch.SymInt) else 0.5 if isinstance(x, torch.SymFloat) else x for x in numbers]
 
 
-@dataclass
-class _Recipe:
-    """The decoded `recipe` argument of the custom operators."""
-
-    name: str
-    expression: str
-    keywords: dict[str, Any]
-    defaults: Settings = ()
-    """The defaults of the last forward call. Its backward pass may run outside their block or on another thread."""
-
-
-@lru_cache(1024)
-def _parse_recipe(text: str) -> _Recipe:
-    return _Recipe(*json.loads(text))
-
-
-def _read_recipe(inputs: Sequence[torch.Tensor], text: str, scalars: Sequence[Any]) -> Invocation:
-    recipe = _parse_recipe(text)
-    source: Any = _CLASSES.get(recipe.name) or BY_TOKEN.get(recipe.name)
-    if source is None:
-        raise ClosedError("the Contraction that this code was compiled for is gone, or lives in another process")
-    keywords = dict(recipe.defaults) | recipe.keywords
-    return Invocation(source, recipe.expression or source._expression, keywords, inputs, tuple(scalars), None, None)
+# Running
 
 
 @contextmanager
-def _running(invocation: Invocation) -> Iterator[None]:
+def _unfollowed() -> Iterator[None]:
     token = caller_keeps_arrays.set(True)
     try:
-        with concerning(str(invocation.expression)), torch.no_grad():
+        with torch.no_grad(), forward_ad._set_fwd_grad_enabled(False):
             yield
     finally:
         caller_keeps_arrays.reset(token)
 
 
-def _contract(inputs: Sequence[torch.Tensor], recipe: str, scalars: Sequence[Any]) -> Any:
-    _parse_recipe(recipe).defaults = current_defaults()
-    invocation = _read_recipe(inputs, recipe, scalars)
-    with _running(invocation):
-        return torch_autograd.execute(invocation)
+def _run(recipe: Recipe, tensors: Tensors, numbers: Sequence[Any]) -> Sequence[torch.Tensor]:
+    if not recipe.transformations:
+        recipe.source.defaults = current_defaults()
+    with _unfollowed():
+        return _backward_pass(recipe, tensors, numbers) or recipe.run(tensors, numbers)
 
 
-def _fake_result(inputs: Sequence[torch.Tensor], recipe: str, scalars: Sequence[Any]) -> Any:
-    invocation = _read_recipe(inputs, recipe, scalars)
-    place = next((str(x.device) for x in inputs if x.device.type != HOST), HOST)
-    if isinstance(invocation.source, Contraction):
-        result = invocation.source._spec.result
-        strides, dtype, device = in_torch_terms(result.strides, result.dtype, place)
-        return torch.empty_strided(result.shape, strides, dtype=dtype, device=device)
-    with concerning(str(invocation.expression)):
-        shape = _result_shape(invocation.expression, [tuple(x.shape) for x in inputs[: invocation.operand_count]])
-        # Extents and scalars may be symbols, but the dtype is that of the same call on single elements.
-        stand_in = replace(
-            invocation,
-            inputs=[np.zeros((1,) * x.ndim, read_dtype(x.dtype)) for x in inputs],
-            keywords={**invocation.keywords, "device": invocation.keywords.get("device") or place},
-            scalars=(1,) * len(scalars),
-        )
-        _, dtype, device = in_torch_terms((), torch_autograd.prepare(stand_in)[1].result_layout.dtype, place)
-    return torch.empty(shape, dtype=dtype, device=device)
+def _backward_pass(recipe: Recipe, tensors: Tensors, numbers: Sequence[Any]) -> list[torch.Tensor] | None:
+    """A contraction has a backward pass of its own, which serves any shape and follows its path and its slices."""
+    if not (recipe.source.is_product and [one.name for one in recipe.transformations] == [GRADIENTS]):
+        return None
+    *inputs, gradient = tensors
+    if (invocation := recipe.source.invocation(inputs, numbers, str(gradient.device))) is None:
+        return None
+    with suppress(NeedsFrameworkError), concerning(recipe.source.expression):
+        operation, checked = prepare(invocation)
+        wanted = [n in recipe.transformations[0].wanted for n in range(len(inputs))]
+        found = torch_autograd.backward_of(operation).gradients(inputs, checked.scalars, gradient, wanted)
+        return [x.contiguous() for x in found if x is not None]
+    return None
 
 
-def _result_shape(expression: str | Subscripts, shapes: Sequence[tuple[Any, ...]]) -> list[Any]:
-    """The result's shape. PyTorch broadcasts the extents, as comparing symbols would fix their current values."""
-    known = [tuple(n if type(n) is int else 1 for n in shape) for shape in shapes]
-    equation = resolve(expression, known, sums_ellipsis=True)
-    extents: dict[int, torch.Size] = {}
-    for term, shape in zip(equation.inputs, shapes, strict=True):
-        for mode, extent in zip(term, shape, strict=True):
-            extents[mode] = torch.broadcast_shapes(extents.get(mode, ()), (extent,))
-    return [extents[mode][0] for mode in equation.output]
+def _fake_results(recipe: Recipe, tensors: Tensors, numbers: Sequence[Any]) -> list[torch.Tensor]:
+    place = next((str(x.device) for x in tensors if x.device.type != HOST), HOST)
+    results, order = [], None if recipe.transformations else recipe.source.order_of_result
+    for shape, dtype in recipe.result_types(_types_of(tensors), _stand_ins(numbers), _broadcast):
+        _, own_dtype, device = in_torch_terms((), dtype, place)
+        results.append(torch.empty_permuted(shape, list(order or range(len(shape))), dtype=own_dtype, device=device))
+    return results
+
+
+def _broadcast(one: Any, other: Any) -> Any:
+    return torch.broadcast_shapes((one,), (other,))[0]
+
+
+def _flops(recipe: Recipe, tensors: Tensors, numbers: Sequence[Any]) -> int:
+    example = _example(_types_of(tensors), numbers)
+    return recipe.matrix_flops(*example) if example else 0
+
+
+def _teach_flop_counters() -> None:
+    """A counter copies the formulas when it is made, which may be before this module is loaded."""
+    for mode in _get_current_dispatch_mode_stack():
+        if isinstance(known := getattr(getattr(mode, "counter", None), "flop_registry", None), dict):
+            for packet in (torch.ops.tensorops.contract, torch.ops.tensorops.compute):
+                known.setdefault(packet, flop_registry[packet])
+
+
+# Derivatives
+
+
+class _OperatorNode(torch.autograd.function._SingleLevelFunction):  # type: ignore[misc]
+    """Like the node of a built-in operator, it serves one level of torch.func's transforms, or autograd itself."""
+
+    @staticmethod
+    def forward(context: Any, run: Callable[[], Tensors], recipe: Recipe, numbers: Any, *tensors: torch.Tensor) -> Any:
+        results, types = run(), _types_of(tensors)
+        context.recipe, context.numbers = recipe, numbers
+        context.likes = [(x.shape, x.dtype, x.device) for x in tensors]
+        context.sources = sources = _sources(recipe, types, numbers, results)
+        followed = _followed(sources, context.needs_input_grad[3:], tensors)
+        context.mark_non_differentiable(*[x for x, is_on in zip(results, followed, strict=True) if not is_on])
+        context.followed = list(compress(range(len(results)), followed))
+        reads = _reads(recipe, types, numbers, context.followed, _types_of(results), context.needs_input_grad[3:])
+        context.save_for_backward(*[x if is_read else None for x, is_read in zip(tensors, reads, strict=True)])
+        context.save_for_forward(*tensors)
+        context.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor | None) -> Any:
+        """As in PyTorch, an input that has no effect gets None, which an optimizer treats differently from zeros."""
+        given = [n for n in context.followed if gradients[n] is not None]
+        reached = [any(context.sources[n] >> position & 1 for n in given) for position in range(len(context.likes))]
+        wanted = [n for n, need in enumerate(context.needs_input_grad[3:]) if need and reached[n]]
+        found: dict[int, torch.Tensor] = {}
+        if wanted:
+            tensors = [
+                torch.empty((), dtype=dtype, device=device).expand(shape) if x is None else x
+                for x, (shape, dtype, device) in zip(context.saved_tensors, context.likes, strict=True)
+            ]
+            seeds = [torch_autograd.with_memory(gradients[n]) for n in given]
+            results = _apply(context.recipe.then(GRADIENTS, given, wanted), [*tensors, *seeds], context.numbers)
+            found = {n: result.to(context.likes[n][2]) for n, result in zip(wanted, results, strict=True)}
+        return None, None, None, *map(found.get, range(len(context.likes)))
+
+    @staticmethod
+    def jvp(context: Any, *tangents: Any) -> Any:
+        given, found = [n for n, tangent in enumerate(tangents[3:]) if tangent is not None], {}
+        if given and context.followed:
+            with forward_ad._set_fwd_grad_enabled(True):  # Otherwise an outer level would take the result as constant.
+                tensors = [forward_ad.unpack_dual(x, level=0).primal for x in context.saved_tensors]
+                seeds = [torch_autograd.with_memory(tangents[3 + n]).to(tensors[n].dtype) for n in given]
+                results = _apply(
+                    context.recipe.then(TANGENTS, given, context.followed), tensors + seeds, context.numbers
+                )
+            found = dict(zip(context.followed, results, strict=True))
+        return tuple(map(found.get, range(len(context.sources))))
+
+
+def _followed(sources: Sequence[int], needs: Sequence[bool], tensors: Tensors) -> list[bool]:
+    """For each result, whether it depends on an input that requires a gradient or has a tangent."""
+    if set(sources) <= {0, -1}:
+        return [bool(bits) for bits in sources]
+    varying = sum(1 << n for n, x in enumerate(tensors) if needs[n] or _has_tangent(x))
+    return [bool(bits & varying) for bits in sources]
+
+
+def _has_tangent(tensor: torch.Tensor) -> bool:
+    """The level is named, since compiled code enters it without telling `forward_ad`."""
+    with forward_ad._set_fwd_grad_enabled(True):
+        return forward_ad.unpack_dual(tensor, level=0).tangent is not None
+
+
+def _sources(recipe: Recipe, types: Sequence[ArrayType], numbers: Sequence[Any], results: Tensors) -> list[int]:
+    """For each result, a bit for each input that gets a gradient from it."""
+    example = isinstance(recipe.source, ProgramSource) and not recipe.transformations and _example(types, numbers)
+    bits = recipe.spec(*example).sources if example else [-1] * len(results)
+    return [own if x.is_floating_point() or x.is_complex() else 0 for own, x in zip(bits, results, strict=True)]
+
+
+def _reads(
+    recipe: Recipe,
+    types: Sequence[ArrayType],
+    numbers: Sequence[Any],
+    followed: Sequence[int],
+    results: Sequence[ArrayType],
+    needs: Sequence[bool],
+) -> list[bool]:
+    """Which inputs the backward pass reads."""
+    if not (followed and any(needs)):
+        return [False] * len(types)
+    if recipe.source.is_product and not recipe.transformations:
+        return torch_autograd.inputs_read(needs, len(types) + 1 - len(numbers))
+    if (example := _example([*types, *(results[n] for n in followed)], numbers)) is None:
+        return [True] * len(types)
+    return recipe.then(GRADIENTS, followed, list(compress(range(len(types)), needs))).reads(*example)[: len(types)]
+
+
+def _with_autograd(run: Callable[[], Tensors], recipe: Recipe, tensors: Tensors, numbers: Sequence[Any]) -> Tensors:
+    is_recording, is_forward = torch.is_grad_enabled(), forward_ad._is_fwd_grad_enabled()
+
+    def below_autograd() -> Tensors:
+        # A node turns both modes off, but the outer levels of torch.func's transforms need them.
+        with (
+            torch.set_grad_enabled(is_recording),
+            forward_ad._set_fwd_grad_enabled(is_forward),
+            torch._C._AutoDispatchBelowAutograd(),
+        ):
+            return run()
+
+    if not (is_recording or is_forward):
+        return below_autograd()
+    with enable_single_level_autograd_function():
+        return _OperatorNode.apply(below_autograd, recipe, numbers, *tensors)
+
+
+# Batches
+
+
+def _batched(recipe: Recipe, tensors: Tensors, numbers: Sequence[Any], axes: Sequence[int | None]) -> Tensors:
+    moved = [x if axis is None else x.movedim(axis, 0) for x, axis in zip(tensors, axes, strict=True)]
+    return _apply(recipe.then(BATCH, [n for n, axis in enumerate(axes) if axis is not None]), moved, numbers)
+
+
+def _batched_gradients(recipe: Recipe, tensors: Tensors, numbers: Sequence[Any]) -> Tensors:
+    """`vectorize=True` and `is_grads_batched=True` use an older vmap, which has no public way to add a rule."""
+    is_batched = torch._C._functorch.is_legacy_batchedtensor
+    plain = [torch._remove_batch_dim(x, 1, 1, 0) if is_batched(x) else x for x in tensors]
+    if any(map(is_batched, plain)):
+        raise InvalidTypeError("batched gradients cannot be nested; use torch.func.vmap")
+    results = _batched(recipe, plain, numbers, [0 if is_batched(x) else None for x in tensors])
+    return [torch._add_batch_dim(x, 0, 1) for x in results]
+
+
+# Registering
+
+
+def _define(name: str, schema: str) -> None:
+    """`torch.library.custom_op` would drop forward-mode tangents, and refuses torch.func's transforms."""
+    has_several = schema.endswith("[]")
+
+    def adapted(kernel: Kernel) -> Callable[..., Any]:
+        def on_arguments(
+            inputs: Tensors, text: str, numbers: Any, transformations: str = "[]", fixed: str = "", **more: Any
+        ) -> Any:
+            recipe = Recipe(source_for(text), parse_transformations(transformations))
+            results = kernel(recipe, inputs, _all_numbers(numbers, fixed), **more)
+            return results if isinstance(results, int) else list(results) if has_several else results[0]
+
+        return on_arguments
+
+    def autograd(keys: Any, *arguments: Any) -> Any:
+        def run() -> Tensors:
+            results = packet.default.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+            return results if has_several else [results]
+
+        return adapted(lambda *call: _with_autograd(run, *call))(*arguments)
+
+    def vmap(_: Any, axes: Sequence[Any], *arguments: Any) -> Any:
+        results = adapted(_batched)(*arguments, axes=axes[0])
+        return results, [0] * len(results) if has_several else 0
+
+    _OPERATORS.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    packet = getattr(torch.ops.tensorops, name)
+    _OPERATORS.impl(name, torch.compiler.disable(adapted(_run)), "CompositeExplicitAutograd")
+    _OPERATORS.impl(name, torch.compiler.disable(autograd), "Autograd", with_keyset=True)
+    _OPERATORS.impl(name, adapted(_batched_gradients), "Batched")
+    torch.library.register_fake(f"tensorops::{name}", adapted(_fake_results), lib=_OPERATORS)
+    torch.library.register_vmap(f"tensorops::{name}", vmap, lib=_OPERATORS)
+    register_flop_formula(packet, get_raw=True)(lambda *arguments, **_: adapted(_flops)(*arguments))  # type: ignore[arg-type]
 
 
 def _contract_backward(
-    inputs: Sequence[torch.Tensor], recipe: str, scalars: Sequence[Any], gradient: torch.Tensor, wanted: Sequence[bool]
-) -> Any:
-    invocation = _read_recipe(inputs, recipe, scalars)
-    with _running(invocation):
-        operation, call = torch_autograd.prepare(invocation)
-        backward = torch_autograd.backward_of(operation)
-        return [x.contiguous() for x in backward.gradients(inputs, call.scalars, gradient, wanted) if x is not None]
-
-
-def _fake_gradients(
-    inputs: Sequence[torch.Tensor], recipe: str, scalars: Sequence[Any], gradient: torch.Tensor, wanted: Sequence[bool]
-) -> Any:
-    return [x.new_empty(x.shape) for x, is_wanted in zip(inputs, wanted, strict=True) if is_wanted]
-
-
-def _is_differentiated(tensors: Sequence[torch.Tensor]) -> bool:
-    """Whether autograd must record a call. Raises for forward mode and for torch.func's transforms."""
-    if forward_ad._current_level >= 0:
-        for tensor in tensors:
-            refuse_tangent(tensor)
-    if not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
-        return False
-    torch_autograd.refuse_function_transforms()
-    return True
-
-
-def _below_autograd(overload: Any, keys: Any, *arguments: Any) -> Any:
-    with torch._C._AutoDispatchBelowAutograd():
-        return overload.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
-
-
-class _ContractNode(torch.autograd.Function):  # type: ignore[misc]
-    """The autograd node of `tensorops::contract`."""
-
-    @staticmethod
-    def forward(context: Any, keys: Any, recipe: str, scalars: Sequence[Any], *inputs: torch.Tensor) -> Any:
-        context.recipe, context.scalars = recipe, scalars
-        context.save_for_backward(*inputs)
-        return _below_autograd(torch.ops.tensorops.contract.default, keys, list(inputs), recipe, scalars)
-
-    @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> Any:
-        wanted = list(context.needs_input_grad[3:])
-        arguments = list(context.saved_tensors), context.recipe, context.scalars, gradient, wanted
-        found = iter(torch.ops.tensorops.contract_backward(*arguments))
-        return None, None, None, *[next(found) if is_wanted else None for is_wanted in wanted]
-
-
-class _BackwardNode(torch.autograd.Function):  # type: ignore[misc]
-    """The autograd node of the backward operator. It allows `create_graph=True`, but refuses a second derivative."""
-
-    @staticmethod
-    def forward(context: Any, run: Callable[[], Any], *tensors: torch.Tensor) -> Any:
-        return tuple(run())
-
-    @staticmethod
-    def backward(context: Any, *gradients: torch.Tensor) -> NoReturn:
-        raise SecondOrderError(
-            "a compiled or exported contraction has first-order gradients only; call it eagerly for higher orders"
-        )
-
-
-def _contract_autograd(keys: Any, inputs: Sequence[torch.Tensor], recipe: str, scalars: Sequence[Any]) -> Any:
-    if _is_differentiated(inputs):
-        return _ContractNode.apply(keys, recipe, scalars, *inputs)
-    return _below_autograd(torch.ops.tensorops.contract.default, keys, inputs, recipe, scalars)
-
-
-def _contract_backward_autograd(
-    keys: Any,
-    inputs: Sequence[torch.Tensor],
-    recipe: str,
-    scalars: Sequence[Any],
-    gradient: torch.Tensor,
-    wanted: Sequence[bool],
-) -> Any:
-    overload = torch.ops.tensorops.contract_backward.default
-    run = partial(_below_autograd, overload, keys, inputs, recipe, scalars, gradient, wanted)
-    return list(_BackwardNode.apply(run, *inputs, gradient)) if _is_differentiated([*inputs, gradient]) else run()
-
-
-def _define(
-    name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], autograd: Callable[..., Any]
-) -> None:
-    """Register an operator. We avoid `torch.library.custom_op`, which silently drops forward-mode tangents."""
-    _OPERATORS.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _OPERATORS.impl(name, torch.compiler.disable(kernel), "CompositeExplicitAutograd")
-    _OPERATORS.impl(name, torch.compiler.disable(autograd), "Autograd", with_keyset=True)
-    torch.library.register_fake(f"tensorops::{name}", fake, lib=_OPERATORS)
+    inputs: Tensors, text: str, numbers: Sequence[Any], gradient: torch.Tensor, wanted: Sequence[bool]
+) -> list[torch.Tensor]:
+    positions = list(compress(range(len(inputs)), wanted))
+    return (
+        _apply(Recipe(source_for(text)).then(GRADIENTS, [0], positions), [*inputs, gradient], numbers)
+        if positions
+        else []
+    )
 
 
 _OPERATORS = torch.library.Library("tensorops", "FRAGMENT")
 _CALL = "Tensor[] inputs, str recipe, Scalar[] scalars"
-_define("contract", f"({_CALL}) -> Tensor", _contract, _fake_result, _contract_autograd)
-_define(
-    "contract_backward",
-    f"({_CALL}, Tensor gradient, bool[] wanted) -> Tensor[]",
-    _contract_backward,
-    _fake_gradients,
-    _contract_backward_autograd,
-)
+_define("compute", "(Tensor[] inputs, str recipe, Scalar[]? scalars, str transformations, str fixed) -> Tensor[]")
+_define("contract", f"({_CALL}) -> Tensor")
+_OPERATORS.define(f"contract_backward({_CALL}, Tensor gradient, bool[] wanted) -> Tensor[]")
+_OPERATORS.impl("contract_backward", _contract_backward, "CompositeImplicitAutograd")

@@ -10,7 +10,7 @@ TORCH = (2, 3)
 """The first release that works with NumPy 2 and has `torch.compiler.is_compiling`."""
 TORCH_AUTOCAST = (2, 4)
 """The first release whose autocast state can be read by device type."""
-TORCH_COMPILE = (2, 8)
+TORCH_OPERATOR = (2, 8)
 """The first release whose `torch.compiler.disable` takes a reason."""
 
 

@@ -6,9 +6,9 @@ a program has an axis of extent 1, and only an input or an output may be empty.
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tensorops.base.dtypes import DType
 from tensorops.ir.canonical import canonical
@@ -27,9 +27,11 @@ from tensorops.ir.computation import (
 )
 from tensorops.ir.modes import ModeTable
 from tensorops.scalar import formula as tree
+from tensorops.scalar.composing import flattened
 from tensorops.scalar.formula import Apply, Factor, Formula, Load, Position, Product, Reduce
 from tensorops.scalar.function import Function
 from tensorops.scalar.operators import BinaryOperator, UnaryOperator
+from tensorops.scalar.specialising import specialise
 
 AnyNode = TypeVar("AnyNode", bound=Node)
 ORDINARY = Product(())
@@ -95,6 +97,13 @@ class Builder:
             operands = sorted(operands, key=lambda operand: operand.value.number)
         result = Value(UNNUMBERED, function.dtype, tuple(kept))
         return self.add(Einsum(tuple(operands), applied_to_operands(function), result, function.dtype))
+
+    def traced_map(
+        self, function: Callable[..., Any], operands: Sequence[Operand], kept: Sequence[int], dtype: DType
+    ) -> Operand:
+        """Apply a Python function of elements, and convert its result to `dtype`."""
+        typed, read = flattened(specialise(function, [operand.value.dtype for operand in operands], result=dtype))
+        return self.map(typed, [operands[position] for position in read], kept)
 
     def window(self, whole: Operand, cuts: Sequence[Cut], kept: Sequence[int]) -> Operand:
         return self.add(Window((whole,), tuple(cuts), Value(UNNUMBERED, whole.value.dtype, tuple(kept))))

@@ -7,14 +7,15 @@ from typing import Self
 class ModeTable:
     """Numbers the first, second and further modes of each extent. Nodes that are alike then have equal modes."""
 
-    def __init__(self) -> None:
-        self.extents: list[int] = []
-        self._modes: dict[tuple[int, int], int] = {}
+    def __init__(self, extents: Iterable[int] = (), numbered: Iterable[tuple[tuple[int, int], int]] = ()) -> None:
+        self.extents, self._modes = list(extents), dict(numbered)
+
+    @property
+    def numbered(self) -> tuple[tuple[tuple[int, int], int], ...]:
+        return tuple(self._modes.items())
 
     def copy(self) -> Self:
-        other = type(self)()
-        other.extents, other._modes = [*self.extents], {**self._modes}
-        return other
+        return type(self)(self.extents, self.numbered)
 
     def unique(self, extent: int) -> int:
         """A mode that no other request gives."""

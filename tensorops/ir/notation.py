@@ -20,6 +20,8 @@ from tensorops.base.errors import InvalidTypeError, InvalidValueError, concernin
 
 Term = tuple[Hashable, ...]
 
+_LETTERS, _FIRST_IDEOGRAPH = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz", 0x4E00
+
 
 class Subscripts(NamedTuple):
     """The labels of each operand, and of the result unless that is implicit. `...` stays an Ellipsis."""
@@ -61,7 +63,7 @@ def split_arguments(arguments: tuple[Any, ...]) -> tuple[str | Subscripts, tuple
 def _is_compiling() -> bool:
     """Whether torch.compile is tracing. A warning would break its graph, so `interop` issues the warning instead."""
     try:
-        return "torch" in sys.modules and sys.modules["torch"].compiler.is_compiling()
+        return "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
     except AttributeError:  # This PyTorch is too old to ask.
         return False
 
@@ -116,6 +118,18 @@ def spell(expression: str | Subscripts) -> str:
 
     arrow = "" if expression.output is None else f"->{term(expression.output)}"
     return ",".join(map(term, expression.inputs)) + arrow
+
+
+def as_string(expression: str | Subscripts) -> str:
+    """An expression with letters for labels. They sort as the labels do, if the result is implicit."""
+    if isinstance(expression, str):
+        return expression
+    inputs, output = expression
+    labels: list[Any] = [*dict.fromkeys(label for label in chain(*inputs, output or ()) if label is not ...)]
+    alphabet = [*_LETTERS, *(chr(_FIRST_IDEOGRAPH + n) for n in range(len(labels)))]
+    letters = dict(zip(sorted(labels) if output is None else labels, alphabet, strict=False)) | {...: "..."}
+    terms = ["".join(map(letters.__getitem__, term)) for term in (*inputs, output or ())]
+    return ",".join(terms[:-1]) + ("" if output is None else f"->{terms[-1]}")
 
 
 def parse(expression: str | Subscripts) -> Subscripts:

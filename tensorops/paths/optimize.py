@@ -48,6 +48,8 @@ Optimize = Finder | Given | Callable[..., Any]
 
 def parse_optimize(optimize: Any, shapes: Sequence[tuple[int, ...]]) -> Optimize:
     """Read any form of `optimize` that NumPy, opt_einsum or cotengra takes."""
+    if isinstance(optimize, Given):
+        return optimize._replace(path=checked_path(optimize.path, len(shapes)))
     if hasattr(optimize, "sliced_inds"):
         return _from_tree(optimize, shapes)
     if optimize is None or isinstance(optimize, bool):

@@ -36,7 +36,7 @@ Labels = dict[int, str]
 
 def program_subject(spec: ProgramSpec, equations: Equations, plan: Plan, dtype: DType) -> Subject:
     schedule, speller = plan.schedule, _Speller(equations, spec.naming)
-    before = sum(count * _flops(node, spec.table) for node, count in spec.as_written)
+    before = sum(count * flops_of(node, spec.table) for node, count in spec.as_written)
     peak = plan.executable.workspace_bytes + offsets_of(x.nbytes for x in schedule.buffers_in(Storage.FOLDED))[-1]
     lines = [
         f"  flops: {before:.3g} as written, with each product on its best path, and {schedule.flops:.3g} as planned",
@@ -52,7 +52,7 @@ def program_subject(spec: ProgramSpec, equations: Equations, plan: Plan, dtype: 
     return Subject(lines, speller.step, dtype, Network((), frozenset(), ()), ())
 
 
-def _flops(node: Node, table: ModeTable) -> int:
+def flops_of(node: Node, table: ModeTable) -> int:
     weight = 4 if node.result.dtype.kind == "c" else 1
     if isinstance(node, Einsum) and node.product:
         network = network_of(node, table)

@@ -22,6 +22,7 @@ from tensorops.compiler.build import build
 from tensorops.compiler.simplify import simplify
 from tensorops.compiler.target import CallSignature
 from tensorops.ir.computation import Computation, Einsum
+from tensorops.ir.notation import Subscripts
 from tensorops.paths.optimize import Finder, Optimize
 from tensorops.runtime.arrays import Call
 from tensorops.scalar.formula import find_reduce
@@ -36,6 +37,8 @@ class OperationSpec:
     """What an operation computes, on which layouts and with which options. It holds no data and no plan."""
 
     expression: str
+    as_given: tuple[str | Subscripts, Mapping[str, Any]]
+    """The constructor's expression, and its own keywords as they were read. They build the operation again."""
     parameters: Mapping[str, Any]
     """The operation's own arguments, as a plan file records them."""
     equation: Equation

@@ -68,7 +68,7 @@ def traced_name(traced: Trace | Algebra) -> str:
     return f"function {digest(text)[:16]}"
 
 
-def write(file: File, expression: str, problem: Mapping[str, Any], plan: SavedPlan) -> None:
+def as_text(expression: str, problem: Mapping[str, Any], plan: SavedPlan) -> str:
     fields = {
         "format": 2 if any(step.helpers for step in plan.decisions) else 1,
         "expression": expression,
@@ -78,7 +78,10 @@ def write(file: File, expression: str, problem: Mapping[str, Any], plan: SavedPl
         "steps": [_step_fields(step) for step in plan.decisions],
     }
     json = import_module("json")
-    text = "{\n" + ",\n".join(f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in fields.items()) + "\n}\n"
+    return "{\n" + ",\n".join(f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in fields.items()) + "\n}\n"
+
+
+def write(file: File, text: str) -> None:
     try:
         target = _located(file)
         if os.fspath(file).endswith(os.sep) or (FilePath(file).exists() and not target.is_file()):
@@ -90,7 +93,7 @@ def write(file: File, expression: str, problem: Mapping[str, Any], plan: SavedPl
         raise PlanFileError(f"the plan cannot be written to {file}: {error.strerror}") from error
 
 
-def read(file: File, problem: Mapping[str, Any], checked_path: Callable[[list[list[int]]], Path]) -> SavedPlan:
+def read(file: File) -> bytes:
     try:
         with _located(file).open("rb") as source:
             content = source.read(limits.PLAN_FILE.most + 1)
@@ -98,6 +101,12 @@ def read(file: File, problem: Mapping[str, Any], checked_path: Callable[[list[li
         kind = MissingPlanFileError if isinstance(error, FileNotFoundError) else PlanFileError
         raise kind(f"the plan cannot be read from {file}: {error.strerror}") from error
     limits.PLAN_FILE.check(len(content), str(file))
+    return content
+
+
+def from_text(
+    content: str | bytes, file: str, problem: Mapping[str, Any], checked_path: Callable[[list[list[int]]], Path]
+) -> SavedPlan:
     try:
         fields = import_module("json").loads(content)
         refusal = _refusal(fields, problem)

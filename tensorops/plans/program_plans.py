@@ -55,11 +55,11 @@ class FactorisationChooser:
         spec, last = self._spec, self._last
         if last is None or last.choices != choices:
             self._last = last = factored(
-                spec.traced, spec.table, self._device, spec.options.precision, self._path_of, choices
+                spec.traced, spec.table, self._device, spec.options.precision, self.path_of, choices
             )
         return last
 
-    def _path_of(self, network: Network, dtype: DType) -> Path:
+    def path_of(self, network: Network, dtype: DType) -> Path:
         options, cost_model = self._spec.options, PathCostModel.of(self._device, dtype)
         if len(network.terms) <= exhaustive.MOST_OPERANDS:
             return exhaustive.quickest_path(network, cost_model)

@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from tensorops.base.dtypes import is_inexact, native
+from tensorops.base.dtypes import native
 from tensorops.base.errors import InvalidTypeError, InvalidValueError
 from tensorops.base.forking import cached_property
-from tensorops.base.layout import Layout, check_writable, packed_layout, span
+from tensorops.base.layout import ANYWHERE, Layout, check_writable, packed_layout, span
 from tensorops.base.options import Options, Precision
 from tensorops.base.sizes import Share
-from tensorops.compiler.programs.differentiate import differentiate_program
+from tensorops.compiler.programs.differentiate import is_differentiable
 from tensorops.compiler.programs.scalars import SCALAR_BYTES
 from tensorops.compiler.target import CallSignature
 from tensorops.ir.computation import Computation, Node, Value
@@ -51,6 +51,8 @@ class ProgramSpec:
     arrays: tuple[NamedValue, ...]
     results: tuple[NamedValue, ...]
     """The empty ones come first."""
+    positions: tuple[int, ...]
+    """For each array that the function returns, its place among the `results`."""
     device: str
     options: Options
     memory_limit: Share | int | None
@@ -71,6 +73,19 @@ class ProgramSpec:
         """The positions among a signature's inputs whose strides may differ between calls."""
         return range(len(self.scalars) + len(self.arrays) + len(self.results) - 1)
 
+    @property
+    def returned(self) -> list[NamedValue]:
+        return [self.results[position] for position in self.positions]
+
+    def on(self, device: str, options: Options) -> "ProgramSpec":
+        """The same program for arrays on any device, to be run on this one."""
+        arrays = tuple([one._replace(layout=one.layout._replace(device=ANYWHERE)) for one in self.arrays])
+        return replace(self, arrays=arrays, device=device, options=options)
+
+    @cached_property
+    def values_read(self) -> set[Value]:
+        return {operand.value for node in self.traced.nodes for operand in node.operands}
+
     @cached_property
     def new_results(self) -> Sequence[Layout]:
         return [result.layout._replace(device=self.device) for result in self.results]
@@ -81,14 +96,14 @@ class ProgramSpec:
 
     @cached_property
     def sources(self) -> list[int]:
-        """For each result, a bit for each array that gets a gradient from it. Work on empty arrays leaves no trace."""
+        """For each array returned, a bit for each that gets a gradient from it. Empty arrays leave no trace."""
         if any(0 in one.layout.shape for one in (*self.arrays, *self.results)):
             return [-1] * len(self.results)
         bits = {array.value: 1 << position for position, array in enumerate(self.arrays)}
         for node in self.traced.nodes:
-            if is_inexact(node.result.dtype):
+            if is_differentiable(node):
                 bits[node.result] = functools.reduce(operator.or_, [bits.get(x.value, 0) for x in node.operands], 0)
-        return [bits.get(result.value, 0) for result in self.results]
+        return [bits.get(result.value, 0) for result in self.returned]
 
     def signature_of(
         self, inputs: Sequence[Layout], outs: Sequence[Layout] | None, overlapping: bool = False
@@ -137,21 +152,11 @@ class ProgramSpec:
             "factoring": "forbidden" if self.options.precision is Precision.STRICT else "allowed",
         }
 
-    def of_gradients(self, given: Sequence[int], wanted: Sequence[int]) -> "ProgramSpec":
-        """The program from the arrays and the gradients of the `given` results to those of the `wanted` arrays."""
-        table, results, arrays = self.table.copy(), [self.results[n] for n in given], [self.arrays[n] for n in wanted]
-        traced = differentiate_program(self.traced, table, [x.value for x in results], [x.value for x in arrays])
 
-        def named(values: Sequence[Value], originals: Sequence[NamedValue]) -> tuple[NamedValue, ...]:
-            return tuple(
-                NamedValue(value, f"the gradient of {x.name}", packed_layout(x.layout.shape, value.dtype, self.device))
-                for value, x in zip(values, originals, strict=True)
-            )
-
-        seeds = named(traced.inputs[len(self.scalars) + len(self.arrays) :][: len(given)], results)
-        return replace(
-            self, traced=traced, table=table, arrays=self.arrays + seeds, results=named(traced.outputs, arrays)
-        )
+def empty_first(returned: Sequence[NamedValue]) -> tuple[tuple[NamedValue, ...], tuple[int, ...]]:
+    """A spec's `results` and `positions`."""
+    order = sorted(range(len(returned)), key=lambda n: 0 not in returned[n].layout.shape)
+    return tuple([returned[n] for n in order]), tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
 def squeezed(layout: Layout) -> Layout:

@@ -17,7 +17,7 @@ from tensorops.base.layout import ANYWHERE, FULL_ALIGNMENT, HOST, Layout, span
 from tensorops.base.sizes import format_size
 from tensorops.base.spec import RawTensor, TensorSpec, spec_layout
 from tensorops.runtime.executable import Scalars
-from tensorops.runtime.recording import NeedsGradientError
+from tensorops.runtime.recording import NeedsFrameworkError, is_dynamo_tracing, is_tensor
 
 LayoutFields = tuple[Any, ...]
 """A `Layout` as a plain tuple, which compares equal to it and is quicker to build."""
@@ -63,8 +63,23 @@ class Library(ABC):
         """The array's layout, and the address of its first element."""
 
     def layout(self, array: Any) -> LayoutFields:
-        """The layout alone. Planning reads no element, so this accepts an array that requires a gradient."""
+        """The layout alone. Planning reads no element, so this accepts an array that its framework transforms."""
         return self.describe(array)[0]
+
+    def follows(self, array: Any) -> bool:
+        """Whether the library differentiates, batches or traces what is done with an array."""
+        return False
+
+    def functions(self, like: Any) -> Any:
+        """The library's own functions for the arrays that it follows, on the device of `like`.
+
+        They have NumPy's names. `converted`, `selected`, `with_added`, `stored` and `packed` cover what is not alike.
+        """
+        raise InvalidTypeError(f"{self.name} cannot be mixed with arrays that a framework transforms")
+
+    def result_dtype(self, dtype: DType) -> DType:
+        """The nearest dtype that a program's result can have."""
+        return dtype
 
     def is_writable(self, array: Any) -> bool:
         return True
@@ -157,6 +172,11 @@ def gpu_library() -> Library:
     return _adapter("cupy")
 
 
+def library_named(name: str) -> Library | None:
+    package = {"CuPy": "cupy", "JAX": "jax", "PyTorch": "torch"}.get(name)
+    return _adapter(package) if package else NUMPY if name == NUMPY.name else None
+
+
 def loaded_libraries() -> list[Library]:
     """The adapters of the GPU array libraries that the program has already imported."""
     libraries = []
@@ -226,7 +246,7 @@ def _refuse_masked(array: np.ndarray) -> None:
 
 
 def check_items(items: Sequence[Any]) -> None:
-    """Refuse what NumPy would drop in making one array of nested sequences: a mask, or a forward-mode tangent."""
+    """Refuse what NumPy would drop in making one array of nested sequences: a mask, a gradient or a tangent."""
     if "numpy.ma" not in sys.modules and "torch" not in sys.modules:
         return
     pending, seen = [items], {id(items): items}  # A list may contain itself.
@@ -241,19 +261,24 @@ def check_items(items: Sequence[Any]) -> None:
                 seen[id(item)] = item
                 pending.append(item)
             elif hasattr(item, "requires_grad") and (library := library_of(item)):
-                library.layout(item)
+                library.describe(item)
 
 
 def untracked(scalar: Any) -> Any:
     """Return a scalar as it is, unless reading it as a number would lose its gradient or its mask."""
     if hasattr(scalar, "__dlpack__") and (library := library_of(scalar)):
-        try:
-            library.describe(scalar)
-        except NeedsGradientError:
-            raise InvalidTypeError(
-                "a scalar requires a gradient, which it cannot get; in a contraction, make it a 0-d operand"
-            ) from None
+        library.describe(scalar)
+        if library.follows(scalar):
+            raise NeedsFrameworkError(f"{library.name} traces a scalar, which it cannot follow through this call")
     return scalar
+
+
+def is_transformed(array: Any) -> bool:
+    """Whether an array's framework differentiates, batches or traces it, so that its memory does not say all."""
+    if is_dynamo_tracing():
+        return is_tensor(array)
+    library = library_of(array) if hasattr(array, "__dlpack__") else None
+    return library is not None and library.follows(array)
 
 
 def still_writable(result: Any) -> Any:

@@ -123,13 +123,13 @@ class _TraceBuilder:
 
     def place_of(self, value: Any) -> int:
         if not isinstance(value, Symbol):
-            return self.add(TraceOp(_captured(value), ()))
+            return self.add(TraceOp(captured(value), ()))
         if value._builder is not self:
             raise _untraceable("it holds an element from another call", "compute only with its own arguments")
         return value._place
 
 
-def _captured(value: Any) -> Captured:
+def captured(value: Any) -> Captured:
     if isinstance(value, np.ndarray) and not value.ndim:
         value = value[()]
     if isinstance(value, np.generic):

@@ -59,4 +59,4 @@ attempt(lambda: __import__("tensorops.interop.torch_operator"))
     assert "needs torch 2.3 or later for PyTorch tensors, but 2.2.2 is installed" in too_old
     assert gradient == "[2.0, 2.0]"
     assert "needs torch 2.4 or later for autocast, but 2.3.1 is installed" in autocast
-    assert "needs torch 2.8 or later for torch.compile and torch.export, but 2.6.0 is installed" in operator
+    assert "needs torch 2.8 or later for its custom operator, but 2.6.0 is installed" in operator

@@ -341,23 +341,16 @@ REFUSALS = {
     "out": lambda a: to.einsum("i,i->i", a, a, out=torch.empty(3)),
     "out that requires one": lambda a: to.einsum("i", a.detach(), out=a),
     "stream": lambda a: to.einsum("i,i", a, a, stream=0),
-    "semiring": lambda a: to.contract("i,i", a, a, semiring="max_plus"),
-    "cast to integers": lambda a: to.einsum("i,i", a, a, dtype=int, casting="unsafe"),
-    "alpha": lambda a: to.contract("i,i", a, a, alpha=a[0]),
-    "zero beta": lambda a: to.contract("i->i", a.detach(), beta=0 * a[0], c=a.detach()),
     "constant": lambda a: to.Contraction("i,i", a, a, constants=0),
     "executor": lambda a: to.contract("i,i", a, a, executor=ThreadPoolExecutor(1)),
     "scaled": lambda a: to.Contraction("i,i", a, a).execute_scaled(a, a),
     "bind": lambda a: to.Contraction("i,i", a, a).bind(a, a),
     "list": lambda a: to.contract("i", [a[0], a[1]]),
-    "permute": lambda a: to.permute("i", a),
-    "reduce": lambda a: to.Reduction("i->", a).execute(a),
-    "elementwise": lambda a: to.elementwise_binary("i,i", a.detach(), a.detach(), gamma=a[0]),
-    "map": lambda a: to.map("i->i", "exp", a),
     "fill": lambda a: to.fill.constant(torch.empty(3), a[0]),
     "compare": lambda a: to.compare.bit_equal(a, a),
-    "indexing": lambda a: to.indexing.gather("i,n->n", a, torch.tensor([0])),
-    "linalg": lambda a: to.linalg.svd("ij->ix,xj", a[None]),
+    "indexing": lambda a: to.indexing.gather("i,n->n", a, torch.tensor([0]), out=torch.empty(1)),
+    "linalg": lambda a: to.linalg.inv("ij->ji", a[None, :1], out=torch.empty(1, 1)),
+    "NumPy": lambda a: to.map("i,i", np.add, a, np.ones(3)),
 }
 
 
@@ -367,23 +360,63 @@ def test_what_has_no_gradient_raises(name):
         REFUSALS[name](torch.ones(3, requires_grad=True))
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_forward_mode_and_function_transforms_raise():
-    a = torch.ones(3)
-    with torch.autograd.forward_ad.dual_level():
-        dual = torch.autograd.forward_ad.make_dual(a, a)
-        for call in (partial(to.einsum, "i,i", a, dual), partial(to.contract, "i,i", a, a, alpha=dual[0])):
-            with pytest.raises(TypeError, match="forward-mode"):
-                call()
-    for transform in (torch.func.grad, torch.func.vmap):
-        with pytest.raises(to.TensorOpsError, match=r"torch\.func"):
-            transform(lambda x: to.einsum("...,...", x, x).sum())(a)
+def test_integers_and_truth_values_carry_no_gradient_and_a_real_part_does(leaves):
+    (a,), (z,) = leaves((3,)), leaves((3,), dtype=torch.complex128)
+    results = to.einsum("i,i", a, a, dtype=int, casting="unsafe"), to.reduce("i->", a, op="argmax")
+    assert not any(result.requires_grad for result in results)
+    assert not torch.autograd.grad(to.contract("i,i", a, a, semiring="boolean", dtype=float), a)[0].any()
+    assert_same_gradients(to.einsum("i,i", a, z, dtype=float, casting="unsafe"), a @ z.real, [a, z])
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_the_old_tracer_is_refused():
-    with pytest.raises(TypeError, match=r"torch\.jit\.trace"):
-        torch.jit.trace(lambda x: to.einsum("i,i", x, x), torch.ones(3))
+def test_a_reduction_by_a_function_says_that_it_has_no_gradient(leaves):
+    with pytest.raises(TypeError, match="function of your own has no gradient"):
+        to.reduce("i->", *leaves((3,)), op=np.hypot)
+
+
+@pytest.mark.parametrize("optimize", [[(0, 1), (0, 1), (0, 1)], [(2, 3), (0, 2), (0, 1)], "auto"])
+def test_all_the_best_assignments_share_a_gradient_whatever_the_path(leaves, optimize):
+    operands = [x.detach().round().requires_grad_() for x in leaves((3, 3), (3, 3), (3, 3), (3, 3))]
+    a, b, c, d = operands
+    whole = a[:, :, None, None] + b[None, :, :, None] + c[None, None] + d.T[:, None, None]
+    ours = to.contract("ij,jk,kl,li->i", *operands, semiring="max_plus", optimize=optimize)
+    assert_same_gradients(ours, whole.amax((1, 2, 3)), operands)
+
+
+def test_a_long_chain_of_ties_and_impossible_states(leaves):
+    zeros = [x.detach().float().zero_().requires_grad_() for x in leaves(*[(16, 16)] * 40)]
+    arguments = networks.interleaved(zeros, [[n, n + 1] for n in range(40)], [])
+    for found in torch.autograd.grad(to.contract(*arguments, semiring="max_plus"), zeros):
+        assert_close(found, torch.full_like(found, 1 / 256), rtol=1e-3, atol=0)
+    a, b = leaves((2, 2), (2, 2))
+    barred = a + torch.tensor([0, -torch.inf], device=a.device)
+    marginals = torch.autograd.grad(to.contract("ij,jk,kl->", barred, b, b, semiring="log", optimize="input-order"), a)[
+        0
+    ]
+    assert_close(marginals, torch.stack([a[:, 0].softmax(0), 0 * a[:, 1]], 1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_rounded_maximum_still_finds_its_terms(leaves, dtype):
+    a, b = leaves((4, 9), (9, 4), dtype=dtype)
+    theirs = (a.float()[:, :, None] + b.float()).amax(1).to(dtype)
+    assert_same_gradients(to.contract("ij,jk", a, b, semiring="max_plus"), theirs, [a, b])
+
+
+@pytest.mark.parametrize("part", ["lower", "upper"])
+def test_decompositions_and_masks_have_their_true_derivatives(leaves, part):
+    def function(a):
+        w, v = to.linalg.eigh("bij->bx,bix", a, part=part)
+        q, r = to.linalg.qr("bij->bix,xj", a)
+        s = to.linalg.svd("bij->bix,xj", a, cutoff=1e-3, max_extent=2)[1]
+        return w, v.abs(), q @ r, s, to.indexing.masked_get("bij,i->nbj", a, [True, False, True])
+
+    (a,) = leaves((2, 3, 3), dtype=torch.complex128)
+    assert_close(function(a), function(a.detach()))
+    assert torch.autograd.gradcheck(function, a, fast_mode=True, nondet_tol=1e-12)
+    with pytest.raises(IndexError, match="holds the index 3"):
+        to.indexing.gather("bij,n->bnj", a, [3])
+    with pytest.raises(np.linalg.LinAlgError, match="singular"):
+        to.linalg.inv("ij->ji", 0 * a[0])
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
 import asyncio
 import os
+from functools import partial
 
 import numpy as np
 import pytest
@@ -58,15 +59,6 @@ def test_an_operand_that_jax_is_still_computing(a):
         assert_is(to.einsum("ij->i", power(large)), np.full(300, 21 * 300), a)
 
 
-def test_tracing_is_refused_plainly(a):
-    for transform in (jax.jit, jax.grad, jax.vmap):
-        with pytest.raises(TypeError, match=r"only eagerly.*jax\.jit, jax\.grad"):
-            transform(lambda x: to.einsum("...,...", x, x).sum())(a)
-    with pytest.raises(TypeError, match="only eagerly"):
-        jax.grad(lambda alpha: to.contract("ij,ij", a, a, alpha=alpha))(1.0)
-    assert_is(jax.jit(lambda x: x + to.einsum("ij,jk", a, a))(a), A + A @ A, a)
-
-
 def test_an_array_is_never_written(a):
     with pytest.raises(ValueError, match="read-only, as all JAX arrays are"):
         to.einsum("ij->ji", a, out=a)
@@ -83,6 +75,48 @@ def test_what_jax_cannot_hold(a):
     (gone := a + 1).delete()
     with pytest.raises(ValueError, match="deleted"):
         to.einsum("ij", gone)
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, jax.jit], ids=["eager", "jit"])
+def test_jaxs_keywords_and_promotion(a, wrap):
+    counts, half = a.astype("int32"), a.astype("bfloat16")
+
+    def check(function, reference, *arrays):
+        expected, result = reference(*arrays), wrap(function)(*arrays)
+        assert result.dtype == expected.dtype
+        assert_is(result, np.asarray(expected, complex), a)
+
+    for keywords in [
+        {"precision": jax.lax.Precision.HIGHEST, "preferred_element_type": jnp.float32},
+        {"precision": ("high", "float32")},
+        {"precision": None, "preferred_element_type": "bfloat16"},
+    ]:
+        for x in (a, half):
+            check(partial(to.einsum, "ij,kj", **keywords), partial(jnp.einsum, "ij,kj", **keywords), x, x)
+    check(lambda x: to.einsum("ij,jk", A.astype(float), x), lambda x: A @ x, a)
+    check(lambda x: to.einsum(",ij", 0.5, x), lambda x: 0.5 * x, half)
+    check(partial(to.einsum, "ij,ij"), partial(jnp.einsum, "ij,ij"), counts, a)
+    check(partial(to.reduce, "ij->i", op="argmax"), partial(jnp.argmax, axis=1), a)
+    check(partial(to.elementwise_binary, "ij,ij", op_ac="div"), jnp.divide, counts, counts + 1)
+    check(lambda x, s: to.map("ij,->ij", np.multiply, x, s), jnp.multiply, half, 0.5)
+    check(to.compile(lambda x, s: x * s), jnp.multiply, half, 0.5)
+    check(to.compile(lambda x, n: x + n.sum(0)), lambda x, n: x + n.sum(0), a, counts)
+
+
+def test_what_jax_cannot_follow_is_refused(a):
+    for function in (
+        lambda x: to.einsum("ij", x, out=A.copy()),
+        lambda x: to.einsum("ij", x, stream=0),
+        lambda x: to.einsum("ij", x, order="F"),
+        lambda x: to.einsum("ij", x, dtype="float64"),
+        lambda x: to.compare.bit_equal(x, x),
+        lambda x: to.linalg.svd("ij->ix,xj", x, cutoff=0.1),
+        lambda x: to.indexing.masked_get("ij,i->nj", x, x[0] > 0),
+        lambda x: to.Contraction("ij,ij", x, x).execute_scaled(x, x),
+        jax.grad(lambda x: to.reduce("ij->", x, op=np.hypot)),
+    ):
+        with pytest.raises(to.TensorOpsError):
+            jax.jit(function)(a)
 
 
 def test_with_jit_disabled(a):

@@ -56,7 +56,7 @@ def test_mixed_libraries_need_out():
 
 def test_dtypes_and_tensors_that_cannot_be_used():
     assert to.reduce("i->", torch.ones(3), dtype=torch.float64).dtype is torch.float64
-    for tensor in (torch.ones(2, device="meta"), torch.ones(2).to_sparse(), torch.ones(2).to(torch.float8_e5m2)):
+    for tensor in (torch.ones(2).to_sparse(), torch.ones(2).to(torch.float8_e5m2)):
         with pytest.raises(to.TensorOpsError):
             to.einsum("i", tensor)
 

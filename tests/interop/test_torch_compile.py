@@ -3,8 +3,12 @@
 import gc
 import subprocess
 import sys
+from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
+import numpy as np
 import pytest
 
 import tensorops as to
@@ -47,6 +51,7 @@ def test_every_form_is_traced_into_one_graph(device, dtype):
 
 def test_symbolic_extents_need_one_compilation(device):
     def function(a, b):
+        b = to.map("jk,k->jk", np.hypot, b, to.reduce("jk->k", b, op="max"))
         return to.contract("...ij,jk,lk->...il", a, b, b, alpha=1 / b.shape[0])
 
     compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
@@ -116,6 +121,85 @@ def test_what_the_operator_cannot_express_breaks_the_graph(device):
     torch.testing.assert_close(torch.compile(function, backend="eager")(a, out), 2 * (a + 1) @ a)
 
 
+SCALE = 2.0
+
+
+def scaled(x):
+    return SCALE * x
+
+
+def test_a_number_that_a_function_captures_is_never_stale(monkeypatch):
+    def closure(k):
+        return lambda x: scaled(np.sin(x)) + k
+
+    def function(a, k, outer):
+        return to.map("i", lambda x: x * k + SCALE, to.permute("i", a, op_a=outer))
+
+    a, compiled = torch.ones(2, dtype=torch.float64), torch.compile(function, fullgraph=True, backend="eager")
+    for scale, k, shift in [(2.0, 1, 1.0), (3.0, 1, 1.0), (3.0, 1, 5.0), (4.0, 1, 6.0)]:
+        monkeypatch.setitem(globals(), "SCALE", scale)
+        torch.testing.assert_close(compiled(a, k, closure(shift)), (scale * a.sin() + shift) * k + scale)
+
+
+def test_a_function_that_reads_an_object_breaks_the_graph():
+    settings, a = SimpleNamespace(), torch.ones(2)
+
+    def shifted(x):
+        return x + settings.shift
+
+    compiled = torch.compile(lambda a: to.map("i", shifted, a + 1), backend="eager")
+    for settings.shift in (1, 2):
+        torch.testing.assert_close(compiled(a), a + 1 + settings.shift)
+
+
+class Pair(NamedTuple):
+    first: Any
+    second: Any
+
+
+@dataclass
+class State:
+    x: Any
+    steps: int
+
+
+@to.compile
+def advanced(state, pair, *, rate):
+    return State(state.x + rate * state.steps * pair.first @ pair.second, state.steps + 1), Pair(state.x.sum(), "sum")
+
+
+def test_a_program_keeps_its_structures_and_takes_any_float(device):
+    def function(a, rate):
+        state, pair = advanced(State(a, 2), Pair(a, a.T), rate=rate)
+        state, _ = advanced(State(state.x[:2, :2], state.steps), Pair(a[:2], a[:2].T), rate=rate)
+        return state.x * state.steps + pair.first * len(pair.second)
+
+    compiled, (a,) = torch.compile(function, fullgraph=True, backend="aot_eager"), leaves(device, (3, 3))
+    for rate in (0.5, 0.25, 0.125):
+        assert_compiled_agrees(partial(compiled, rate=rate), partial(function, rate=rate), [a])
+
+
+def test_a_saved_export_of_every_kind_of_call_runs_in_another_process(tmp_path):
+    x = torch.arange(9.0).reshape(3, 3) / 9
+
+    class Layers(torch.nn.Module):
+        reduction = to.Reduction("ij->j", x, op="logaddexp")
+
+        def forward(self, a):
+            b = to.map("ij->ji", lambda v: np.where(v > 0.5, v, np.float32(0.1) * v), a)
+            b = to.contract("ij,jk", b, a, alpha=0.5, beta=2, c=a)
+            return self.reduction.execute(advanced(State(b, 1), Pair(a, b), rate=0.5)[0].x)
+
+    torch.testing.assert_close(torch.export.export(Layers(), (x,), strict=True).module()(x), Layers()(x))
+    torch.export.save(torch.export.export(Layers(), (x,)), tmp_path / "layers.pt2")
+    code = f"""
+import torch, tensorops.interop.torch_operator
+print(*torch.export.load({str(tmp_path / "layers.pt2")!r}).module()(torch.eye(3)).tolist())
+"""
+    found = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert list(map(float, found)) == pytest.approx(Layers()(torch.eye(3)).tolist())
+
+
 def test_the_operator_passes_torchs_own_checks(device):
     import tensorops.interop.torch_operator  # noqa: F401
 
@@ -138,6 +222,7 @@ print(square(torch.ones(3)).item())
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 def test_inductor(mode):
     def function(a, b):
+        b = to.map("jk->jk", lambda x: x * np.sin(x), b)
         return to.einsum("ji,jk,lk->il", a.T.exp(), b, b).tanh()
 
     compiled = torch.compile(function, fullgraph=True, mode=mode)

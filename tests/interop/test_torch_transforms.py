@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 import tensorops as to
+from tests.support.transformed_calls import CALLS
 
 torch = pytest.importorskip("torch")
-forward_ad = torch.autograd.forward_ad
+forward_ad, func = torch.autograd.forward_ad, torch.func
 make_fx = pytest.importorskip("torch.fx.experimental.proxy_tensor").make_fx
 assert_close = torch.testing.assert_close
-compiled = partial(torch.compile, backend="aot_eager")
+compiled = partial(torch.compile, backend="aot_eager", fullgraph=True)
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 
@@ -23,6 +24,84 @@ def x(request):
     return torch.randn(3, 3, dtype=torch.float64, device=request.param)
 
 
+def tensors(name, device, is_complex=False, seed=0):
+    return tuple(torch.tensor(one, device=device) for one in CALLS[name].inputs(is_complex, seed))
+
+
+def loss_of(function):
+    return lambda *inputs: function(*inputs).sin().abs().sum()
+
+
+def gradient(function, *inputs):
+    inputs = [a.clone().requires_grad_() for a in inputs]
+    return torch.autograd.grad(loss_of(function)(*inputs), inputs)
+
+
+def dual(function, *inputs):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(function(*[forward_ad.make_dual(a, a.cos()) for a in inputs])).tangent
+
+
+def batched(function, first, *others):
+    return func.vmap(function, (-1, *[None] * len(others)))(torch.stack([first, first.cos()], -1), *others)
+
+
+def each(function, *inputs):
+    return func.vmap(func.grad(loss_of(function)))(*[torch.stack([a, 2 * a]) for a in inputs])
+
+
+TRANSFORMS = {
+    "gradient": gradient,
+    "dual": dual,
+    "vmap": batched,
+    "gradients of a batch": each,
+    "hessian": lambda function, *inputs: func.hessian(loss_of(function))(*inputs),
+}
+RARER_TRANSFORMS = {
+    "forward over forward": lambda function, *inputs: func.jacfwd(func.jacfwd(function, 1))(*inputs),
+    "third order": lambda function, *inputs: func.jacrev(func.hessian(loss_of(function)), 1)(*inputs),
+    "gradient of vmap": lambda function, *inputs: gradient(partial(batched, function), *inputs),
+    "dual of a gradient": lambda function, *inputs: dual(lambda *a: gradient(function, *a)[0], *inputs),
+    "vectorised": lambda function, *inputs: torch.autograd.functional.jacobian(function, inputs, vectorize=True),
+    "functionalize": lambda function, *inputs: func.functionalize(function)(*inputs),
+    "linearize": lambda function, *inputs: func.linearize(function, *inputs)[1](*inputs),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_each_call_under_each_transform(x, name):
+    _, ours, theirs, _ = CALLS[name]
+    for key, transform in TRANSFORMS.items():
+        if (name, key) != ("scatter", "vmap"):  # In PyTorch, a tensor that is no batch cannot be written with one.
+            assert_close(
+                transform(ours, *tensors(name, x.device)), transform(partial(theirs, torch), *tensors(name, x.device))
+            )
+
+
+@pytest.mark.parametrize("name", [name for name, call in CALLS.items() if call.takes_complex])
+def test_complex_values_follow_pytorchs_convention(x, name):
+    inputs = tensors(name, x.device, is_complex=True)
+    for transform in (gradient, dual):
+        assert_close(transform(CALLS[name].ours, *inputs), transform(partial(CALLS[name].theirs, torch), *inputs))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("key", RARER_TRANSFORMS)
+@pytest.mark.parametrize("name", ["einsum", "map"])
+def test_transforms_compose(name, key):
+    inputs, transform = tensors(name, "cpu"), RARER_TRANSFORMS[key]
+    assert_close(transform(CALLS[name].ours, *inputs), transform(partial(CALLS[name].theirs, torch), *inputs))
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_each_call_is_traced_whole(x, name):
+    (_, ours, theirs, _), inputs, others = CALLS[name], tensors(name, x.device), tensors(name, x.device, seed=1)
+    assert_close(gradient(compiled(ours), *inputs), gradient(partial(theirs, torch), *inputs))
+    assert_close(make_fx(ours)(*others)(*inputs), theirs(torch, *inputs))
+    result = ours(*[a.to("meta") for a in inputs])
+    assert (result.shape, result.dtype, result.is_meta) == (theirs(torch, *inputs).shape, torch.float64, True)
+
+
 def square(a):
     return to.einsum("ij,jk->ik", a, a)
 
@@ -32,55 +111,116 @@ class Square(torch.nn.Module):
         return square(a)
 
 
-def operator(a):
-    return torch.ops.tensorops.contract([a, a], '["einsum", "ij,jk->ik", {"order": "C"}]', [1])
+def test_an_exported_module_is_transformed(x):
+    exported = torch.export.export(Square(), (x,)).module()
+    for transform in TRANSFORMS.values():
+        assert_close(transform(exported, x), transform(lambda a: a @ a, x))
 
 
-@pytest.fixture(params=["operator", "exported"])
-def traced(request, x):
-    import tensorops.interop.torch_operator  # noqa: F401
-
-    return operator if request.param == "operator" else torch.export.export(Square(), (x,)).module()
+@pytest.mark.parametrize("key", ["dual", "vmap", "gradients of a batch"])
+def test_a_transform_inside_compiled_code(x, key):
+    assert_close(compiled(lambda a: TRANSFORMS[key](square, a))(x), TRANSFORMS[key](lambda a: a @ a, x))
 
 
-def jvp(function, a):
-    return torch.func.jvp(function, (a,), (a,))[1]
+@pytest.mark.parametrize("mode", ["real", "fake", "symbolic"])
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_make_fx_records_a_call_whose_plan_is_cached(x, mode, pre_dispatch):
+    def function(a):
+        return to.reduce("ij->j", square(a), op="max", alpha=a[0, 0])
+
+    function(x)
+    traced = make_fx(function, tracing_mode=mode, pre_dispatch=pre_dispatch)(x.cos())
+    assert_close(traced(x), x[0, 0] * (x @ x).amax(0))
 
 
-def dual(function, a):
-    with forward_ad.dual_level():
-        return forward_ad.unpack_dual(function(forward_ad.make_dual(a, a.clone()))).tangent
+def test_a_backward_pass_is_traced_and_batched_on_its_own(x):
+    result = to.einsum("ij,jj->ij", a := x.clone().requires_grad_(), a)
+
+    def backward(weights, *, result=result):
+        return torch.autograd.grad(result, a, weights, retain_graph=True)[0]
+
+    expected = backward(x, result=a * a.diagonal())
+    assert_close(make_fx(partial(backward, result=result))(x.cos())(x), expected)
+    assert_close(func.vmap(backward)(torch.stack([x, 2 * x]))[1], 2 * expected)
+    assert_close(dual(backward, x), backward(x.cos()))
 
 
-def gradient(function, a):
-    a = a.clone().requires_grad_()
-    return torch.autograd.grad(function(a).sin().sum(), a)[0]
+def test_operations_are_transformed_even_after_they_close(x):
+    contraction = to.Contraction("ij,jk,kl", x, x.cos(), x, constants=1, out=x.T)
+    mapping = to.Map("ij,i->ij", lambda a, n, s: a * a * n + s, x, to.Coordinate(3), 0.5)
+    others = to.Permutation("ij->ji", x), to.ElementwiseBinary("ij,ij", x, x, op_ac="mul"), to.Reduction("ij->j", x)
+    program = to.Program(lambda a, s, w: s * a @ w, x, 0.5, x.sin(), constants=2)
+
+    def ours(a):
+        b = mapping.execute(contraction.execute(a, a), to.Coordinate(3), 2)
+        return others[2].execute(others[1].execute(others[0].execute(b), program.execute(a, 3), 2))
+
+    def theirs(a):
+        b = (a @ x.cos() @ a) ** 2 * torch.arange(3, device=x.device)[:, None] + 2
+        return (6 * b.T * (a @ x.sin())).sum(0)
+
+    for transform in (gradient, dual, batched):
+        assert_close(transform(ours, x), transform(theirs, x))
+    assert_close(gradient(compiled(ours), x), gradient(theirs, x))
+    with pytest.raises(ValueError, match=r"shape \(3, 2\), but the operation is for \(3, 3\)"):
+        batched(others[0].execute, x[:, :2])
+    loss = loss_of(ours)(a := x.clone().requires_grad_())
+    for operation in (contraction, mapping, program, *others):
+        operation.close()
+    assert_close(torch.autograd.grad(loss, a), gradient(theirs, x))
+    with pytest.raises(RuntimeError, match="closed"):
+        others[0].execute(a)
 
 
-FORWARD_MODES = {
-    "jvp": jvp,
-    "dual": dual,
-    "jacfwd": lambda function, a: torch.func.jacfwd(function)(a),
-    "outer jvp": lambda function, a: jvp(lambda b: jvp(lambda c: c * function(b), a), a),
-}
+@pytest.mark.parametrize("extent", [0, 1])
+def test_a_batch_of_one_or_none_and_empty_operands(extent):
+    batch = torch.ones(extent, 2, 2, dtype=torch.float64)
+    assert_close(func.vmap(func.grad(lambda a: square(a).sum()))(batch), 4 * batch)
+    empty = torch.ones(2, 0, dtype=torch.float64)
+    assert_close(
+        func.grad(lambda a, c: to.reduce("ij->i", a, beta=2, c=c).sum(), (0, 1))(empty, batch.sum((0, 1))),
+        (empty, torch.full((2,), 2.0).double()),
+    )
 
 
-@pytest.mark.parametrize("name", FORWARD_MODES)
-def test_the_operator_refuses_a_tangent(x, traced, name):
-    with pytest.raises(to.TensorOpsError, match="forward-mode"):
-        FORWARD_MODES[name](traced, x)
+def test_a_scalar_of_zero_gets_its_gradient_and_still_hides_nans(x):
+    zero = torch.zeros((), dtype=x.dtype, requires_grad=True)
+    assert_close(torch.autograd.grad(to.contract("ij,ij", x, x, alpha=zero), zero)[0], (x * x).sum().cpu())
+    assert_close(to.contract("ij->ij", x, beta=zero, c=x * torch.nan), x)
 
 
-@pytest.mark.parametrize("name", ["jvp", "dual", "jacfwd"])
-def test_a_tangent_is_refused_inside_compiled_code(x, name):
-    with pytest.raises(Exception, match="forward-mode"):
-        compiled(lambda a: FORWARD_MODES[name](square, a))(x)
+def test_compiled_code_saves_only_what_its_gradients_read(x):
+    def saved_by(function):
+        saved, a = [], x.clone().requires_grad_()
+        with torch.autograd.graph.saved_tensors_hooks(lambda one: saved.append(one.shape) or one, lambda one: one):
+            compiled(function)(a, x[0].clone()).sum().backward()
+        return saved
+
+    assert saved_by(lambda a, b: to.einsum("ij,j->i", a, b)) == [(3,)]
+    assert saved_by(lambda a, b: to.map("ij,j->ij", lambda p, q: np.sin(p) + q, a, b)) == [(3, 3)]
+    assert saved_by(lambda a, b: to.reduce("ij->j", a, beta=1, c=b)) == []
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
-def test_a_tangent_is_refused_after_a_graph_break(x):
-    with pytest.raises(Exception, match="forward-mode"):
-        compiled(lambda a: dual(lambda b: to.linalg.inv("ij->ji", b), a))(x)
+def test_flops_are_counted_as_pytorch_counts_them(x):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    def flops(function):
+        with FlopCounterMode(display=False) as counter:
+            gradient(function, x[:2], x)
+        return counter.get_total_flops()
+
+    assert flops(partial(to.einsum, "ij,jk")) == flops(to.compile(lambda a, b: a @ b)) == flops(torch.matmul) == 108
+
+
+@pytest.mark.parametrize("name", ["scalars", "map"])
+def test_pytorchs_own_checks(x, name):
+    inputs = [a.requires_grad_() for a in tensors(name, x.device, is_complex=True)]
+    checks = {"fast_mode": True, "nondet_tol": 1e-12, "check_batched_grad": True}
+    assert torch.autograd.gradcheck(CALLS[name].ours, inputs, check_forward_ad=True, **checks)
+    assert torch.autograd.gradgradcheck(CALLS[name].ours, inputs, check_fwd_over_rev=True, **checks)
+    graph = make_fx(CALLS[name].ours)(*inputs).graph
+    node = next(node for node in graph.nodes if "tensorops" in str(node.target))
+    assert set(torch.library.opcheck(node.target, (inputs, *node.args[1:])).values()) == {"SUCCESS"}
 
 
 def test_a_tangent_is_refused_inside_a_list(x):
@@ -88,66 +228,28 @@ def test_a_tangent_is_refused_inside_a_list(x):
         dual(lambda a: to.contract("i->", [a[0, 0], a[0, 1]]), x)
 
 
-def test_the_operator_runs_beside_a_tangent_that_is_not_its_own(x, traced):
-    assert_close(jvp(lambda a: a * traced(x), x.cos()), x.cos() * (x @ x))
-
-
-def test_the_operator_under_the_other_function_transforms(x, traced):
-    assert_close(torch.func.functionalize(traced)(x), x @ x)
-    for transform in (torch.func.jacrev, torch.func.hessian):
-        with pytest.raises(to.TensorOpsError, match=r"torch\.func"):
-            transform(traced)(x)
-    with pytest.raises(RuntimeError, match="Batching rule not implemented"):
-        torch.func.vmap(traced)(x[None])
-
-
-def test_the_operator_has_only_first_order_gradients(x, traced):
-    a = x.clone().requires_grad_()
-    (first,) = torch.autograd.grad(traced(a).sin().sum(), a, create_graph=True)
-    assert_close(first, gradient(lambda a: a @ a, x))
-    with pytest.raises(RuntimeError, match="first-order gradients only"):
-        (first + a).sum().backward()
-
-
-@pytest.mark.parametrize("mode", ["real", "fake", "symbolic"])
-@pytest.mark.parametrize("pre_dispatch", [False, True])
-def test_make_fx_records_the_operator_and_refuses_an_eager_call(x, mode, pre_dispatch):
-    import tensorops.interop.torch_operator  # noqa: F401
-
-    tracer = partial(make_fx, tracing_mode=mode, pre_dispatch=pre_dispatch)
-    assert_close(tracer(operator)(x.cos())(x), x @ x)
-    with pytest.raises(to.TensorOpsError):
-        tracer(square)(x)
-
-
-CALLS = {
-    "einsum": square,
-    "gradient": partial(gradient, square),
+UNTRACEABLE = {
     "out": lambda a: to.einsum("ij,jk", a, a, out=torch.empty_like(a)),
-    "execute": lambda a: to.Contraction("ij,jk", a, a).execute(a, a),
+    "order": lambda a: to.einsum("ij,jk", a, a, order="F"),
     "bind": lambda a: to.Permutation("ij->ji", a).bind(a)(),
-    "permute": lambda a: to.permute("ij->ji", a),
-    "reduce": lambda a: to.reduce("ij->i", a),
-    "map": lambda a: to.map("ij->ij", np.sin, a),
     "fill": lambda a: to.fill.constant(torch.empty_like(a), 2),
     "compare": lambda a: to.compare.bit_equal(a, a),
-    "gather": lambda a: to.indexing.gather("ij,n->nj", a, [2, 0]),
-    "scatter": lambda a: to.indexing.scatter("nj,n->ij", a, [2, 0, 0], out=torch.zeros_like(a)),
-    "linalg": lambda a: to.linalg.inv("ij->ji", a),
+    "masked_set": lambda a: to.indexing.masked_set("j,i->ij", a[0], [True] * 3, out=torch.zeros_like(a)),
 }
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", UNTRACEABLE)
 def test_no_tracer_records_an_empty_result(x, name):
-    def call(a):
-        return CALLS[name](a)
-
-    call(x)  # A plan that is already cached must be refused too.
+    UNTRACEABLE[name](x)  # A plan that is already cached must be refused too.
     for pre_dispatch in (False, True):
-        with pytest.raises(to.TensorOpsError, match="make_fx"):
-            make_fx(call, pre_dispatch=pre_dispatch)(x)
+        with pytest.raises(to.TensorOpsError, match=r"cannot follow|order="):
+            make_fx(UNTRACEABLE[name], pre_dispatch=pre_dispatch)(x)
+
+
+@pytest.mark.parametrize("name", ["einsum", "map", "program", "svd"])
+def test_the_old_tracer_is_refused(x, name):
     with pytest.raises(to.TensorOpsError, match=r"torch\.jit\.trace"):
-        torch.jit.trace(call, x)
+        torch.jit.trace(CALLS[name].ours, tensors(name, x.device))
 
 
 def test_a_bound_call_that_writes_out_is_not_traced(x):
@@ -156,12 +258,11 @@ def test_a_bound_call_that_writes_out_is_not_traced(x):
         make_fx(lambda a: a + step())(x)
 
 
-def test_real_operands_never_get_a_result_without_memory(x):
-    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True), pytest.raises(to.TensorOpsError, match="fake"):
-        square(x)
-    for transform in (torch.func.functionalize, torch.func.grad):
-        with pytest.raises(to.TensorOpsError, match=r"torch\.func"):
-            transform(lambda a: (a * square(x)).sum())(x.cos())
+def test_operands_that_a_transform_does_not_wrap(x):
+    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
+        assert isinstance(square(x), torch._subclasses.FakeTensor)
+    assert_close(func.grad(lambda a: (a * square(x)).sum())(x), x @ x)
+    assert_close(func.jvp(lambda a: a * to.linalg.inv("ij->ji", x), (x,), (x,))[1], x * x.inverse())
 
 
 @pytest.mark.parametrize("call", [square, lambda a: to.tensordot(a, a, 1), lambda a: to.permute("ij->ji", a)])

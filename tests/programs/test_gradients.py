@@ -27,7 +27,8 @@ def test_a_random_program(leaf, seed):
     program = RandomProgram(seed, smooth=True, dtypes=["float64", "complex128"][: 1 + seed % 2], most_elements=200)
     *arrays, weak, typed = program.arguments
     compiled = to.compile(program)
-    assert gradcheck(lambda *given: compiled(*given, weak, typed), list(map(leaf, arrays)), fast_mode=True)
+    checks = {"fast_mode": True, "check_forward_ad": seed % 4 == 0, "check_batched_grad": seed % 4 == 1}
+    assert gradcheck(lambda *given: compiled(*given, weak, typed), list(map(leaf, arrays)), **checks)
 
 
 RULES = [*derivatives._SLOPES, *derivatives._GRADIENTS, *derivatives._COMPLEX_GRADIENTS]
@@ -43,7 +44,8 @@ def test_each_operator(operator):
             function(*arguments[:count])
         except TypeError:
             continue
-        checked += gradcheck(function, [torch.tensor(one, requires_grad=True) for one in arguments[:count]])
+        inputs = [torch.tensor(one, requires_grad=True) for one in arguments[:count]]
+        checked += gradcheck(function, inputs, check_forward_ad=True)
     assert checked
 
 
@@ -117,5 +119,3 @@ def test_no_gradient_goes_missing_silently(leaf):
         to.Program(lambda y, z: y @ z, x, x, constants=1)
     with pytest.raises(ValueError, match="gradient"):
         to.Program(lambda y: -y, x).execute(x, out=torch.empty_like(x))
-    with pytest.raises(TypeError, match="semiring"):
-        to.compile(lambda y: to.contract("ij,jk", y, y, semiring="max_plus"))(x).sum().backward()

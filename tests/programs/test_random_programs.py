@@ -53,7 +53,7 @@ def test_each_pass_keeps_the_values(seed):
 
     def check(computation):
         results = interpret(computation, inputs, partial(run_with_numpy, table.extents, ()))
-        program.check([results[n].reshape(op._spec.results[n].layout.shape) for n in op._positions])
+        program.check([results[n].reshape(op._spec.results[n].layout.shape) for n in op._spec.positions])
         return computation
 
     check(op._spec.traced)

@@ -23,6 +23,8 @@ from tensorops.base.options import Options, parse_options
 from tensorops.compiler.simplify import simplify
 from tensorops.ir.computation import Einsum
 from tensorops.ir.notation import Subscripts
+from tensorops.paths.optimize import Given
+from tensorops.paths.tree import Path
 from tensorops.runtime.executable import scalar_array
 from tensorops.scalar import formula as tree
 from tensorops.scalar.formula import Apply, Constant, Formula, Load, Parameter, Position, Product, Reduce, Scale
@@ -58,6 +60,13 @@ def record_call(
         operation = new_operation(kind, expression, layouts, len(arrays), bool(out), keywords | _PLAIN_OPTIONS)
         operation._spec.signature_of(layouts[: len(layouts) - bool(out)], target)
         trace.operations[None if keywords else key] = operation
+    return record_operation(trace, operation, arrays, scalars, addend)
+
+
+def record_operation(
+    trace: ProgramTrace, operation: Any, arrays: Sequence[Symbolic], scalars: Sequence[Any], addend: Symbolic | None
+) -> Symbolic:
+    """`arrays` are all the operands, with the constants among them."""
     equation, typed = operation._spec.equation, operation._spec.typed
     checked = operation._scalar_checks.checked(tuple(_sample(one) for one in scalars))
     scalars = [own if isinstance(own, Symbolic) else number for own, number in zip(scalars, checked, strict=True)]
@@ -68,7 +77,8 @@ def record_call(
         )
     terms = (*equation.inputs, equation.output)
     loads = list(zip([*arrays, addend] if addend else arrays, terms, strict=False))
-    return _Evaluator(trace, equation, typed, loads, scalars).result(formula)
+    path = given.path if isinstance(given := operation._spec.optimize, Given) else ()
+    return _Evaluator(trace, equation, typed, loads, scalars, path=path).result(formula)
 
 
 def record_map(
@@ -86,6 +96,10 @@ def record_map(
         for x, is_scalar in zip(operands, are_scalars, strict=True)
     ]
     operation = Map(expression, keywords.pop("fn"), *described, out=out and _layout(out), **keywords | _PLAIN_OPTIONS)
+    return record_map_operation(trace, operation, operands)
+
+
+def record_map_operation(trace: ProgramTrace, operation: Map, operands: Sequence[Any]) -> Symbolic:
     form, spec = operation._form, operation._spec
     if form.writes_diagonal:
         raise UntraceableError("a map writes a diagonal", "choose with np.where on two coordinates")
@@ -95,7 +109,10 @@ def record_map(
         if role is None:
             loads.append((operand, term))
         elif not isinstance(role, Coordinate):
-            parameters[word] = operand if isinstance(operand, Symbolic) else dtypes.scalar_as(operand, role.dtype)[()]
+            is_symbolic = isinstance(operand, Symbolic)
+            parameters[word] = (
+                trace.astype(operand, role.dtype) if is_symbolic else dtypes.scalar_as(operand, role.dtype)[()]
+            )
             word += -(-role.dtype.itemsize // tree.WORD_BYTES)
     node = simplify(spec.computation()).nodes[0]
     formula = node.formula if isinstance(node, Einsum) and node.product else spec.typed.formula
@@ -146,7 +163,10 @@ class _Evaluator:
         loads: Sequence[tuple[Symbolic, Sequence[int]]],
         scalars: Sequence[Any],
         parameters: Mapping[int, Any] | None = None,
+        path: Path = (),
     ) -> None:
+        """A product follows the `path`, if the user has given one."""
+        self._path = path
         self._trace, self._typed, self._loads, self._scalars = trace, typed, loads, scalars
         self._parameters, self._kept = parameters or {}, len(equation.output)
         self._modes = [*equation.output, *equation.reduced]
@@ -203,6 +223,8 @@ class _Evaluator:
         product, plain = tree.as_product(Scale(0, (node,))), (UnaryOperator.IDENTITY, UnaryOperator.CONJ)
         if product and all(factor.operator in plain for factor in product.factors):
             factors = [(*self._loads[n], operator is UnaryOperator.CONJ) for n, operator in product.factors]
+            if not product.multiply:
+                factors = self._before_the_last_step(factors)
             is_last = not self._is_scaled and typed.formula == Scale(0, (node,))
             keeps_dtype = typed.dtype in dtypes.BLAS_TYPES and not product.multiply
             stored = typed.result_dtype if is_last and not keeps_dtype else dtypes.arithmetic(typed.dtype)
@@ -211,6 +233,15 @@ class _Evaluator:
         stored = dtypes.arithmetic(terms.dtype)
         return self._trace.product([(terms, self._modes, False)], output, terms.dtype, like, stored)
 
+    def _before_the_last_step(self, factors: list[Any]) -> list[Any]:
+        wide = dtypes.arithmetic(self._typed.dtype)
+        for step in self._path[:-1]:
+            taken = [factors.pop(position) for position in sorted(step, reverse=True)]
+            needed = {*self._modes[: self._kept], *(mode for _, modes, _ in factors for mode in modes)}
+            kept = [mode for mode in dict.fromkeys(mode for _, modes, _ in taken for mode in modes) if mode in needed]
+            factors.append((self._trace.product(taken, kept, wide), kept, False))
+        return factors
+
     def _scaled(self, node: Scale) -> Any:
         """As in the operation itself, a zero scalar hides NaNs."""
         trace, scalar, array = self._trace, self._scalars[node.scalar], self._array(node.arguments[0])
@@ -218,7 +249,10 @@ class _Evaluator:
         dtype = dtypes.promote([factor_dtype, array.dtype])
         if isinstance(scalar, Symbolic):
             scalar = trace.astype(scalar, factor_dtype)
-            return trace.elementwise(lambda s, x: np.where(s == 0, dtype.type(0), s * x), scalar, array)
+            # Choosing between zero and the product would leave a zero scalar with no gradient.
+            return trace.elementwise(
+                lambda s, x: s * np.where((s == 0) & ~np.isfinite(x), dtype.type(0), x), scalar, array
+            )
         if scalar == 0:
             return trace.full(array.shape, node.zero, dtype)
         if scalar == 1:

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorops.api.tracing.structure import Leaf, Structure, check_hashable, flatten
+from tensorops.api.tracing.arrays import Symbolic
+from tensorops.api.tracing.structure import Leaf, Structure, check_hashable, flatten, is_traced_number
 from tensorops.api.tracing.trace import ProgramTrace, UntraceableError
 from tensorops.api.tracing.tracer import TracedArray
 from tensorops.base import dtypes
@@ -19,8 +20,8 @@ from tensorops.base.errors import InvalidValueError, TensorOpsError
 from tensorops.base.layout import ANYWHERE, HOST, packed_layout
 from tensorops.base.options import Options
 from tensorops.base.sizes import Share
-from tensorops.plans.program_spec import NamedValue, Naming, ProgramSpec
-from tensorops.runtime.arrays import layout_of, library_of
+from tensorops.plans.program_spec import NamedValue, Naming, ProgramSpec, empty_first
+from tensorops.runtime.arrays import Library, layout_of, library_of
 from tensorops.runtime.recording import open_traces
 
 _LIBRARIES = ("tensorops", "numpy", "cupy", "torch", "jax", "opt_einsum")
@@ -35,8 +36,6 @@ class TracedFunction(NamedTuple):
     arguments: Sequence[tuple[str, Structure]]
     """Those that each call brings, with their names."""
     result: Structure
-    positions: Sequence[int]
-    """For each array of the result, its place among the spec's."""
     numbers: Sequence[int]
     """The arrays of the result that stand for Python numbers."""
 
@@ -79,23 +78,27 @@ def trace_function(
         results: list[Any] = []
         result = flatten(returned, results, scalars=False)
         arrays = [TracedArray(trace, trace.full((), 0, dtypes.BOOL))._read(leaf) for leaf in results]
+        for library in set(filter(None, libraries)):
+            arrays = [_as_result_of(library, trace, array) for array in arrays]
     except Exception as error:
         raise _at_the_users_line(error) from error.__cause__
     finally:
         trace.is_open = False
         open_traces.remove(trace)
     _check_returned(result, bool(arrays))
-    in_order = sorted(range(len(arrays)), key=lambda n: arrays[n].value is not None)
-    paths = [path for path, _ in result.paths("result")]
     outputs = [
-        NamedValue(trace.new_output(arrays[n]), paths[n], packed_layout(arrays[n].shape, arrays[n].dtype, HOST))
-        for n in in_order
+        NamedValue(trace.new_output(array), path, packed_layout(array.shape, array.dtype, HOST))
+        for array, (path, _) in zip(arrays, result.paths("result"), strict=True)
     ]
     spec = inputs.spec(name_of(function), outputs, options, memory_limit)
     variable = [pair for n, pair in enumerate(zip(names, structures, strict=True)) if n not in (constants or ())]
-    positions = sorted(range(len(arrays)), key=in_order.__getitem__)
     copied = {one.value.number: array for one, array in inputs.constants.items()}
-    return TracedFunction(spec, copied, variable, result, positions, [n for n, x in enumerate(arrays) if x.is_weak])
+    return TracedFunction(spec, copied, variable, result, [n for n, x in enumerate(arrays) if x.is_weak])
+
+
+def _as_result_of(library: Library, trace: ProgramTrace, array: Symbolic) -> Symbolic:
+    dtype = library.result_dtype(array.dtype)
+    return array if dtype == array.dtype else trace.astype(array, dtype)._replace(is_weak=array.is_weak)
 
 
 class _Inputs:
@@ -118,16 +121,17 @@ class _Inputs:
             self.constants[NamedValue(value, name, layout)] = leaf
         else:
             self._arrays.append(NamedValue(value, name, layout))
-        return TracedArray(self._trace, array, is_given=True)
+        return TracedArray(self._trace, array._replace(is_weak=is_traced_number(leaf)), is_given=True)
 
     def spec(
-        self, name: str, outputs: Sequence[NamedValue], options: Options, memory_limit: Share | int | None
+        self, name: str, returned: Sequence[NamedValue], options: Options, memory_limit: Share | int | None
     ) -> ProgramSpec:
         trace, places = self._trace, [one.layout.device for one in (*self._arrays, *self.constants)]
         for count, (value, array) in enumerate(trace.captured.items(), start=1):
             self.constants[NamedValue(value, f"constant{count}", layout_of(array, 0))] = array
             places.append(layout_of(array, 0).device)
         device = options.device or next((place for place in places if place != ANYWHERE), HOST)
+        outputs, positions = empty_first(returned)
         named = (*self._scalars, *self._arrays, *self.constants)
         constants = [one.value.number for one in self.constants]
         computation = trace.builder.computation([x.value for x in named], [x.value for x in outputs], constants)
@@ -139,7 +143,8 @@ class _Inputs:
             trace.table,
             tuple(self._scalars),
             tuple(self._arrays),
-            tuple(outputs),
+            outputs,
+            positions,
             device,
             options,
             memory_limit,

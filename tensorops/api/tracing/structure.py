@@ -12,7 +12,7 @@ import numpy as np
 
 from tensorops.base import dtypes, limits
 from tensorops.base.errors import InvalidTypeError, InvalidValueError
-from tensorops.runtime.arrays import library_of
+from tensorops.runtime.arrays import is_transformed, library_of
 from tensorops.runtime.recording import Traceable
 
 _NUMBERS = (float, complex, np.number, np.bool_)
@@ -85,12 +85,25 @@ class Structure(NamedTuple):
             raise InvalidTypeError(f"{name} is {flatten(value, [])}, but the program is for {self}")
 
     def _parts_of(self, value: Any) -> Sequence[Any] | None:
-        if (found := _parts(value)) is None or len(found[2]) != len(self.children):
+        if (found := parts_of(value)) is None or len(found[2]) != len(self.children):
             return None
         kind, keys, parts = found
         if issubclass(self.kind, dict):
             return [value[key] for key in self.keys] if isinstance(value, dict) and {*keys} == {*self.keys} else None
         return parts if kind is self.kind or {kind, self.kind} == {tuple, list} else None
+
+    def as_tuples(self) -> tuple[Any, ...]:
+        """A form that names none of our classes, and that holds no address of an object."""
+        if type(self.kind) is Leaf:
+            return self.kind.name.lower(), self.keys[:2], ()
+        return self.kind, self.keys, tuple([child.as_tuples() for child in self.children])
+
+    @staticmethod
+    def from_tuples(tuples: tuple[Any, ...]) -> "Structure":
+        kind, keys, children = tuples
+        if isinstance(kind, str):
+            return ARRAY if kind == "array" else Structure(Leaf.SCALAR, keys) if kind == "scalar" else _fixed(keys[1])
+        return Structure(kind, keys, tuple(map(Structure.from_tuples, children)))
 
     def __str__(self) -> str:
         if self.kind is Leaf.FIXED:
@@ -111,18 +124,22 @@ def flatten(value: Any, leaves: list[Any], scalars: bool = True, depth: int = 0)
     if scalars and is_scalar(value):
         leaves.append(value)
         return Structure(Leaf.SCALAR, (type(value),))
-    if (found := _parts(value)) is None:
-        return Structure(Leaf.FIXED, (type(value), value, _state(value)))
+    if (found := parts_of(value)) is None:
+        return _fixed(value)
     limits.NESTING.check(depth, "an argument or a result")
     kind, keys, parts = found
     return Structure(kind, keys, tuple([flatten(part, leaves, scalars, depth + 1) for part in parts]))
+
+
+def _fixed(value: Any) -> Structure:
+    return Structure(Leaf.FIXED, (type(value), value, _state(value)))
 
 
 def _state(value: Any, depth: int = 0) -> Any:
     """An ordinary object equals only itself, however its attributes change. So those are compared too."""
     if isinstance(value, _PLAIN):
         return type(value), value
-    if depth < _DEEPEST_STATE and (found := _parts(value)):
+    if depth < _DEEPEST_STATE and (found := parts_of(value)):
         return found[1], tuple([_state(part, depth + 1) for part in found[2]])
     kind: Any = type(value)
     if depth < _DEEPEST_STATE and kind.__hash__ is object.__hash__ and not isinstance(value, type | ModuleType):
@@ -153,6 +170,11 @@ def is_scalar(value: Any) -> bool:
     return isinstance(value, _NUMBERS) or (isinstance(value, np.generic) and dtypes.is_bfloat16(value.dtype))
 
 
+def is_traced_number(array: Any) -> bool:
+    """Whether an array stands for a Python number that `jax.jit` or the like was given."""
+    return getattr(array, "weak_type", False) and not array.shape and is_transformed(array)
+
+
 def _is_array(value: Any) -> bool:
     return library_of(value) is not None or isinstance(value, Traceable)
 
@@ -166,7 +188,7 @@ def _as_number(value: Any, kind: type) -> Any:
     return value if fits else None
 
 
-def _parts(value: Any) -> tuple[type, tuple[Any, ...], Sequence[Any]] | None:
+def parts_of(value: Any) -> tuple[type, tuple[Any, ...], Sequence[Any]] | None:
     """A container's type, its keys or the names of its fields, and what it holds."""
     kind = type(value)
     if isinstance(value, dict):
@@ -174,7 +196,7 @@ def _parts(value: Any) -> tuple[type, tuple[Any, ...], Sequence[Any]] | None:
     if isinstance(value, tuple | list):
         return kind, getattr(kind, "_fields", ()), value
     if dataclasses.is_dataclass(kind):
-        names = [field.name for field in dataclasses.fields(kind) if hasattr(value, field.name)]
+        names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
         keys = tuple(dict.fromkeys([*names, *getattr(value, "__dict__", ())]))
         return kind, keys, [getattr(value, key) for key in keys]
     return None

@@ -4,53 +4,57 @@ That program computes the intermediates again, so only the inputs are kept betwe
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any
-
-import numpy as np
+from collections.abc import Sequence
 
 from tensorops.base import dtypes
-from tensorops.base.dtypes import DType
-from tensorops.base.errors import InvalidTypeError
+from tensorops.compiler.programs.networks import FindPath, add_in_pairs, is_network, network_of
+from tensorops.compiler.programs.reduction_gradients import ReductionGradients
 from tensorops.ir.builder import ORDINARY, Rewriter, conjugations, function_of
 from tensorops.ir.computation import Computation, Cut, Einsum, Node, Operand, Padding, Reshape, Sum, Value, Window
 from tensorops.ir.modes import ModeTable
-from tensorops.scalar.composing import flattened
 from tensorops.scalar.derivatives import gradient_function
-from tensorops.scalar.operators import BinaryOperator
-from tensorops.scalar.specialising import conversion, specialise
+from tensorops.scalar.specialising import conversion
 
 
 def differentiate_program(
-    forward: Computation, table: ModeTable, given: Sequence[Value], wanted: Sequence[Value]
+    forward: Computation, table: ModeTable, given: Sequence[Value], wanted: Sequence[Value], find_path: FindPath
 ) -> Computation:
     """It takes the gradients of the `given` outputs after the inputs that vary, and gives those of the `wanted` inputs.
 
-    None of these may be empty.
+    For a complex value, a gradient is the derivative by its real part plus i times that by its imaginary part.
     """
-    return _Differentiator(forward, table).backward(given, wanted)
+    return _Differentiator(forward, table, find_path).backward(given, wanted)
+
+
+def is_differentiable(node: Node) -> bool:
+    """What is computed or stored as integers has no derivative."""
+    return dtypes.is_inexact(node.result.dtype) and dtypes.is_inexact(getattr(node, "dtype", node.result.dtype))
 
 
 class _Differentiator(Rewriter):
-    def __init__(self, forward: Computation, table: ModeTable) -> None:
+    def __init__(self, forward: Computation, table: ModeTable, find_path: FindPath) -> None:
         super().__init__(forward, table)
-        self._forward, self._copied = forward, dict[Value, Operand]()
+        self._forward, self._copied, inner = forward, dict[Value, Operand](), set[Value]()
         for node in forward.nodes:
             if node.result in forward.output_set:
                 self._copied[node.result] = self.operand(node.operands[0])
+            elif isinstance(node, Einsum) and is_network(node):  # Its gradients then share the steps of one path.
+                inner.update(x.value for x in add_in_pairs(self, node, find_path(network_of(node, table), node.dtype)))
             else:
                 self.keep(node)
+        self._reductions = ReductionGradients(self, inner)
         self._parts = defaultdict[Value, list[Operand]](list)
         """The terms of each value's gradient, in that value's dimensions."""
 
     def backward(self, given: Sequence[Value], wanted: Sequence[Value]) -> Computation:
         nodes, varying = list(self.nodes), set(wanted)
         for node in nodes:
-            if dtypes.is_inexact(node.result.dtype) and any(operand.value in varying for operand in node.operands):
+            if is_differentiable(node) and any(operand.value in varying for operand in node.operands):
                 varying.add(node.result)
         seeds = [self._like(value) for value in given]
         for value, seed in zip(given, seeds, strict=True):
-            self._add(self._copied[value], Operand(seed, value.dimensions))
+            if value in self._copied:  # An empty output has no node.
+                self._add(self._copied[value], Operand(seed, value.dimensions))
         for node in reversed(nodes):
             if node.result in varying and node.result in self._parts:
                 gradient = self._total(node.result)
@@ -59,7 +63,8 @@ class _Differentiator(Rewriter):
                         self._add(operand, part)
         outputs = [self._like(value) for value in wanted]
         for value, output in zip(wanted, outputs, strict=True):
-            self.write(output, self._total(value))
+            if self.table.volume(value.dimensions):
+                self.write(output, self._total(value))
         inputs = sorted([*self._forward.inputs, *seeds], key=lambda value: value.number in self._forward.constants)
         return self.computation(inputs, outputs, self._forward.constants)
 
@@ -68,7 +73,7 @@ class _Differentiator(Rewriter):
 
     def _total(self, value: Value) -> Operand:
         if not (parts := self._parts[value]):
-            return self._mapped(lambda: 0, [], value.dimensions, value.dtype)
+            return self.traced_map(lambda: 0, [], value.dimensions, value.dtype)
         return self.sum([(1, part) for part in parts], value.dimensions, value.dtype)
 
     def _add(self, read: Operand, part: Operand) -> None:
@@ -104,46 +109,10 @@ class _Differentiator(Rewriter):
             return self.map(found[0], [operands[n] for n in found[1]], kept)
         assert node.product is not None
         if node.product._replace(factors=()) != ORDINARY:
-            return self._reduction_gradient(node, gradient)
+            return self._reductions.gradient(node, position, gradient)
         # A factor's gradient has the others conjugated, and is itself conjugated if the factor was.
         conjugated = conjugations(node.product)
         factors = [(x, conjugated[n] == conjugated[position]) for n, x in enumerate(node.operands) if n != position]
         factors.append((gradient, conjugated[position]))
         spanned = {mode for operand, _ in factors for mode in operand.modes}
         return self.product(factors, [mode for mode in dict.fromkeys(modes) if mode in spanned], node.dtype)
-
-    def _reduction_gradient(self, node: Einsum, gradient: Operand) -> Operand:
-        assert node.product is not None
-        if node.product.multiply or node.product.reduction not in _REDUCTIONS:
-            raise InvalidTypeError("a tensor requires a gradient, and a semiring or a reduction by a function has none")
-        (terms,), kept, dtype = node.operands, node.result.dimensions, node.dtype
-        modes, result = list(dict.fromkeys(terms.modes)), node.result.operand
-
-        def each(function: Callable[..., Any], *operands: Operand) -> Operand:
-            return self._mapped(function, operands, modes, dtype)
-
-        def reduced(operand: Operand, operator: BinaryOperator = BinaryOperator.ADD) -> Operand:
-            return self.product([(operand, False)], kept, dtype, ORDINARY._replace(reduction=operator))
-
-        if node.product.reduction is BinaryOperator.LOGADDEXP:
-            return each(lambda g, x, r: g * np.exp(x - r), gradient, terms, result)
-        if node.product.reduction is BinaryOperator.MUL:
-            zeros = reduced(each(lambda x: x == 0, terms))
-            others = reduced(each(lambda x: np.where(x == 0, 1, x), terms), BinaryOperator.MUL)
-            return each(_product_gradient, gradient, terms, zeros, others)
-        wins = each(lambda x, r: (x == r) | (x != x), terms, result)
-        return each(lambda g, won, ties: g * won / ties, gradient, wins, reduced(wins))
-
-    def _mapped(
-        self, function: Callable[..., Any], operands: Sequence[Operand], modes: Sequence[int], dtype: DType
-    ) -> Operand:
-        typed, read = flattened(specialise(function, [operand.value.dtype for operand in operands], result=dtype))
-        return self.map(typed, [operands[position] for position in read], modes)
-
-
-_REDUCTIONS = BinaryOperator.MAX, BinaryOperator.MIN, BinaryOperator.MUL, BinaryOperator.LOGADDEXP
-
-
-def _product_gradient(gradient: Any, x: Any, zeros: Any, others: Any) -> Any:
-    """`zeros` counts the factors that are zero, and `others` is the product of the rest."""
-    return gradient * np.where(zeros == 0, others / x, np.where((zeros == 1) & (x == 0), others, 0)).conj()

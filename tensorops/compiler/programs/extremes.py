@@ -17,12 +17,13 @@ from tensorops.scalar.specialising import COMPARISONS
 
 
 def compared_values(computation: Computation) -> set[Value]:
-    extremes, writers = _extremes(computation), {node.result: node for node in computation.nodes}
+    """They include the two operands of a step under a tropical semiring, whose sum is compared."""
+    extremes, writers = _extremes(computation, 2), {node.result: node for node in computation.nodes}
     found = set()
     for node in filter(_compares, computation.nodes if extremes else ()):
         earlier = [writers[x.value] for x in node.operands if x.value in writers and is_elementwise(writers[x.value])]
         read = {operand.value for one in (node, *earlier) for operand in one.operands}
-        found |= read.intersection(extremes[value].operands[0].value for value in read if value in extremes)
+        found |= read.intersection(x.value for value in read if value in extremes for x in extremes[value].operands)
     return found
 
 
@@ -31,7 +32,7 @@ def with_own_extremes(computation: Computation, large: Collection[Value]) -> tup
 
     Also return the large value of each such node's result.
     """
-    extremes = {value: node for value, node in _extremes(computation).items() if node.operands[0].value in large}
+    extremes = {value: node for value, node in _extremes(computation, 1).items() if node.operands[0].value in large}
     numbers, nodes, sources = computation.unused_numbers(), list[Node](), dict[Value, Value]()
     for node in computation.nodes:
         operands = list(node.operands)
@@ -52,11 +53,11 @@ def _compared_extremes(node: Node, extremes: dict[Value, Einsum]) -> Iterator[tu
             yield position, extremes[value]
 
 
-def _extremes(computation: Computation) -> dict[Value, Einsum]:
+def _extremes(computation: Computation, most_operands: int) -> dict[Value, Einsum]:
     return {
         node.result: node
         for node in computation.nodes
-        if isinstance(node, Einsum) and node.product and len(node.operands) == 1
+        if isinstance(node, Einsum) and node.product and len(node.operands) <= most_operands
         if node.product.reduction in (BinaryOperator.MAX, BinaryOperator.MIN)
     }
 

@@ -8,7 +8,7 @@ from tensorops.base.errors import InvalidPathError
 from tensorops.compiler.programs.factorisation import Choice, GivenChoices, StaleChoicesError
 from tensorops.compiler.programs.polynomials import MOST_FACTORS, is_linear
 from tensorops.ir.builder import Rewriter, conjugations
-from tensorops.ir.computation import Computation, Einsum
+from tensorops.ir.computation import Computation, Einsum, Node, Operand
 from tensorops.ir.modes import ModeTable
 from tensorops.paths.optimize import checked_path
 from tensorops.paths.tree import Network, Path, Tree
@@ -28,24 +28,31 @@ def split_networks(
     """Also return the steps of the paths, one after another."""
     writer, choices = Rewriter(computation, table), list[Choice]()
     for node in computation.nodes:
-        if not (
-            isinstance(node, Einsum) and node.product and len(node.operands) > (MOST_FACTORS if is_linear(node) else 2)
-        ):
+        if not (isinstance(node, Einsum) and is_network(node)):
             writer.keep(node)
             continue
-        network = network_of(node, table)
-        path = _given_path(given, len(node.operands)) if given else find_path(network, node.dtype)
+        path = _given_path(given, len(node.operands)) if given else find_path(network_of(node, table), node.dtype)
         choices += [(len(path),), *path]
-        tree, wide = Tree(network, path), dtypes.arithmetic(node.dtype)
-        factors = dict(enumerate(zip(map(writer.operand, node.operands), conjugations(node.product), strict=True)))
-        for step in tree.steps:
-            children, stored = (
-                [factors[child] for child in tree.children[step]],
-                node.result.dtype if step == tree.root else wide,
-            )
-            factors[step] = writer.product(children, sorted(tree.modes[step]), wide, node.product, stored), False
-        writer.define(node.result, factors[tree.root][0])
+        add_in_pairs(writer, node, path)
     return writer.finish(), choices
+
+
+def is_network(node: Node) -> bool:
+    is_product = isinstance(node, Einsum) and node.product is not None
+    return is_product and len(node.operands) > (MOST_FACTORS if is_linear(node) else 2)
+
+
+def add_in_pairs(writer: Rewriter, node: Einsum, path: Path) -> list[Operand]:
+    """Define a product's result by the steps of a path. Return the intermediates."""
+    assert node.product is not None
+    tree, wide = Tree(network_of(node, writer.table), path), dtypes.arithmetic(node.dtype)
+    factors = dict(enumerate(zip(map(writer.operand, node.operands), conjugations(node.product), strict=True)))
+    for step in tree.steps:
+        children = [factors[child] for child in tree.children[step]]
+        stored = node.result.dtype if step == tree.root else wide
+        factors[step] = writer.product(children, sorted(tree.modes[step]), wide, node.product, stored), False
+    writer.define(node.result, factors[tree.root][0])
+    return [factors[step][0] for step in tree.steps if step != tree.root]
 
 
 def _given_path(given: GivenChoices, count: int) -> Path:

@@ -1,0 +1,84 @@
+"""Running a recipe under `jit` with our own engines, on XLA's buffers and stream, with no copy and no wait."""
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
+
+from tensorops.base.dtypes import is_bfloat16
+from tensorops.base.forking import import_module
+from tensorops.base.layout import HOST, Layout, alignment_of, packed_layout
+from tensorops.base.options import Autotune
+from tensorops.base.spec import RawTensor
+from tensorops.transforms.recipes import Recipe
+from tensorops.transforms.sources import ArrayType
+
+_LEAST_FLOPS = {HOST: 2e7, "cuda": 2e9}
+
+
+def pays(recipe: Recipe, types: Sequence[ArrayType], numbers: Sequence[Any], platform: str) -> bool:
+    """Whether our engines can run a recipe here, and either the user asks for them or they gain more than they cost.
+
+    XLA fuses elementwise work with its neighbours, which a callback would prevent. So only products can gain.
+    """
+    source, options = recipe.source, recipe.source.options()
+    if platform not in _LEAST_FLOPS or (platform != HOST and not find_spec("cupy")):
+        return False
+    places = [options.device, source.constants and source.constants.device]
+    if not all(one.is_concrete for one in types) or any(x and x.partition(":")[0] != platform for x in places):
+        return False
+    spec = recipe.spec(types, numbers)
+    if not any(one.layout.nbytes for one in spec.results):
+        return False
+    is_asked_for = options.required_engine or options.autotune is Autotune.MEASURE or options.deterministic
+    return bool(
+        is_asked_for or spec.memory_limit is not None or recipe.matrix_flops(types, numbers) >= _LEAST_FLOPS[platform]
+    )
+
+
+def run(recipe: Recipe, types: Sequence[ArrayType], numbers: Sequence[Any], platform: str, *arrays: Any) -> list[Any]:
+    """An input whose values do not matter is not passed, so XLA need not keep it, or even compute it."""
+    reads = recipe.reads(types, numbers)
+    results = [ArrayType(one.layout.shape, one.value.dtype) for one in recipe.spec(types, numbers).returned]
+    layouts = [packed_layout(*one, HOST) for one in (*types, *results)]
+    layouts = [
+        x._replace(strides=(0,) * len(x.shape)) if n < len(types) and not reads[n] else x for n, x in enumerate(layouts)
+    ]
+
+    def callback(context: Any, outs: Sequence[Any], *buffers: Any) -> None:
+        given, addresses = iter(buffers), list(map(address_of, outs))
+        spare = max(addresses)
+        addresses[:0] = [address_of(next(given)) if is_read else spare for is_read in reads]
+        device = HOST if platform == HOST else _gpu_of(spare)
+        tensors = [RawTensor(_placed(layout, device, at), at) for layout, at in zip(layouts, addresses, strict=True)]
+        recipe.run(tensors[: len(types)], numbers, tensors[len(types) :], None if platform == HOST else context.stream)
+
+    address_of = _host_address if platform == HOST else _gpu_address
+    shapes = [jax.ShapeDtypeStruct(shape, _carried(dtype)) for shape, dtype in results]
+    passed = [x.view(_carried(x.dtype)) for x, is_read in zip(arrays, reads, strict=True) if is_read]
+    return [x.view(one.dtype) for x, one in zip(buffer_callback(callback, shapes)(*passed), results, strict=True)]
+
+
+def _carried(dtype: Any) -> Any:
+    """The array interfaces have no name for bfloat16."""
+    return jnp.uint16 if is_bfloat16(dtype) else dtype
+
+
+def _host_address(buffer: Any) -> int:
+    return np.asarray(buffer).ctypes.data
+
+
+def _gpu_address(buffer: Any) -> int:
+    return buffer.__cuda_array_interface__["data"][0]
+
+
+def _gpu_of(address: int) -> str:
+    return f"cuda:{import_module('cupy').cuda.runtime.pointerGetAttributes(address).device}"
+
+
+def _placed(layout: Layout, device: str, address: int) -> Layout:
+    return layout if device == HOST else layout._replace(device=device, alignment=alignment_of(address))

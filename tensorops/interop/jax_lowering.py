@@ -1,0 +1,198 @@
+"""A recipe as XLA's own operations, along the paths and the factorisation that we would take."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tensorops.base import dtypes
+from tensorops.base.errors import InvalidValueError
+from tensorops.base.options import Precision
+from tensorops.compiler.constants import Constants
+from tensorops.compiler.programs.nodes import modes_of
+from tensorops.interop.jax_operators import applied, converted
+from tensorops.ir.builder import ORDINARY, conjugations, has_positions
+from tensorops.ir.computation import Cut, Einsum, Node, Operand, Padding, Reshape, Sum, Window
+from tensorops.scalar.formula import Apply, Formula, Load, Position, Reduce
+from tensorops.scalar.operators import Binary, BinaryOperator
+from tensorops.transforms.recipes import Recipe
+from tensorops.transforms.sources import ArrayType
+
+_STAND_INS_FROM = 101
+_REDUCTIONS: dict[Any, Any] = {
+    BinaryOperator.ADD: lambda x, axes: x.any(axes) if x.dtype == bool else x.sum(axes, x.dtype),
+    BinaryOperator.MUL: lambda x, axes: x.all(axes) if x.dtype == bool else x.prod(axes, x.dtype),
+    BinaryOperator.MAX: jnp.max,
+    BinaryOperator.MIN: jnp.min,
+    BinaryOperator.AND: jnp.all,
+    BinaryOperator.OR: jnp.any,
+    BinaryOperator.LOGADDEXP: jax.nn.logsumexp,
+}
+
+
+def run(recipe: Recipe, types: Sequence[ArrayType], numbers: Sequence[Any], *arrays: Any) -> list[Any]:
+    """Under `jax.export`, an extent may be a symbol. The program is then made for a number that stands in for it."""
+    extents = dict.fromkeys(extent for one in types for extent in one.shape)
+    unused = (n for n in itertools.count(_STAND_INS_FROM) if n not in extents)
+    stand_ins = {extent: next(unused) for extent in extents if type(extent) is not int}
+    symbols = {number: symbol for symbol, number in stand_ins.items()}
+    types = [one._replace(shape=tuple([stand_ins.get(n, n) for n in one.shape])) for one in types]
+    spec, (computation, table, _) = recipe.spec(types, numbers), recipe.equations(types, numbers)
+    if symbols and any(map(has_positions, computation.nodes)):
+        raise InvalidValueError("coordinates, and reductions that give an index, need fixed shapes in an export")
+    lowering = _XlaNodes([symbols.get(n, n) for n in table.extents], recipe.source.options().precision)
+    scalars = [
+        dtypes.scalar_as(x, one.value.dtype) for x, one in zip(recipe.varying(numbers), spec.scalars, strict=True)
+    ]
+    constants = recipe.source.constants_of(spec)
+    given = {one.value.number: x for one, x in zip((*spec.scalars, *spec.arrays), (*scalars, *arrays), strict=True)}
+    given |= {number: _values_of(constants, number) for number in constants.layouts} if constants else {}
+    values = {x: jnp.reshape(given[x.number], lowering.shape_of(x.dimensions)) for x in computation.inputs}
+    for node in computation.nodes:
+        values[node.result] = lowering.node(node, [values[operand.value] for operand in node.operands])
+    shapes = [[symbols.get(n, n) for n in one.layout.shape] for one in spec.returned]
+    return [
+        values[one.value].reshape(shape) if one.layout.nbytes else jnp.zeros(shape, one.value.dtype)
+        for one, shape in zip(spec.returned, shapes, strict=True)
+    ]
+
+
+def _values_of(constants: Constants, number: int) -> np.ndarray:
+    shape, strides, dtype, _, _, pending = constants.layouts[number]
+    values = np.ndarray(shape, dtype, constants.on_host(number), 0, strides)
+    values = values.conj() if "conj" in pending else values
+    return -values if "neg" in pending else values
+
+
+class _XlaNodes:
+    def __init__(self, extents: Sequence[Any], precision: Precision) -> None:
+        self._extents = extents
+        self._precision = "highest" if precision in (Precision.FULL, Precision.STRICT) else "default"
+
+    def shape_of(self, modes: Sequence[int]) -> list[Any]:
+        return [self._extents[mode] for mode in modes]
+
+    def node(self, node: Node, arrays: Sequence[Any]) -> Any:
+        kept = node.result.dimensions
+        match node:
+            case Window((whole,), cuts):
+                index, modes = self._index(cuts, whole.modes, kept)
+                return self._aligned(arrays[0][index], modes, kept)
+            case Padding((part,), cuts):
+                index, modes = self._index(cuts, kept, part.modes)
+                zeros = jnp.zeros(self.shape_of(kept), node.result.dtype)
+                return zeros.at[index].set(self._aligned(arrays[0], part.modes, modes))
+            case Reshape((operand,), order):
+                return self._aligned(arrays[0], operand.modes, order).reshape(self.shape_of(kept))
+        assert isinstance(node, Einsum | Sum)
+        is_product = isinstance(node, Einsum) and node.product and node.product._replace(factors=()) == ORDINARY
+        if isinstance(node, Einsum) and is_product and node.reduced_modes and node.dtype.kind != "b":
+            result = self._contraction(node, arrays)
+        else:
+            modes = modes_of(node)
+            elements = [
+                self._aligned(x, operand.modes, modes) for x, operand in zip(arrays, node.operands, strict=True)
+            ]
+            result = self._sum(node, elements) if isinstance(node, Sum) else self._formula(node, node.formula, elements)
+        return jax.tree.map(lambda x: jnp.broadcast_to(x, self.shape_of(kept)), _stored(result, node.result.dtype))
+
+    def _contraction(self, node: Einsum, arrays: Sequence[Any]) -> Any:
+        assert node.product is not None
+        numbers, arguments = {mode: n for n, mode in enumerate(modes_of(node))}, list[Any]()
+        for x, operand, is_conjugated in zip(arrays, node.operands, conjugations(node.product), strict=True):
+            arguments += [_stored(x.conj() if is_conjugated else x, node.dtype), [numbers[m] for m in operand.modes]]
+        output, wide = list(range(len(node.result.dimensions))), dtypes.arithmetic(node.dtype)
+        if len(arrays) == 1 or not _is_matrix_product(node):  # XLA would add up such terms in the operands' own type.
+            arguments[::2] = [x.astype(wide) for x in arguments[::2]]
+        return jnp.einsum(*arguments, output, precision=self._precision, preferred_element_type=wide)
+
+    def _sum(self, node: Sum, elements: Sequence[Any]) -> Any:
+        terms = [
+            x
+            if term.coefficient == 1
+            else -x
+            if term.coefficient == -1
+            else x * dtypes.scalar_as(term.coefficient, x.dtype)
+            for term, x in zip(node.terms, [converted(x, node.dtype) for x in elements], strict=True)
+        ]
+        return functools.reduce(operator.add, terms)
+
+    def _formula(self, node: Einsum, formula: Formula, elements: Sequence[Any]) -> Any:
+        modes = modes_of(node)
+        match formula:
+            case Load(index, stated):
+                return converted(elements[index], stated or node.dtype)
+            case Position(steps, dtype):
+                axes = self._indices(modes, dtype)
+                return sum((steps[mode] * along for mode, along in zip(modes, axes, strict=True)), jnp.zeros((), dtype))
+            case Reduce(action, (term,)):
+                terms = self._formula(node, term, elements)
+                terms = jax.tree.map(lambda x: jnp.broadcast_to(x, self.shape_of(modes)), terms)
+                return _reduced(action, terms, len(node.result.dimensions), len(modes)) if node.reduced_modes else terms
+        assert isinstance(formula, Apply)
+        arguments = [self._formula(node, argument, elements) for argument in formula.arguments]
+        if isinstance(formula.operator, Binary):
+            return functools.reduce(functools.partial(applied, formula.operator), arguments)
+        return applied(formula.operator, *arguments)
+
+    def _aligned(self, array: Any, own: Sequence[int], modes: Sequence[int]) -> Any:
+        """With an axis for each of the `modes`, of extent 1 for those that it lacks. A repeat takes a diagonal."""
+        if isinstance(array, tuple):
+            return tuple([self._aligned(part, own, modes) for part in array])
+        present = [mode for mode in modes if mode in own]
+        if len(present) < len(own):
+            array, own = (
+                array[self._index([Cut(n, 0, 1, m) for n, m in enumerate(own)], range(len(own)), present)[0]],
+                present,
+            )
+        ordered = array.transpose([own.index(mode) for mode in present])
+        return ordered.reshape([self._extents[mode] if mode in own else 1 for mode in modes])
+
+    def _indices(self, modes: Sequence[int], dtype: Any = dtypes.INT64) -> list[Any]:
+        return [jax.lax.broadcasted_iota(dtype, self.shape_of(modes), axis) for axis in range(len(modes))]
+
+    def _index(self, cuts: Sequence[Cut], whole: Sequence[int], part: Sequence[int]) -> tuple[Any, Sequence[int]]:
+        """What selects a part from the whole, and the modes of what it selects."""
+        ordered = [next(cut for cut in cuts if cut.whole == mode) for mode in whole]
+        modes = [cut.part for cut in ordered if cut.part is not None]
+        if len(modes) > len(part):
+            along = dict(zip(part, self._indices(part), strict=True))
+            return tuple(x.start if x.part is None else x.start + x.step * along[x.part] for x in ordered), part
+        return tuple(x.start if x.part is None else _slice(x, self._extents[x.part]) for x in ordered), modes
+
+
+def _slice(cut: Cut, extent: Any) -> slice:
+    stop = cut.start + cut.step * extent
+    return slice(cut.start, None if cut.step < 0 and stop < 0 else stop, cut.step)
+
+
+def _stored(x: Any, dtype: Any) -> Any:
+    return x if isinstance(x, tuple) or x.dtype == dtype else converted(x, dtype).astype(dtype)
+
+
+def _is_matrix_product(node: Einsum) -> bool:
+    operands: Sequence[Operand] = node.operands
+    is_diagonal = any(len(set(x.modes)) < len(x.modes) for x in operands)
+    return not is_diagonal and all(mode in x.modes for mode in node.reduced_modes for x in operands)
+
+
+def _reduced(action: Any, terms: Any, kept: int, rank: int) -> Any:
+    """A function has no value to start from, so it joins one half of the terms with the other until one is left."""
+    if action in _REDUCTIONS:
+        return _REDUCTIONS[action](terms, tuple(range(kept, rank)))
+    terms = jax.tree.map(lambda x: x.reshape(*x.shape[:kept], -1), terms)
+    while (count := jax.tree.leaves(terms)[0].shape[-1]) != 1:
+        if type(count) is not int:
+            raise InvalidValueError("this reduction needs fixed extents in an export")
+        half = count // 2
+        first, second, last = (
+            jax.tree.map(operator.itemgetter((..., slice(*ends))), terms)
+            for ends in ((0, half), (half, 2 * half), (2 * half, count))
+        )
+        terms = jax.tree.map(lambda *x: jnp.concatenate(x, -1), applied(action, first, second), last)
+    return jax.tree.map(lambda x: x[..., 0], terms)

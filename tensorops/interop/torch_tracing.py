@@ -1,0 +1,163 @@
+"""What torch.compile traces in the place of a call. It sees only plain Python here, and the rest as constants."""
+
+from collections.abc import Mapping, Sequence
+from enum import Enum
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from tensorops.api.lifecycle import BY_TOKEN
+from tensorops.api.program import Program
+from tensorops.api.tracing.structure import Leaf, Structure, flatten, parts_of
+from tensorops.base.errors import concerning
+from tensorops.base.forking import import_module
+from tensorops.interop import torch_calls, torch_operator
+from tensorops.interop.torch_guards import guard_functions, specialised
+from tensorops.ir.notation import Subscripts, warn_of_negative_labels
+from tensorops.runtime.recording import Invocation
+from tensorops.transforms import invocations
+from tensorops.transforms.sources import ARRAY, NUMBER, Roles
+
+_NUMBERS = int, float, complex, torch.SymInt, torch.SymFloat
+_KEPT = ModuleType("kept")
+
+
+def trace(invocation: Invocation) -> Any:
+    """Record a call as the custom operator. A call that the operator cannot express breaks the graph instead."""
+    torch_calls.apply_autocast(invocation)
+    expression, keywords = invocation.expression, specialised(invocation.keywords)
+    values = invocations.split_values(invocation, torch.Tensor, _NUMBERS)
+    if values is None or invocation.out is not None or invocation.stream is not None:
+        return _run_eagerly(invocation)
+    if not guard_functions(tuple(keywords.values())):
+        return _run_function_eagerly(invocation)
+    # The compiler would lose the fields of a named tuple.
+    plain = expression if isinstance(expression, str) else (expression.inputs, expression.output)
+    roles = specialised((values[0].inputs, values[0].scalars))
+    text = _write_source(invocations.name_of_source(invocation.source), specialised(plain), keywords, roles)
+    return torch_operator.call(invocation, text, values[1], values[2]) if text else _run_eagerly(invocation)
+
+
+_run_eagerly = torch.compiler.disable(
+    torch_calls.run_eagerly, reason="tensorops traces tensors and plain options, without out=, stream= or order='F'"
+)
+_run_function_eagerly = torch.compiler.disable(
+    torch_calls.run_eagerly,
+    reason="a function that tensorops traces reads an object that could change; pass its numbers as operands",
+)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _write_source(name: str, expression: Any, keywords: Mapping[str, Any], roles: Any) -> str | None:
+    if not isinstance(expression, str) and (expression := Subscripts(*expression)).output is None:
+        warn_of_negative_labels(expression.inputs)
+    return invocations.write_source(name, expression, keywords, Roles(*roles))
+
+
+def trace_program(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    """Record a call of a compiled function, or of a program's `execute`."""
+    leaves: list[Any] = []
+    outline = _outline((arguments, keywords), leaves)
+    if any([leaf is None for leaf in leaves]):  # noqa: C419
+        return _run_program_eagerly(function, arguments, keywords)
+    text, tensors, numbers, returns, weak = _write_program(function._token, outline)
+    scalars = [constant if position is None else leaves[position] for position, constant in numbers]
+    results = torch_operator.compute([leaves[position] for position in tensors], text, scalars)
+    return _built(returns, [x.item() if n in weak else x for n, x in enumerate(results)][::-1])
+
+
+@torch.compiler.disable(reason="a program is traced for tensors, numbers and strings in containers")  # type: ignore[untyped-decorator]
+def _run_program_eagerly(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    return function.execute(*arguments) if isinstance(function, Program) else function(*arguments, **keywords)
+
+
+def _outline(value: Any, leaves: list[Any]) -> tuple[Any, ...]:
+    """A value without its tensors and floats, as nested tuples of constants. A program is for fixed shapes.
+
+    Any other object becomes a leaf of None.
+    """
+    if isinstance(value, torch.Tensor):
+        leaves.append(value)
+        return ARRAY, specialised(tuple(value.shape)), value.dtype, value.device
+    if isinstance(value, (float, complex, torch.SymFloat)):
+        leaves.append(value)
+        return NUMBER, isinstance(value, complex)
+    if (found := parts_of(value)) is None:
+        leaves += [] if value is None or isinstance(value, (int, str, Enum, torch.SymInt)) else [None]
+        return "fixed", specialised(value)
+    return found[0], tuple(found[1]), tuple([_outline(part, leaves) for part in found[2]])
+
+
+def _how_to_build(structure: Structure) -> tuple[Any, ...]:
+    kind, keys, children = structure
+    if type(kind) is Leaf:
+        return (ARRAY, "", ()) if kind is Leaf.ARRAY else ("fixed", _kept(keys[1]), ())
+    form = "dict" if issubclass(kind, dict) else "list" if issubclass(kind, tuple | list) else "object"
+    return form, _kept((kind, keys)), tuple(map(_how_to_build, children))
+
+
+def _kept(value: Any) -> str:
+    """The compiler can use a constant only if it is a number or a string. It finds any other object by its name."""
+    setattr(_KEPT, name := f"kept_{id(value)}", value)
+    return name
+
+
+def _built(how: tuple[Any, ...], results: list[Any]) -> Any:
+    form, name, children = how
+    if form in (ARRAY, "fixed"):
+        return results.pop() if form == ARRAY else getattr(_KEPT, name)
+    (kind, keys), parts = getattr(_KEPT, name), [_built(child, results) for child in children]
+    if form == "dict":
+        return kind(zip(keys, parts))  # noqa: B905
+    if form == "list":
+        return kind(*parts) if keys else kind(parts)
+    instance = object.__new__(kind)
+    for key, part in zip(keys, parts):  # noqa: B905
+        object.__setattr__(instance, key, part)
+    return instance
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _write_program(token: str, outline: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The source's text, where its tensors and numbers are among the leaves, and how to build what is returned."""
+    stand_ins: list[Any] = []
+    function, (arguments, keywords) = BY_TOKEN[token], _stand_in(outline, stand_ins).build(iter(stand_ins))
+    with concerning(function._expression):
+        if isinstance(function, Program):
+            program, leaves = function, function._leaves(arguments)
+        else:
+            structure = flatten((arguments, keywords), leaves := list[Any]())
+            program = function._program_for(arguments, keywords, structure, leaves)
+        tensors, numbers = program._arrays_and_scalars(leaves)
+        text = invocations.write_source(
+            program._token, "", {}, Roles((ARRAY,) * len(tensors), (NUMBER,) * len(numbers))
+        )
+    positions = {id(leaf): position for position, leaf in enumerate(stand_ins)}
+    return (
+        text,
+        tuple(positions[id(tensor)] for tensor in tensors),
+        tuple((positions.get(id(number)), number) for number in numbers),
+        _how_to_build(program._returns),
+        tuple(program._numbers),
+    )
+
+
+def _stand_in(outline: tuple[Any, ...], leaves: list[Any]) -> Structure:
+    kind, *parts = outline
+    if kind == ARRAY:
+        leaves.append(torch.empty((), dtype=parts[1], device=parts[2]).expand(parts[0]))
+    elif kind == NUMBER:
+        leaves.append(len(leaves) + (0.5j if parts[0] else 0.5))  # Each is an object of its own.
+    elif kind == "fixed":
+        return flatten(parts[0], [], scalars=False)
+    else:
+        return Structure(kind, parts[0], tuple([_stand_in(child, leaves) for child in parts[1]]))
+    return flatten(leaves[-1], [])
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def whole_call(name: str, *arguments: Any, **keywords: Any) -> Any:
+    """The compiler's later stages run this on fake tensors, and so record PyTorch's own functions."""
+    module, function = name.split(".")
+    return getattr(import_module(f"tensorops.{module}"), function)(*arguments, **keywords)

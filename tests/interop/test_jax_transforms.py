@@ -1,0 +1,199 @@
+"""Under each of JAX's transformations, a call gives what JAX's own operations do, by either way of running it."""
+
+import math
+import os
+from functools import partial
+
+import numpy as np
+import pytest
+
+import tensorops as to
+from tensorops.scalar.operators import BinaryOperator, UnaryOperator, UnnamedBinary, UnnamedUnary
+from tensorops.scalar.tracing import applied
+from tests.support.random_programs import RandomProgram
+from tests.support.transformed_calls import CALLS
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Or JAX takes three quarters of the GPU.
+jax = pytest.importorskip("jax")
+jax_callback = pytest.importorskip("tensorops.interop.jax_callback")
+jnp = jax.numpy
+
+
+@pytest.fixture(autouse=True)
+def with_64_bits():
+    jax.config.update("jax_enable_x64", True)
+    yield
+    jax.config.update("jax_enable_x64", False)
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request):
+    with jax.default_device(found := jax.devices(request.param)[0]):
+        yield found
+
+
+@pytest.fixture
+def on_the_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.fixture
+def our_engines(monkeypatch):
+    monkeypatch.setattr(jax_callback, "_LEAST_FLOPS", dict.fromkeys(jax_callback._LEAST_FLOPS, 0))
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+def assert_close(ours, theirs, **tolerances):
+    jax.tree.map(partial(np.testing.assert_allclose, strict=True, **{"atol": 1e-10} | tolerances), ours, theirs)
+
+
+def inputs_of(name, is_complex=False):
+    return tuple(map(jnp.asarray, CALLS[name].inputs(is_complex)))
+
+
+def loss_of(function):
+    return lambda *inputs: abs(jnp.sin(function(*inputs))).sum()
+
+
+def gradient(function, *inputs):
+    return jax.grad(loss_of(function), tuple(range(len(inputs))))(*inputs)
+
+
+def all_transforms(function, *inputs):
+    batch = jax.vmap(jax.grad(loss_of(function)), -1)(*[jnp.stack([x, 2 * x], -1) for x in inputs])
+    return gradient(function, *inputs), jax.jvp(function, inputs, tuple(map(jnp.cos, inputs))), batch
+
+
+def check(transform, name, is_complex=False):
+    ours, theirs = partial(transform, CALLS[name].ours), partial(transform, partial(CALLS[name].theirs, jnp))
+    assert_close(*jax.jit(lambda *inputs: (ours(*inputs), theirs(*inputs)))(*inputs_of(name, is_complex)))
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_each_call_as_xlas_operations(on_the_cpu, name):
+    check(all_transforms, name, CALLS[name].takes_complex)
+
+
+@pytest.mark.parametrize("name", ["einsum", "scalars", "map", "min_plus", "program"])
+def test_each_call_on_our_engines(device, our_engines, name):
+    check(all_transforms, name, name == "scalars")
+    assert "callback" in jax.jit(CALLS[name].ours).lower(*inputs_of(name)).as_text()
+
+
+@pytest.mark.parametrize("name", ["scalars", "log", "program"])
+def test_without_jit(device, name):
+    expected = jax.jit(partial(all_transforms, partial(CALLS[name].theirs, jnp)))(*inputs_of(name))
+    assert_close(all_transforms(CALLS[name].ours, *inputs_of(name)), expected)
+
+
+def scanned(function, first, *others):
+    def step(x, scale):
+        return x * jnp.cos(scale * jax.checkpoint(function)(x, *others).sum()), None
+
+    return gradient(lambda x: jax.lax.scan(step, x, jnp.arange(1.0, 4))[0], first)
+
+
+def transposed(function, first, *others):
+    linear = jax.vmap(lambda t: jax.jvp(lambda x: function(x, *others), (first,), (t,))[1])
+    return jax.linear_transpose(linear, first[None])(function(first, *others)[None])
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [scanned, transposed, lambda f, *x: jax.jacrev(jax.hessian(loss_of(f)), 1)(*x)],
+    ids=["scan", "transpose", "third"],
+)
+def test_transforms_compose(on_the_cpu, transform):
+    check(transform, "einsum")
+    check(transform, "map")
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "int32", "bool"])
+def test_our_engines_run_in_order_on_xlas_stream(device, our_engines, dtype):
+    def function(einsum, x):
+        def step(_, y):
+            return (einsum("ij,jk->ki", y, x) > 1).astype(dtype) * x
+
+        return jax.lax.fori_loop(0, 8, step, x)
+
+    x = jnp.asarray(np.random.default_rng(0).random((300, 300)) < 0.2, dtype)
+    assert_close(jax.jit(partial(function, to.einsum))(x).astype(int), function(jnp.einsum, x).astype(int))
+
+
+def test_large_products_and_named_options_take_our_engines(on_the_cpu):
+    def takes_callback(extent, **options):
+        x = jax.ShapeDtypeStruct((extent, extent), "float32")
+        return "callback" in jax.jit(partial(to.einsum, "ij,jk", **options)).lower(x, x).as_text()
+
+    assert [takes_callback(8), takes_callback(8, engine="cpu"), takes_callback(8, memory_limit=999)] == [
+        False,
+        True,
+        True,
+    ]
+
+
+@pytest.mark.parametrize("engines", [False, True])
+def test_operations_with_constants_and_from_traced_arrays(device, request, engines):
+    request.getfixturevalue("our_engines") if engines else None
+    (a, w), zero = inputs_of("program"), jnp.zeros((0, 2))
+    with (
+        to.Contraction("ij,jk", a, w, constants=1) as held,
+        to.Program(lambda x, y: x @ y, a, w, constants=1) as program,
+    ):
+
+        def function(x):
+            with to.Reduction("ij->j", y := held.execute(x) * program.execute(x), op="max") as reduction:
+                return reduction.execute(y) + to.einsum("ij,j->j", zero, y[0])
+
+        assert_close(jax.jit(partial(all_transforms, function))(a), all_transforms(lambda x: ((x @ w) ** 2).max(0), a))
+
+
+def test_an_export_holds_only_xlas_operations(on_the_cpu, our_engines):
+    def function(x, w):
+        return to.contract("bi,ii,ij->bj", to.map("bi->bi", np.tanh, x), w, w, semiring="log")
+
+    shapes = jax.export.symbolic_args_specs((np.ones((2, 3)), np.ones((3, 3))), ("b, n", "n, n"))
+    exported = jax.export.export(jax.jit(partial(gradient, function)))(*shapes)
+    assert "custom_call @xla" not in exported.mlir_module()
+    x, w = (jnp.asarray(np.random.default_rng(0).random(shape)) for shape in [(5, 4), (4, 4)])
+    assert_close(exported.call(x, w), gradient(function, x, w))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_random_program_as_xlas_operations(on_the_cpu, seed):
+    program = RandomProgram(seed)
+    *arrays, weak, typed = program.arguments
+    program.check(jax.jit(lambda *given: to.compile(program)(*given, weak, typed))(*arrays), np.asarray)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "complex128", "int32", "uint8", "bool"])
+def test_every_operator_as_xlas_operations(on_the_cpu, dtype):
+    values = {"f": [0.3, -1.5, 2.5, 0.0, math.inf, math.nan], "c": [0.3 + 1j, -1.5 - 2j, 2.5 + 0.1j]}
+    x = np.array(values.get(np.dtype(dtype).kind, [0, 1, -1, 3, -7, 2**31 - 1])).astype(dtype)
+    functions = {}
+    for operator in (*UnaryOperator, *UnnamedUnary, *BinaryOperator, *UnnamedBinary):
+        count = 1 + isinstance(operator, BinaryOperator | UnnamedBinary)
+        function = partial(
+            lambda a, op, n: to.map("i,j->ij", lambda *e: applied(op, *e[:n]), a, a), op=operator, n=count
+        )
+        try:
+            functions[str(operator)] = function, function(x)
+        except TypeError:
+            continue
+    found = jax.jit(lambda a: {name: function(a) for name, (function, _) in functions.items()})(x)
+    for name, (_, expected) in functions.items():
+        np.testing.assert_allclose(found[name], expected, rtol=1e-3, atol=1e-12, strict=True, err_msg=name)
+
+
+def test_every_reduction_and_semiring_as_xlas_operations(on_the_cpu):
+    def function(x, n):
+        reductions = [*to.Reducer, "add", "mul", "max", "min", "logaddexp", "and", "or", "xor", np.hypot]
+        results = [to.reduce("ijk->j", x, op=op) for op in reductions]
+        return results + [to.contract("ij,kj", n, n, semiring=semiring) for semiring in to.Semiring]
+
+    rng = np.random.default_rng(0)
+    x, n = rng.integers(-2, 3, (3, 4, 5)).astype(float), rng.integers(-(2**31), 2**31, (3, 5), dtype="int32")
+    assert_close(jax.jit(function)(x, n), function(x, n))
