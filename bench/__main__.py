@@ -14,7 +14,7 @@ from bench.compiled import suite as compiled
 from bench.programs import suite as programs
 from tensorops.base.sizes import parse_size
 
-LISTS_OF_CASES = ["networks", "slicing", "catalogue", "load", "gradients", "backward", "programs", "compiled"]
+LISTS_OF_CASES = ["networks", "slicing", "catalogue", "load", "gradients", "backward", "jax", "programs", "compiled"]
 ALL_SUITES = [*suites.NAMES, "overhead", "memory", "planning", "paths", *LISTS_OF_CASES]
 NETWORK_PEERS = ["cuquantum", "cuquantum-known", "torch", "graph"]
 
@@ -38,7 +38,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add(
         "--autotune",
         type=names,
-        help="each is a contender of its own (default: measure, but none for programs and compiled)",
+        help="each is a contender of its own (default: measure, but none for programs, compiled and jax)",
     )
     add("--engine", help="use only this engine")
     add("--peers", type=names, help=f"joined by commas (default: all of the device's: {compare.PEER_NAMES})")
@@ -51,7 +51,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--json", type=Path, metavar="FILE", help="write every figure here too")
     arguments = parser.parse_args(argv)
     if not arguments.autotune:
-        arguments.autotune = [] if set(arguments.suites) <= {"programs", "compiled"} else ["measure"]
+        arguments.autotune = [] if set(arguments.suites) <= {"programs", "compiled", "jax"} else ["measure"]
     for given, known in [
         (arguments.suites, ALL_SUITES),
         (arguments.dtype, suites.DTYPES),
@@ -99,6 +99,8 @@ def main(argv: list[str] | None = None) -> int:
             figures["gradients"] = importlib.import_module("bench.gradients").run(arguments)
         if "backward" in arguments.suites:
             figures["backward"] = importlib.import_module("bench.gradients").run_networks(arguments)
+        if "jax" in arguments.suites:
+            figures["jax"] = importlib.import_module("bench.jax_gradients").run(arguments)
         if "programs" in arguments.suites:
             figures["programs"] = programs.run(arguments)
         if "compiled" in arguments.suites:

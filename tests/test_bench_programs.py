@@ -106,6 +106,19 @@ def test_the_layers(run):
     assert (status, [list(row["seconds"]) for row in rows]) == (0, [["early", "hot"]] * 6)
 
 
+def test_a_compiled_layer(run, monkeypatch):
+    pytest.importorskip("torch")
+    monkeypatch.setattr(training, "BACKEND", "aot_eager")
+    status, (row,) = run("compiled-layers-linear-attention")
+    assert (status, list(row["seconds"])) == (0, ["early", "hot"])
+
+
+def test_gradients_under_jax(capsys):
+    pytest.importorskip("jax")
+    assert bench(["jax", "--device", "cpu", "--only", "khatri-rao", "--shrink", "10KB"]) == 0
+    assert "speed over jax" in capsys.readouterr().out
+
+
 def test_a_layer_with_wrong_gradients_under_another_setting(run, monkeypatch):
     torch = pytest.importorskip("torch")
     monkeypatch.setattr(to, "einsum", lambda *arguments: 2 * (y := torch.einsum(*arguments)) - y.detach())

@@ -24,6 +24,7 @@ def chosen(arguments: Namespace) -> dict[str, Case]:
         cases |= {name: (partial(packages.run, name), name.split("-")[0]) for name in packages.PROGRAMS}
     for name in layers.LAYERS:
         cases[f"layers-{name}"] = partial(training.run, name, device, arguments.autotune), "torch"
+        cases[f"compiled-layers-{name}"] = partial(training.run, name, device, arguments.autotune, True), "torch"
     return {name: case for name, case in cases.items() if suites.matches(name, arguments.only)}
 
 

@@ -1,4 +1,4 @@
-"""Forward plus backward through a layer in eager PyTorch, with `to.einsum` in place of `torch.einsum`."""
+"""Forward plus backward through a layer in PyTorch, eager or compiled, with `to.einsum` in place of `torch.einsum`."""
 
 import statistics
 import time
@@ -14,9 +14,10 @@ SECONDS_TO_HEAT = {"cpu": 0.5, "cuda": 9.0}
 """Long enough for the tuning in the background to end, which slows the host while it lasts."""
 WARM_UP_STEPS, ROUNDS, STEPS_IN_A_ROUND = 3, 7, 3
 TOLERANCE = 1e-4
+BACKEND = "inductor"
 
 
-def run(name: str, device: str, autotunes: list[str]) -> list[dict]:
+def run(name: str, device: str, autotunes: list[str], is_compiled: bool = False) -> list[dict]:
     """Time the default options early and once hot, and then each setting in `autotunes`."""
     import torch
 
@@ -29,11 +30,15 @@ def run(name: str, device: str, autotunes: list[str]) -> list[dict]:
     upstream = torch.randn(output.shape, device=device)
     expected = [output.detach(), *torch.autograd.grad(output, wide, upstream.double())]
 
-    def step(einsum: Callable) -> list:
-        output = layer.forward(einsum, *inputs)
+    def step(forward: Callable) -> list:
+        output = forward(*inputs)
         return [output.detach(), *torch.autograd.grad(output, inputs, upstream)]
 
-    steps = {"tensorops": partial(step, to.einsum), "torch": partial(step, torch.einsum)}
+    forwards = {"tensorops": partial(layer.forward, to.einsum), "torch": partial(layer.forward, torch.einsum)}
+    if is_compiled:
+        torch.compiler.reset()  # Past its limit of compilations, it would run eagerly without a word.
+        forwards = {name: torch.compile(one, fullgraph=True, backend=BACKEND) for name, one in forwards.items()}
+    steps = {name: partial(step, forward) for name, forward in forwards.items()}
     seconds, errors = {}, []
 
     def measure(title: str) -> None:

@@ -17,16 +17,14 @@ from tensorops.base.spec import RawTensor
 from tensorops.transforms.recipes import Recipe
 from tensorops.transforms.sources import ArrayType
 
-_LEAST_FLOPS = {HOST: 2e7, "cuda": 2e9}
+_LEAST_HOST_FLOPS, _LEAST_HOST_FLOPS_A_BYTE = 1e8, 4
+_LEAST_GPU_FLOPS, _LEAST_GPU_BYTES = 3e9, 1.5e8
 
 
 def pays(recipe: Recipe, types: Sequence[ArrayType], numbers: Sequence[Any], platform: str) -> bool:
-    """Whether our engines can run a recipe here, and either the user asks for them or they gain more than they cost.
-
-    XLA fuses elementwise work with its neighbours, which a callback would prevent. So only products can gain.
-    """
+    """Whether our engines can run a recipe here, and either the user asks for them or they gain more than they cost."""
     source, options = recipe.source, recipe.source.options()
-    if platform not in _LEAST_FLOPS or (platform != HOST and not find_spec("cupy")):
+    if not (platform == HOST or (platform == "cuda" and find_spec("cupy"))):
         return False
     places = [options.device, source.constants and source.constants.device]
     if not all(one.is_concrete for one in types) or any(x and x.partition(":")[0] != platform for x in places):
@@ -34,10 +32,26 @@ def pays(recipe: Recipe, types: Sequence[ArrayType], numbers: Sequence[Any], pla
     spec = recipe.spec(types, numbers)
     if not any(one.layout.nbytes for one in spec.results):
         return False
-    is_asked_for = options.required_engine or options.autotune is Autotune.MEASURE or options.deterministic
-    return bool(
-        is_asked_for or spec.memory_limit is not None or recipe.matrix_flops(types, numbers) >= _LEAST_FLOPS[platform]
-    )
+    if (
+        options.required_engine
+        or options.autotune is Autotune.MEASURE
+        or options.deterministic
+        or spec.memory_limit is not None
+    ):
+        return True
+    moved = [*(one for one in spec.arrays if one.value in spec.values_read), *spec.results]
+    return _gains(recipe.matrix_flops(types, numbers), sum(one.layout.nbytes for one in moved), platform)
+
+
+def _gains(flops: int, nbytes: int, platform: str) -> bool:
+    """XLA fuses elementwise work with its neighbours, which a callback would prevent. So only products can gain.
+
+    On the CPU, they must be bound by arithmetic, where BLAS is quicker than XLA's code. On a GPU, they must last longer
+    than the callback takes on the host.
+    """
+    if platform == HOST:
+        return flops >= max(_LEAST_HOST_FLOPS, _LEAST_HOST_FLOPS_A_BYTE * nbytes)
+    return flops >= _LEAST_GPU_FLOPS or (flops > 0 and nbytes >= _LEAST_GPU_BYTES)
 
 
 def run(recipe: Recipe, types: Sequence[ArrayType], numbers: Sequence[Any], platform: str, *arrays: Any) -> list[Any]:

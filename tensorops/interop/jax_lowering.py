@@ -17,7 +17,7 @@ from tensorops.compiler.constants import Constants
 from tensorops.compiler.programs.nodes import modes_of
 from tensorops.interop.jax_operators import applied, converted
 from tensorops.ir.builder import ORDINARY, conjugations, has_positions
-from tensorops.ir.computation import Cut, Einsum, Node, Operand, Padding, Reshape, Sum, Window
+from tensorops.ir.computation import Computation, Cut, Einsum, Node, Operand, Padding, Reshape, Sum, Window
 from tensorops.scalar.formula import Apply, Formula, Load, Position, Reduce
 from tensorops.scalar.operators import Binary, BinaryOperator
 from tensorops.transforms.recipes import Recipe
@@ -45,7 +45,7 @@ def run(recipe: Recipe, types: Sequence[ArrayType], numbers: Sequence[Any], *arr
     spec, (computation, table, _) = recipe.spec(types, numbers), recipe.equations(types, numbers)
     if symbols and any(map(has_positions, computation.nodes)):
         raise InvalidValueError("coordinates, and reductions that give an index, need fixed shapes in an export")
-    lowering = _XlaNodes([symbols.get(n, n) for n in table.extents], recipe.source.options().precision)
+    lowering = _XlaNodes([symbols.get(n, n) for n in table.extents], recipe.source.options().precision, computation)
     scalars = [
         dtypes.scalar_as(x, one.value.dtype) for x, one in zip(recipe.varying(numbers), spec.scalars, strict=True)
     ]
@@ -70,8 +70,13 @@ def _values_of(constants: Constants, number: int) -> np.ndarray:
 
 
 class _XlaNodes:
-    def __init__(self, extents: Sequence[Any], precision: Precision) -> None:
+    def __init__(self, extents: Sequence[Any], precision: Precision, computation: Computation) -> None:
         self._extents = extents
+        copies = [
+            (node.operands[0], node.result) for node in computation.nodes if node.result in computation.output_set
+        ]
+        self._orders = {value: [modes.index(mode) for mode in output.dimensions] for (value, modes), output in copies}
+        """For a value that is returned, the order of its axes there. JAX then picks the operands' order to suit it."""
         self._precision = "highest" if precision in (Precision.FULL, Precision.STRICT) else "default"
 
     def shape_of(self, modes: Sequence[int]) -> list[Any]:
@@ -106,10 +111,12 @@ class _XlaNodes:
         numbers, arguments = {mode: n for n, mode in enumerate(modes_of(node))}, list[Any]()
         for x, operand, is_conjugated in zip(arrays, node.operands, conjugations(node.product), strict=True):
             arguments += [_stored(x.conj() if is_conjugated else x, node.dtype), [numbers[m] for m in operand.modes]]
-        output, wide = list(range(len(node.result.dimensions))), dtypes.arithmetic(node.dtype)
+        output = self._orders.get(node.result) or list(range(len(node.result.dimensions)))
+        wide = dtypes.arithmetic(node.dtype)
         if len(arrays) == 1 or not _is_matrix_product(node):  # XLA would add up such terms in the operands' own type.
             arguments[::2] = [x.astype(wide) for x in arguments[::2]]
-        return jnp.einsum(*arguments, output, precision=self._precision, preferred_element_type=wide)
+        result = jnp.einsum(*arguments, output, precision=self._precision, preferred_element_type=wide)
+        return result.transpose([output.index(axis) for axis in range(len(output))])
 
     def _sum(self, node: Sum, elements: Sequence[Any]) -> Any:
         terms = [

@@ -9,7 +9,7 @@ import torch
 
 from tensorops.api.lifecycle import BY_TOKEN
 from tensorops.api.program import Program
-from tensorops.api.tracing.structure import Leaf, Structure, flatten, parts_of
+from tensorops.api.tracing.structure import Structure, flatten, parts_of
 from tensorops.base.errors import concerning
 from tensorops.base.forking import import_module
 from tensorops.interop import torch_calls, torch_operator
@@ -20,7 +20,8 @@ from tensorops.transforms import invocations
 from tensorops.transforms.sources import ARRAY, NUMBER, Roles
 
 _NUMBERS = int, float, complex, torch.SymInt, torch.SymFloat
-_KEPT = ModuleType("kept")
+_PROGRAMS = ModuleType("programs")
+"""The compiler can use a constant only if it is a number or a string. It finds any other object here, by a name."""
 
 
 def trace(invocation: Invocation) -> Any:
@@ -61,7 +62,7 @@ def trace_program(function: Any, arguments: Sequence[Any], keywords: Mapping[str
     outline = _outline((arguments, keywords), leaves)
     if any([leaf is None for leaf in leaves]):  # noqa: C419
         return _run_program_eagerly(function, arguments, keywords)
-    text, tensors, numbers, returns, weak = _write_program(function._token, outline)
+    text, tensors, numbers, returns, weak = getattr(_PROGRAMS, _write_program(function._token, outline))
     scalars = [constant if position is None else leaves[position] for position, constant in numbers]
     results = torch_operator.compute([leaves[position] for position in tensors], text, scalars)
     return _built(returns, [x.item() if n in weak else x for n, x in enumerate(results)][::-1])
@@ -86,31 +87,18 @@ def _outline(value: Any, leaves: list[Any]) -> tuple[Any, ...]:
     if (found := parts_of(value)) is None:
         leaves += [] if value is None or isinstance(value, (int, str, Enum, torch.SymInt)) else [None]
         return "fixed", specialised(value)
-    return found[0], tuple(found[1]), tuple([_outline(part, leaves) for part in found[2]])
+    return found[0], found[1], tuple([_outline(part, leaves) for part in found[2]])
 
 
-def _how_to_build(structure: Structure) -> tuple[Any, ...]:
-    kind, keys, children = structure
-    if type(kind) is Leaf:
-        return (ARRAY, "", ()) if kind is Leaf.ARRAY else ("fixed", _kept(keys[1]), ())
-    form = "dict" if issubclass(kind, dict) else "list" if issubclass(kind, tuple | list) else "object"
-    return form, _kept((kind, keys)), tuple(map(_how_to_build, children))
-
-
-def _kept(value: Any) -> str:
-    """The compiler can use a constant only if it is a number or a string. It finds any other object by its name."""
-    setattr(_KEPT, name := f"kept_{id(value)}", value)
-    return name
-
-
-def _built(how: tuple[Any, ...], results: list[Any]) -> Any:
-    form, name, children = how
-    if form in (ARRAY, "fixed"):
-        return results.pop() if form == ARRAY else getattr(_KEPT, name)
-    (kind, keys), parts = getattr(_KEPT, name), [_built(child, results) for child in children]
-    if form == "dict":
+def _built(tuples: tuple[Any, ...], results: list[Any]) -> Any:
+    """Do what `Structure.build` does, in a way that the compiler can trace."""
+    kind, keys, children = tuples
+    if isinstance(kind, str):
+        return results.pop() if kind == "array" else keys[1]
+    parts = [_built(child, results) for child in children]
+    if issubclass(kind, dict):
         return kind(zip(keys, parts))  # noqa: B905
-    if form == "list":
+    if issubclass(kind, (tuple, list)):
         return kind(*parts) if keys else kind(parts)
     instance = object.__new__(kind)
     for key, part in zip(keys, parts):  # noqa: B905
@@ -119,8 +107,8 @@ def _built(how: tuple[Any, ...], results: list[Any]) -> Any:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _write_program(token: str, outline: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The source's text, where its tensors and numbers are among the leaves, and how to build what is returned."""
+def _write_program(token: str, outline: tuple[Any, ...]) -> str:
+    """Keep the source's text, where its tensors and numbers are among the leaves, and how to build what is returned."""
     stand_ins: list[Any] = []
     function, (arguments, keywords) = BY_TOKEN[token], _stand_in(outline, stand_ins).build(iter(stand_ins))
     with concerning(function._expression):
@@ -134,13 +122,15 @@ def _write_program(token: str, outline: tuple[Any, ...]) -> tuple[Any, ...]:
             program._token, "", {}, Roles((ARRAY,) * len(tensors), (NUMBER,) * len(numbers))
         )
     positions = {id(leaf): position for position, leaf in enumerate(stand_ins)}
-    return (
+    found = (
         text,
         tuple(positions[id(tensor)] for tensor in tensors),
         tuple((positions.get(id(number)), number) for number in numbers),
-        _how_to_build(program._returns),
+        program._returns.as_tuples(),
         tuple(program._numbers),
     )
+    setattr(_PROGRAMS, name := f"program{id(found)}", found)
+    return name
 
 
 def _stand_in(outline: tuple[Any, ...], leaves: list[Any]) -> Structure:

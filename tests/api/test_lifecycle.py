@@ -208,3 +208,4 @@ def test_a_copy_is_closed_on_its_own(backend):
     a = backend.put(np.full((2, 2), 2.0))
     with to.Contraction("ij,jk", a, a, constants=0) as operation:
         (other,) = copy.deepcopy([operation])
+    np.testing.assert_array_equal(backend.get(other.execute(a)), np.full((2, 2), 8.0))

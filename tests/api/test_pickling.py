@@ -113,6 +113,7 @@ def test_text_cannot_get_into_a_kernel():
 
 def test_a_module_survives_torch_save_and_a_scripts_function_cloudpickle(tmp_path):
     pytest.importorskip("torch")
+    pytest.importorskip("cloudpickle")
     code = """
 import cloudpickle, pickle, sys, torch, tensorops as to
 @to.compile

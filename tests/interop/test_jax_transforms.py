@@ -40,7 +40,7 @@ def on_the_cpu():
 
 @pytest.fixture
 def our_engines(monkeypatch):
-    monkeypatch.setattr(jax_callback, "_LEAST_FLOPS", dict.fromkeys(jax_callback._LEAST_FLOPS, 0))
+    monkeypatch.setattr(jax_callback, "_gains", lambda *_: True)
     jax.clear_caches()
     yield
     jax.clear_caches()
@@ -128,11 +128,8 @@ def test_large_products_and_named_options_take_our_engines(on_the_cpu):
         x = jax.ShapeDtypeStruct((extent, extent), "float32")
         return "callback" in jax.jit(partial(to.einsum, "ij,jk", **options)).lower(x, x).as_text()
 
-    assert [takes_callback(8), takes_callback(8, engine="cpu"), takes_callback(8, memory_limit=999)] == [
-        False,
-        True,
-        True,
-    ]
+    assert not takes_callback(8)
+    assert all([takes_callback(1000), takes_callback(8, engine="cpu"), takes_callback(8, memory_limit=999)])
 
 
 @pytest.mark.parametrize("engines", [False, True])

@@ -237,6 +237,11 @@ def test_a_change_to_an_objects_attributes_is_seen():
         op.execute(solver, A)
 
 
+def test_a_real_function_of_a_product_with_a_factor_of_a_complex_type(backend):
+    z = backend.put(A + 1j)
+    assert_same(to.compile(lambda z: abs(2j * (1j * z @ z.T)))(z), abs(2 * (A + 1j) @ (A + 1j).T), backend.get)
+
+
 def test_a_python_number_comes_back_as_one(backend):
     step = to.compile(lambda x, t: (x * t, t + 0.5))
     x, t = step(*step(backend.put(np.ones(2, "f4")), 1.0))

@@ -56,6 +56,11 @@ CALLS = {
         lambda a, b, c: to.einsum("ij,jjk,kl->li", a, b, c),
         lambda xp, a, b, c: xp.einsum("ij,jjk,l->li", a, b, c[0]),
     ),
+    "batch last": Transformed(
+        [(2, 3, 5), (3, 4, 5)],
+        lambda a, b: to.einsum("ijb,jkb->ikb", a, b),
+        lambda xp, a, b: xp.einsum("ijb,jkb->ikb", a, b),
+    ),
     "scalars": Transformed(
         [(2, 3), (3, 2), (1, 2), (), ()],
         lambda a, b, c, alpha, beta: to.contract("ij,jk", a, b, conj=0, alpha=alpha, beta=beta, c=c),

@@ -13,7 +13,7 @@ import numpy as np
 from tensorops.base import dtypes, limits
 from tensorops.base.errors import InvalidTypeError, InvalidValueError
 from tensorops.runtime.arrays import is_transformed, library_of
-from tensorops.runtime.recording import Traceable
+from tensorops.runtime.recording import Traceable, is_dynamo_tracing
 
 _NUMBERS = (float, complex, np.number, np.bool_)
 _PLAIN = (*_NUMBERS, int, str, type(None))
@@ -197,6 +197,7 @@ def parts_of(value: Any) -> tuple[type, tuple[Any, ...], Sequence[Any]] | None:
         return kind, getattr(kind, "_fields", ()), value
     if dataclasses.is_dataclass(kind):
         names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
-        keys = tuple(dict.fromkeys([*names, *getattr(value, "__dict__", ())]))
+        others = () if is_dynamo_tracing() else getattr(value, "__dict__", ())  # Not every version can read that.
+        keys = tuple(dict.fromkeys([*names, *others]))
         return kind, keys, [getattr(value, key) for key in keys]
     return None

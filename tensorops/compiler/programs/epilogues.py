@@ -62,6 +62,7 @@ def _fused(writer: Rewriter, node: Node, position: int, host: Einsum) -> Operand
             arguments.append(Load(len(operands), value.dtype))
             operands.append(Operand(value, tuple(names[mode] for mode in modes)))
     result = host.result._replace(dtype=node.result.dtype)
-    fused = replace(host, epilogue=Apply(function, tuple(arguments)), result=result)
+    scalars = tuple([scalar.real for scalar in host.scalars])  # A real result takes no scalar of a complex type.
+    fused = replace(host, epilogue=Apply(function, tuple(arguments)), result=result, scalars=scalars)
     value, modes = writer.add(with_operands(fused, list(map(writer.operand, operands))))
     return Operand(value, tuple(read[host.result.dimensions.index(mode)] for mode in modes))

@@ -19,7 +19,7 @@ _EXTREMES = BinaryOperator.MAX, BinaryOperator.MIN
 
 
 class _Terms:
-    """The terms that a node reduces. They are computed again by whatever reads them, so they are never stored."""
+    """The terms that a node reduces. Whatever reads them computes them again from the operands."""
 
     def __init__(self, builder: Builder, node: Einsum) -> None:
         assert node.product is not None
