@@ -104,7 +104,7 @@ def scatter(*arguments: Operand[AnyArray], out: Out, stream: Stream = None) -> O
     Returns
     -------
     array
-        `out`.
+        `out`. A JAX array cannot change, so an updated copy is returned.
 
     Raises
     ------

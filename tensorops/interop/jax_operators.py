@@ -106,7 +106,7 @@ _FORMS: dict[Operator, Callable[..., Any]] = {
     Binary.MOD: _zero_on_zero(jnp.remainder),
     Binary.SAFE_DIV: lambda x, y: jnp.where(y == 0, 0, x / y),
     UnnamedBinary.FMOD: _zero_on_zero(jnp.fmod),
-    UnnamedBinary.FLOOR_DIVIDE: _zero_on_zero(jnp.floor_divide),
+    UnnamedBinary.FLOOR_DIVIDE: lambda x, y: jnp.where(y == 0, x / y if x.dtype.kind == "f" else 0, x // y),
     UnnamedBinary.ARGMAX: _winner(jnp.greater),
     UnnamedBinary.ARGMIN: _winner(jnp.less),
     UnnamedBinary.MAX_PLUS_PRODUCT: _tropical_product("min"),

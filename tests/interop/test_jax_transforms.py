@@ -152,6 +152,7 @@ def test_an_export_holds_only_xlas_operations(on_the_cpu, our_engines):
     def function(x, w):
         return to.contract("bi,ii,ij->bj", to.map("bi->bi", np.tanh, x), w, w, semiring="log")
 
+    pytest.importorskip("jax.export")
     shapes = jax.export.symbolic_args_specs((np.ones((2, 3)), np.ones((3, 3))), ("b, n", "n, n"))
     exported = jax.export.export(jax.jit(partial(gradient, function)))(*shapes)
     assert "custom_call @xla" not in exported.mlir_module()
