@@ -16,8 +16,9 @@ def with_addend(
     expression: str | Subscripts, operands: Sequence[Any], alpha: Any, beta: Any, c: Any, out: Any
 ) -> Arguments:
     """The arguments of a call that may add beta * C."""
-    is_number = type(beta) is int or not is_transformed(beta)
-    is_zero = is_number and getattr(beta, "ndim", 0) == 0 and beta == 0
+    is_plain = isinstance(beta, (int, float))  # torch.compile cannot ask a symbolic number for an attribute.
+    is_number = is_plain or not is_transformed(beta)
+    is_zero = is_number and (is_plain or getattr(beta, "ndim", 0) == 0) and beta == 0
     if is_zero and (c is None or not is_followed(c)):  # A C that autograd follows stays, to get a zero gradient.
         return operands, (alpha,)
     if c is None and out is None:

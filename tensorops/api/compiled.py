@@ -156,7 +156,8 @@ def _kind_of(leaf: Any) -> tuple[Any, ...]:
     """A program serves any strides, so those are left out."""
     if is_scalar(leaf):
         return ()
-    kind = type(leaf), leaf.shape, leaf.dtype, str(getattr(leaf, "device", ""))
+    shape = leaf.shape if type(leaf.shape) is tuple else tuple(map(int, leaf.shape))  # PyTorch's may hold symbols.
+    kind = type(leaf), shape, leaf.dtype, str(getattr(leaf, "device", ""))
     if hasattr(leaf, "aval") and (library := library_of(leaf)):
         return *kind, is_traced_number(leaf), library.result_dtype(FLOAT64)
     return kind

@@ -188,7 +188,9 @@ class LibraryContext:
     def _as_new(self, result: Any, dtype: DType) -> Any:
         if self._is_native and result.dtype == dtype and (result.flags.c_contiguous or not is_bfloat16(dtype)):
             return self.xp.asarray(result, order="C")
-        array, _ = allocate(self._library, packed_layout(result.shape, dtype, self._device), "result")
+        array, _ = allocate(
+            self._library, packed_layout(result.shape, self._library.result_dtype(dtype), self._device), "result"
+        )
         self._store(result, ArrayView(array, "the result"))
         return array
 

@@ -41,7 +41,7 @@ def convert_scalar(typed: TypedFormula, value: Any, name: str) -> Scalar:
         raise InvalidTypeError(f"{name} must be a number, not {type(value).__name__}")
     number: Any = value
     kind = typed.scalar_dtype.kind
-    if typed.join and number != 1:
+    if typed.join and number != 1 and (name, number) != ("beta", 0):
         raise InvalidValueError(f"{name}={number}, but under a semiring alpha is 1, and beta is 0 or 1")
     if isinstance(number, int) and abs(number) > sys.float_info.max:
         raise InvalidValueError(f"{name} is too large for any dtype")

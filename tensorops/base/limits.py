@@ -12,7 +12,8 @@ class Limit(NamedTuple):
     unit: str
 
     def check(self, count: int, subject: str) -> None:
-        if count > self.most:
+        """A framework's symbolic count passes, since comparing it would constrain its value."""
+        if isinstance(count, int) and count > self.most:
             raise InvalidValueError(f"{subject} has more than {self.most:,} {self.unit}, which is the limit")
 
 

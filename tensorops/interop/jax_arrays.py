@@ -1,5 +1,6 @@
 """JAX's arrays. Outside `jit` JAX exposes no stream, so a call waits for its operands and its own work."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -41,6 +42,14 @@ def is_on_one_device(array: Any) -> bool:
     return not isinstance(array, jax.core.Tracer) and (array.is_deleted() or len(array.devices()) == 1)
 
 
+def can_run_now(arrays: Sequence[Any]) -> bool:
+    """Whether a result that we allocate would lie where JAX expects it. We know only one device for the CPU."""
+    if not all(map(is_on_one_device, arrays)) or not jax.sharding.get_abstract_mesh().empty:
+        return False
+    devices = [x.device for x in arrays if not x.is_deleted()]
+    return all(one.platform != HOST or one == jax.local_devices(backend=HOST)[0] for one in devices)
+
+
 @lru_cache(_BUFFER_MAKERS_KEPT)
 def _buffer_maker(shape: tuple[int, ...], dtype: DType, device: str) -> Any:
     """Return a function that allocates an array. It is precompiled, so it gives a real buffer even during tracing."""
@@ -77,7 +86,7 @@ class _Jax(Library):
     """The adapter for JAX arrays."""
 
     name = "JAX"
-    is_immutable = sums_ellipsis = True
+    is_immutable = sums_ellipsis = takes_numpy = True
 
     def describe(self, array: Any) -> tuple[LayoutFields, int]:
         if isinstance(array, jax.core.Tracer):

@@ -14,6 +14,7 @@ from tensorops.base.forking import import_module
 from tensorops.base.layout import HOST, Layout, alignment_of, packed_layout
 from tensorops.base.options import Autotune
 from tensorops.base.spec import RawTensor
+from tensorops.runtime.recording import caller_keeps_arrays
 from tensorops.transforms.recipes import Recipe
 from tensorops.transforms.sources import ArrayType
 
@@ -24,7 +25,10 @@ _LEAST_GPU_FLOPS, _LEAST_GPU_BYTES = 3e9, 1.5e8
 def pays(recipe: Recipe, types: Sequence[ArrayType], numbers: Sequence[Any], platform: str) -> bool:
     """Whether our engines can run a recipe here, and either the user asks for them or they gain more than they cost."""
     source, options = recipe.source, recipe.source.options()
-    if not (platform == HOST or (platform == "cuda" and find_spec("cupy"))):
+    if not (
+        platform == HOST
+        or (platform == "cuda" and find_spec("cupy") and find_spec("cuda") and find_spec("cuda.bindings"))
+    ):
         return False
     places = [options.device, source.constants and source.constants.device]
     if not all(one.is_concrete for one in types) or any(x and x.partition(":")[0] != platform for x in places):
@@ -69,7 +73,13 @@ def run(recipe: Recipe, types: Sequence[ArrayType], numbers: Sequence[Any], plat
         addresses[:0] = [address_of(next(given)) if is_read else spare for is_read in reads]
         device = HOST if platform == HOST else _gpu_of(spare)
         tensors = [RawTensor(_placed(layout, device, at), at) for layout, at in zip(layouts, addresses, strict=True)]
-        recipe.run(tensors[: len(types)], numbers, tensors[len(types) :], None if platform == HOST else context.stream)
+        token = caller_keeps_arrays.set(True)
+        try:
+            recipe.run(
+                tensors[: len(types)], numbers, tensors[len(types) :], None if platform == HOST else context.stream
+            )
+        finally:
+            caller_keeps_arrays.reset(token)
 
     address_of = _host_address if platform == HOST else _gpu_address
     shapes = [jax.ShapeDtypeStruct(shape, _carried(dtype)) for shape, dtype in results]

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import jax
@@ -14,8 +14,9 @@ from tensorops.base import dtypes
 from tensorops.base.errors import InvalidValueError
 from tensorops.base.options import Precision
 from tensorops.compiler.constants import Constants
+from tensorops.compiler.programs.extremes import compared_values
 from tensorops.compiler.programs.nodes import modes_of
-from tensorops.interop.jax_operators import applied, converted
+from tensorops.interop.jax_operators import applied, converted, rounded
 from tensorops.ir.builder import ORDINARY, conjugations, has_positions
 from tensorops.ir.computation import Computation, Cut, Einsum, Node, Operand, Padding, Reshape, Sum, Window
 from tensorops.scalar.formula import Apply, Formula, Load, Position, Reduce
@@ -38,13 +39,16 @@ _REDUCTIONS: dict[Any, Any] = {
 def run(recipe: Recipe, types: Sequence[ArrayType], numbers: Sequence[Any], *arrays: Any) -> list[Any]:
     """Under `jax.export`, an extent may be a symbol. The program is then made for a number that stands in for it."""
     extents = dict.fromkeys(extent for one in types for extent in one.shape)
-    unused = (n for n in itertools.count(_STAND_INS_FROM) if n not in extents)
+    unused = (n for n in itertools.count(_STAND_INS_FROM) if n not in extents and n not in recipe.source.own_extents)
     stand_ins = {extent: next(unused) for extent in extents if type(extent) is not int}
     symbols = {number: symbol for symbol, number in stand_ins.items()}
     types = [one._replace(shape=tuple([stand_ins.get(n, n) for n in one.shape])) for one in types]
     spec, (computation, table, _) = recipe.spec(types, numbers), recipe.equations(types, numbers)
-    if symbols and any(map(has_positions, computation.nodes)):
-        raise InvalidValueError("coordinates, and reductions that give an index, need fixed shapes in an export")
+    if symbols and not all(_serves_any_extents(node, table.extents, symbols) for node in computation.nodes):
+        raise InvalidValueError(
+            "this needs fixed shapes in an export, as it has coordinates, gives an index, counts in 64 bits, "
+            "or is the derivative of a product reduction"
+        )
     lowering = _XlaNodes([symbols.get(n, n) for n in table.extents], recipe.source.options().precision, computation)
     scalars = [
         dtypes.scalar_as(x, one.value.dtype) for x, one in zip(recipe.varying(numbers), spec.scalars, strict=True)
@@ -62,6 +66,15 @@ def run(recipe: Recipe, types: Sequence[ArrayType], numbers: Sequence[Any], *arr
     ]
 
 
+def _serves_any_extents(node: Node, extents: Sequence[int], symbols: Container[int]) -> bool:
+    if isinstance(node, Window | Padding):
+        cuts = [cut for cut in node.cuts if extents[cut.whole] in symbols]
+        return all(cut.part is not None and extents[cut.part] == extents[cut.whole] for cut in cuts)
+    dtype = node.result.dtype
+    is_narrowed = dtype.kind in "iuV" and (dtype.names or jax.dtypes.canonicalize_dtype(dtype) != dtype)
+    return not (has_positions(node) or (isinstance(node, Einsum) and node.reduced_modes and is_narrowed))
+
+
 def _values_of(constants: Constants, number: int) -> np.ndarray:
     shape, strides, dtype, _, _, pending = constants.layouts[number]
     values = np.ndarray(shape, dtype, constants.on_host(number), 0, strides)
@@ -77,13 +90,15 @@ class _XlaNodes:
         ]
         self._orders = {value: [modes.index(mode) for mode in output.dimensions] for (value, modes), output in copies}
         """For a value that is returned, the order of its axes there. JAX then picks the operands' order to suit it."""
+        self._rounds = bool(compared_values(computation))
+        """A term is computed again to be compared with the maximum, and must come out the same."""
         self._precision = "highest" if precision in (Precision.FULL, Precision.STRICT) else "default"
 
     def shape_of(self, modes: Sequence[int]) -> list[Any]:
         return [self._extents[mode] for mode in modes]
 
     def node(self, node: Node, arrays: Sequence[Any]) -> Any:
-        kept = node.result.dimensions
+        kept, arrays = node.result.dimensions, list(map(rounded, arrays)) if self._rounds else arrays
         match node:
             case Window((whole,), cuts):
                 index, modes = self._index(cuts, whole.modes, kept)
@@ -112,7 +127,7 @@ class _XlaNodes:
         for x, operand, is_conjugated in zip(arrays, node.operands, conjugations(node.product), strict=True):
             arguments += [_stored(x.conj() if is_conjugated else x, node.dtype), [numbers[m] for m in operand.modes]]
         output = self._orders.get(node.result) or list(range(len(node.result.dimensions)))
-        wide = dtypes.arithmetic(node.dtype)
+        wide = jax.dtypes.canonicalize_dtype(dtypes.arithmetic(node.dtype))
         if len(arrays) == 1 or not _is_matrix_product(node):  # XLA would add up such terms in the operands' own type.
             arguments[::2] = [x.astype(wide) for x in arguments[::2]]
         result = jnp.einsum(*arguments, output, precision=self._precision, preferred_element_type=wide)
@@ -127,7 +142,7 @@ class _XlaNodes:
             else x * dtypes.scalar_as(term.coefficient, x.dtype)
             for term, x in zip(node.terms, [converted(x, node.dtype) for x in elements], strict=True)
         ]
-        return functools.reduce(operator.add, terms)
+        return functools.reduce(operator.add, map(rounded, terms) if self._rounds else terms)
 
     def _formula(self, node: Einsum, formula: Formula, elements: Sequence[Any]) -> Any:
         modes = modes_of(node)
@@ -144,8 +159,8 @@ class _XlaNodes:
         assert isinstance(formula, Apply)
         arguments = [self._formula(node, argument, elements) for argument in formula.arguments]
         if isinstance(formula.operator, Binary):
-            return functools.reduce(functools.partial(applied, formula.operator), arguments)
-        return applied(formula.operator, *arguments)
+            return functools.reduce(functools.partial(applied, formula.operator, rounds=self._rounds), arguments)
+        return applied(formula.operator, *arguments, rounds=self._rounds)
 
     def _aligned(self, array: Any, own: Sequence[int], modes: Sequence[int]) -> Any:
         """With an axis for each of the `modes`, of extent 1 for those that it lacks. A repeat takes a diagonal."""
@@ -160,8 +175,11 @@ class _XlaNodes:
         ordered = array.transpose([own.index(mode) for mode in present])
         return ordered.reshape([self._extents[mode] if mode in own else 1 for mode in modes])
 
-    def _indices(self, modes: Sequence[int], dtype: Any = dtypes.INT64) -> list[Any]:
-        return [jax.lax.broadcasted_iota(dtype, self.shape_of(modes), axis) for axis in range(len(modes))]
+    def _indices(self, modes: Sequence[int], dtype: Any = int) -> list[Any]:
+        return [
+            jax.lax.broadcasted_iota(jax.dtypes.canonicalize_dtype(dtype), self.shape_of(modes), axis)
+            for axis in range(len(modes))
+        ]
 
     def _index(self, cuts: Sequence[Cut], whole: Sequence[int], part: Sequence[int]) -> tuple[Any, Sequence[int]]:
         """What selects a part from the whole, and the modes of what it selects."""
@@ -179,7 +197,11 @@ def _slice(cut: Cut, extent: Any) -> slice:
 
 
 def _stored(x: Any, dtype: Any) -> Any:
-    return x if isinstance(x, tuple) or x.dtype == dtype else converted(x, dtype).astype(dtype)
+    return (
+        x
+        if isinstance(x, tuple) or x.dtype == dtype
+        else converted(x, dtype).astype(jax.dtypes.canonicalize_dtype(dtype))
+    )
 
 
 def _is_matrix_product(node: Einsum) -> bool:

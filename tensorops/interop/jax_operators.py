@@ -20,16 +20,29 @@ def converted(x: Any, dtype: DType) -> Any:
     if isinstance(x, tuple):
         return tuple([converted(part, dtype[n]) for n, part in enumerate(x)])
     x = x.real if x.dtype.kind == "c" and dtype.kind not in "cb" else x
-    return x.astype(dtype).astype(dtypes.arithmetic(dtype))
+    return x.astype(jax.dtypes.canonicalize_dtype(dtype)).astype(_held(dtype))
 
 
-def applied(action: Action, *arguments: Any) -> Any:
+def _held(dtype: DType) -> DType:
+    return jax.dtypes.canonicalize_dtype(dtypes.arithmetic(dtype))
+
+
+def rounded(x: Any) -> Any:
+    """The same value, which XLA may not fuse into a multiply-add."""
+    if isinstance(x, tuple) or not jnp.issubdtype(x.dtype, jnp.floating):
+        return x
+    return jax.lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(x.dtype).nmant)
+
+
+def applied(action: Action, *arguments: Any, rounds: bool = False) -> Any:
+    """With `rounds`, every step is `rounded`, so the result is the same wherever XLA computes it."""
     if isinstance(action, Function):
-        return _evaluated(action, arguments)
-    return (_FORMS.get(action) or getattr(jnp, action.numpy.__name__))(*arguments)
+        return _evaluated(action, arguments, rounds)
+    result = (_FORMS.get(action) or getattr(jnp, action.numpy.__name__))(*arguments)
+    return rounded(result) if rounds else result
 
 
-def _evaluated(function: Function, arguments: Sequence[Any]) -> Any:
+def _evaluated(function: Function, arguments: Sequence[Any], rounds: bool) -> Any:
     values = list(arguments)
     for action, places, dtype in function.steps:
         if isinstance(action, Literal):
@@ -37,8 +50,8 @@ def _evaluated(function: Function, arguments: Sequence[Any]) -> Any:
         elif isinstance(action, Conversion):
             values.append(converted(values[places[0]], dtype))
         else:
-            value = applied(action, *[values[place] for place in places])
-            values.append(value if dtype.names else value.astype(dtypes.arithmetic(dtype)))
+            value = applied(action, *[values[place] for place in places], rounds=rounds)
+            values.append(value if dtype.names else value.astype(_held(dtype)))
     return values[function.result]
 
 

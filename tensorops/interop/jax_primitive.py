@@ -13,7 +13,7 @@ from jax.interpreters import ad, batching, mlir
 from tensorops.base import dtypes
 from tensorops.base.errors import InvalidValueError
 from tensorops.interop import jax_callback, jax_lowering
-from tensorops.interop.jax_arrays import check_available, is_on_one_device
+from tensorops.interop.jax_arrays import can_run_now, check_available
 from tensorops.transforms.recipes import BATCH, GRADIENTS, TANGENTS, Recipe
 from tensorops.transforms.sources import ArrayType
 
@@ -30,12 +30,21 @@ class _Numbers:
 
 
 _enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64  # It moved in JAX 0.8.
+_varying = partial(jax.lax.pcast, to="varying") if hasattr(jax.lax, "pcast") else jax.lax.pvary
 _PRIMITIVE = Primitive("tensorops")
 _PRIMITIVE.multiple_results = True
 
 
 def bind(recipe: Recipe, arrays: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
+    """Under `shard_map`, the arrays are made to vary over the same axes of the mesh, as JAX does for its own."""
+    own = [_varying_axes(jax.typeof(x)) for x in arrays]
+    if every := frozenset().union(*own):
+        arrays = [_varying(x, tuple(every - axes)) if every - axes else x for x, axes in zip(arrays, own, strict=True)]
     return _PRIMITIVE.bind(*arrays, recipe=recipe, numbers=_Numbers(tuple(numbers), repr(tuple(numbers))))
+
+
+def _varying_axes(aval: Any) -> frozenset[Any]:
+    return aval.mat.varying if hasattr(aval, "mat") else aval.vma
 
 
 def types_of(arrays: Sequence[Any]) -> list[ArrayType]:
@@ -54,8 +63,8 @@ def _broadcast(one: Any, other: Any) -> Any:
 
 
 def _run(*arrays: Any, recipe: Recipe, numbers: _Numbers) -> Sequence[Any]:
-    arrays = tuple([x if isinstance(x, jax.Array) else jnp.asarray(x) for x in arrays])
-    if all(map(is_on_one_device, arrays)) and len({x.device for x in arrays}) == 1:
+    arrays = tuple([x if hasattr(x, "is_deleted") else jnp.asarray(x) for x in arrays])
+    if can_run_now(arrays) and len({x.device for x in arrays}) == 1:
         return recipe.run(arrays, numbers.values)
     with jax.disable_jit(False):
         return _compiled(recipe, numbers, *arrays)
@@ -70,7 +79,9 @@ def _abstract(*arrays: Any, recipe: Recipe, numbers: _Numbers) -> list[Any]:
     results = result_types(recipe, arrays, numbers.values)
     for _, dtype in results:
         check_available(dtype)
-    return [jax.core.ShapedArray(shape, dtype) for shape, dtype in results]
+    like = arrays[0]  # It has the mesh, and the axes over which the results vary.
+    replicated = like.sharding.update(spec=jax.sharding.PartitionSpec())
+    return [like.update(shape=shape, dtype=dtype, weak_type=False, sharding=replicated) for shape, dtype in results]
 
 
 def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, recipe: Recipe, numbers: _Numbers) -> tuple[Any, Any]:
@@ -105,6 +116,9 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, recipe: Recipe, numbers:
     else:
         transposed = recipe.then(GRADIENTS, given, linear)
         inputs = [jnp.zeros(x.aval.shape, x.aval.dtype) if n in linear else x for n, x in enumerate(arrays)]
+        types = types_of([*inputs, *seeds])
+        if all(one.is_concrete for one in types) and any(transposed.reads(types, numbers.values)[n] for n in linear):
+            raise InvalidValueError(f"{recipe!r} is not linear in the arrays for which it is transposed")
     found = dict(zip(linear, map(jnp.conj, bind(transposed, [*inputs, *seeds], numbers.values)), strict=True))
     return list(map(found.get, range(len(arrays))))
 
@@ -125,7 +139,8 @@ def _lower(context: Any, *arrays: Any, recipe: Recipe, numbers: _Numbers) -> Any
         function = partial(jax_callback.run, recipe, types, numbers.values, platform)
     else:
         function = partial(jax_lowering.run, recipe, types, numbers.values)
-    with _enable_x64(True):  # An intermediate may need 64 bits, even if no result does.
+    # An intermediate may need 64 bits, even if no result does. But an export's symbols have their type already.
+    with _enable_x64(jax.config.jax_enable_x64 or not module.shape_poly_state.dim_vars):
         return mlir.lower_fun(function, multiple_results=True)(context, *arrays)
 
 

@@ -79,7 +79,9 @@ def _requires_grad(value: Any) -> bool:
 def _with_tensors(invocation: Invocation) -> Invocation:
     tensors = [x for x in (*invocation.inputs, *invocation.scalars) if isinstance(x, torch.Tensor)]
     device = tensors[0].device
-    return invocations.with_literals_as_arrays(invocation, lambda array: torch.from_numpy(array).to(device))
+    return invocations.with_literals_as_arrays(
+        invocation, lambda array: torch.from_numpy(array).to(device), (torch.SymInt, torch.SymFloat)
+    )
 
 
 def _leaves_dtype_open(invocation: Invocation) -> bool:

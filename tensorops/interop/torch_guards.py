@@ -4,14 +4,17 @@ import inspect
 import operator
 import sys
 from collections.abc import Sequence
-from types import FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
+from torch._dynamo.comptime import comptime
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-_UNCHANGING_MODULES = ("math", "cmath", "numpy", "scipy", "tensorops", "operator")
+_UNCHANGING_MODULES = ("math", "cmath", "numpy", "scipy", "tensorops", "operator", "builtins", "ml_dtypes")
+_DEEPEST = 8
+CAPTURES_TOO_MUCH = "a function of elements captures a value that could change; pass that as an operand"
 
 
 def specialised(value: Any) -> Any:
@@ -25,68 +28,72 @@ def specialised(value: Any) -> Any:
     return operator.index(value) if isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool) else value
 
 
-def guard_functions(values: Sequence[Any]) -> bool:
-    """Read the numbers that functions capture, so that a change compiles again. Say whether that covers all of them."""
+def guard_functions(values: Sequence[Any], depth: int = 0) -> bool:
+    """Read all that these functions capture, which guards it. Say whether that is only numbers and other functions."""
     for value in values:
-        if isinstance(value, tuple) and not guard_functions(value):
-            return False
-        if callable(value) and not isinstance(value, (type, np.ufunc)):
-            if (found := _captures(value, value)) is None:
+        if isinstance(value, (tuple, list)):
+            if not guard_functions(value, depth):
                 return False
-            specialised([getattr(sys.modules[module], name) for module, name in found[0]])
-            specialised([value.__closure__[position].cell_contents for position in found[1]])
-            specialised([value.__defaults__[position] for position in found[2]])
+        elif isinstance(value, (FunctionType, ModuleType)):
+            comptime(_break_unless_constant)
+            if depth > _DEEPEST or (found := _captures(value, value)) is None:
+                return False
+            captured = [getattr(sys.modules[module], name) for module, name in found[0]]
+            captured += [value.__closure__[position].cell_contents for position in range(found[1])]  # type: ignore[index]
+            if not guard_functions(captured + [value.__defaults__[n] for n in range(found[2])], depth + 1):  # type: ignore[index]
+                return False
+        elif value is None or isinstance(value, (int, float, complex, str)):
+            specialised(value)
+        elif isinstance(value, type):
+            if not _is_unchanging_class(value):
+                return False
+        elif (depth or callable(value)) and not isinstance(value, (np.ufunc, np.dtype, BuiltinFunctionType)):
+            return False
     return True
+
+
+def _break_unless_constant(context: Any) -> None:
+    """The compiler would crash in passing on a function that captures a module or a symbolic number."""
+    try:
+        context.get_local("value").as_python_constant()
+    except NotImplementedError:
+        context.graph_break(CAPTURES_TOO_MUCH)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _captures(function: Any, again: Any) -> tuple[Any, ...] | None:
-    """Where a function's numbers are: its global names, and positions among its cells and its defaults.
+def _is_unchanging_class(kind: type) -> bool:
+    return _is_unchanging(kind)
 
-    The compiler makes a new object each time for a function that is defined in the compiled code, and then has guards
-    on its cells already.
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _captures(function: Any, again: Any) -> tuple[Any, int, int] | None:
+    """What is left to read of a function: its global names, and how many cells and defaults.
+
+    The compiler makes a new object each time for a function that is defined in the compiled code. It cannot read the
+    cells of that one, but has guarded their own values already.
     """
-    if isinstance(function, np.ufunc) or inspect.isbuiltin(function) or _is_unchanging(function):
-        return (), (), ()
+    if _is_unchanging(function):
+        return (), 0, 0
     if not isinstance(function, FunctionType) or function.__kwdefaults__:
         return None
-    own = [[cell.cell_contents for cell in function.__closure__ or ()], list(function.__defaults__ or ())]
-    names: list[tuple[str, str]] = []
-    if not _collect_globals(function, [x for x in (*own[0], *own[1]) if not _is_number(x)], names, set()):
+    cells, defaults = [cell.cell_contents for cell in function.__closure__ or ()], function.__defaults__ or ()
+    others = [] if function is again else [x for x in (*cells, *defaults) if not _is_unchanging(x)]
+    if not all(isinstance(x, FunctionType) and not (x.__closure__ or x.__defaults__) for x in others):
         return None
-    positions = [tuple(n for n, x in enumerate(values) if _is_number(x) and function is again) for values in own]
-    return tuple(names), *positions
-
-
-def _collect_globals(function: Any, others: Sequence[Any], names: list[tuple[str, str]], seen: set[Any]) -> bool:
-    """List the global numbers of a function and of those that it reaches. Say whether nothing else can change."""
-    seen.add(function)
-    codes, others, module = [function.__code__], list(others), function.__globals__.get("__name__", "")
-    for code in codes:
-        codes += [inner for inner in code.co_consts if inspect.iscode(inner)]
-        for name in filter(function.__globals__.__contains__, code.co_names):
-            if (
-                _is_number(value := function.__globals__[name])
-                and vars(sys.modules.get(module, sys)) is function.__globals__
-            ):
-                names.append((module, name))
-            else:
-                others.append(value)
-    for other in others:
-        if not (_is_unchanging(other) or (isinstance(other, FunctionType) and other in seen)):
-            if not isinstance(other, FunctionType) or other.__kwdefaults__:
-                return False
-            cells = [cell.cell_contents for cell in other.__closure__ or ()]
-            if not _collect_globals(other, [*cells, *(other.__defaults__ or ())], names, seen):
-                return False
-    return True
-
-
-def _is_number(value: Any) -> bool:
-    return type(value) in (bool, int, float, complex, str)
+    names = []
+    for one in (function, *others):
+        module, codes = one.__globals__.get("__name__", ""), [one.__code__]
+        for code in codes:
+            codes += filter(inspect.iscode, code.co_consts)
+            names += [(module, name) for name in code.co_names if name in one.__globals__]
+        if names and vars(sys.modules.get(module, sys)) is not one.__globals__:
+            return None
+    return (tuple(names), len(cells), len(defaults)) if function is again else (tuple(names), 0, 0)
 
 
 def _is_unchanging(value: Any) -> bool:
     home = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
     is_library = isinstance(home, str) and home.partition(".")[0] in _UNCHANGING_MODULES
-    return is_library or value is None or isinstance(value, np.ufunc | np.dtype) or inspect.isbuiltin(value)
+    return is_library or isinstance(
+        value, int | float | complex | str | np.ufunc | np.dtype | BuiltinFunctionType | None
+    )

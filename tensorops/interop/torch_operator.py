@@ -166,7 +166,9 @@ class _OperatorNode(torch.autograd.function._SingleLevelFunction):  # type: igno
     @staticmethod
     def forward(context: Any, run: Callable[[], Tensors], recipe: Recipe, numbers: Any, *tensors: torch.Tensor) -> Any:
         results, types = run(), _types_of(tensors)
-        context.recipe, context.numbers = recipe, numbers
+        context.text, context.transformations, context.numbers = recipe.source.text, recipe.transformations, numbers
+        # A backward pass may come after `close`. But the nodes of a trace outlive it, and must not hold the constants.
+        context.source = None if torch.compiler.is_compiling() else recipe.source
         context.likes = [(x.shape, x.dtype, x.device) for x in tensors]
         context.sources = sources = _sources(recipe, types, numbers, results)
         followed = _followed(sources, context.needs_input_grad[3:], tensors)
@@ -191,7 +193,7 @@ class _OperatorNode(torch.autograd.function._SingleLevelFunction):  # type: igno
                 for x, (shape, dtype, device) in zip(context.saved_tensors, context.likes, strict=True)
             ]
             seeds = [torch_autograd.with_memory(gradients[n]) for n in given]
-            results = _apply(context.recipe.then(GRADIENTS, given, wanted), [*tensors, *seeds], context.numbers)
+            results = _apply(_recipe_of(context).then(GRADIENTS, given, wanted), [*tensors, *seeds], context.numbers)
             found = {n: result.to(context.likes[n][2]) for n, result in zip(wanted, results, strict=True)}
         return None, None, None, *map(found.get, range(len(context.likes)))
 
@@ -203,10 +205,14 @@ class _OperatorNode(torch.autograd.function._SingleLevelFunction):  # type: igno
                 tensors = [forward_ad.unpack_dual(x, level=0).primal for x in context.saved_tensors]
                 seeds = [torch_autograd.with_memory(tangents[3 + n]).to(tensors[n].dtype) for n in given]
                 results = _apply(
-                    context.recipe.then(TANGENTS, given, context.followed), tensors + seeds, context.numbers
+                    _recipe_of(context).then(TANGENTS, given, context.followed), tensors + seeds, context.numbers
                 )
             found = dict(zip(context.followed, results, strict=True))
         return tuple(map(found.get, range(len(context.sources))))
+
+
+def _recipe_of(context: Any) -> Recipe:
+    return Recipe(context.source or source_for(context.text), context.transformations)
 
 
 def _followed(sources: Sequence[int], needs: Sequence[bool], tensors: Tensors) -> list[bool]:

@@ -5,6 +5,7 @@ from enum import Enum
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 
 from tensorops.api.lifecycle import BY_TOKEN
@@ -13,7 +14,7 @@ from tensorops.api.tracing.structure import Structure, flatten, parts_of
 from tensorops.base.errors import concerning
 from tensorops.base.forking import import_module
 from tensorops.interop import torch_calls, torch_operator
-from tensorops.interop.torch_guards import guard_functions, specialised
+from tensorops.interop.torch_guards import CAPTURES_TOO_MUCH, guard_functions, specialised
 from tensorops.ir.notation import Subscripts, warn_of_negative_labels
 from tensorops.runtime.recording import Invocation
 from tensorops.transforms import invocations
@@ -41,11 +42,12 @@ def trace(invocation: Invocation) -> Any:
 
 
 _run_eagerly = torch.compiler.disable(
-    torch_calls.run_eagerly, reason="tensorops traces tensors and plain options, without out=, stream= or order='F'"
+    torch_calls.run_eagerly,
+    reason="tensorops traces tensors, Python's numbers and plain options, without out=, stream= or order='F'",
 )
 _run_function_eagerly = torch.compiler.disable(
     torch_calls.run_eagerly,
-    reason="a function that tensorops traces reads an object that could change; pass its numbers as operands",
+    reason=CAPTURES_TOO_MUCH,
 )
 
 
@@ -146,8 +148,27 @@ def _stand_in(outline: tuple[Any, ...], leaves: list[Any]) -> Structure:
     return flatten(leaves[-1], [])
 
 
-@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def whole_call(name: str, *arguments: Any, **keywords: Any) -> Any:
-    """The compiler's later stages run this on fake tensors, and so record PyTorch's own functions."""
+    """Record a call of `indexing` or `linalg`, unless PyTorch's own functions cannot do what it asks."""
+    given = [key for key, value in keywords.items() if value is not None and (name, key) != ("indexing.scatter", "out")]
+    values = [*arguments, *keywords.values()]
+    kinds = [(isinstance(x, torch.Tensor), isinstance(x, np.ndarray)) for x in values]
+    has_tensors = (True, False) in kinds and (False, True) not in kinds
+    is_plain = has_tensors and "out" not in given and "stream" not in given and "cutoff" not in given
+    return (_call_in_graph if is_plain else _call_eagerly)(name, *arguments, **keywords)
+
+
+def _call(name: str, *arguments: Any, **keywords: Any) -> Any:
     module, function = name.split(".")
     return getattr(import_module(f"tensorops.{module}"), function)(*arguments, **keywords)
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _call_in_graph(name: str, *arguments: Any, **keywords: Any) -> Any:
+    """The compiler's later stages run this on fake tensors, and so record PyTorch's own functions."""
+    return _call(name, *arguments, **keywords)
+
+
+_call_eagerly = torch.compiler.disable(
+    _call, reason="tensorops traces this for tensors, without out=, stream= or cutoff="
+)

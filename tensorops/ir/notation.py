@@ -200,7 +200,7 @@ def resolve(
 
 def _expand(term: Term, shape: tuple[int, ...], operand: int) -> Term:
     limits.MODES.check(len(shape), f"operand {operand}")
-    limits.ELEMENTS.check(math.prod(filter(None, shape)), f"operand {operand}")
+    limits.ELEMENTS.check(math.prod([n for n in shape if type(n) is int and n]), f"operand {operand}")
     named = sum(label is not Ellipsis for label in term)
     if len(term) > named + 1:
         raise InvalidValueError(f"operand {operand} has more than one '...'")

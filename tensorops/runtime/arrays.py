@@ -53,6 +53,8 @@ class Library(ABC):
     """Whether a result must be complete when a call returns, and is never written again."""
     sums_ellipsis = False
     """Whether the library's own einsum sums over `...` when the result leaves it out."""
+    takes_numpy = False
+    """Whether NumPy's arrays are converted to the library's own, where a call has both."""
     has_graph_pools = False
     """Whether memory that is freed during a graph capture stays reserved for that graph."""
     mark_written: Callable[[Any], None] | None = None
@@ -78,7 +80,7 @@ class Library(ABC):
         raise InvalidTypeError(f"{self.name} cannot be mixed with arrays that a framework transforms")
 
     def result_dtype(self, dtype: DType) -> DType:
-        """The nearest dtype that a program's result can have."""
+        """The nearest dtype that the library has."""
         return dtype
 
     def is_writable(self, array: Any) -> bool:

@@ -10,7 +10,7 @@ from tensorops.base.errors import InvalidTypeError
 from tensorops.ir.notation import Subscripts
 
 caller_keeps_arrays = ContextVar("tensorops_caller_keeps_arrays", default=False)
-"""Set while PyTorch's operator runs. Compiled code manages its tensors' lifetimes, and fails if we hold one longer."""
+"""Set while a framework's compiled code may be running. That manages its arrays' lifetimes, so we hold none."""
 
 
 class NeedsFrameworkError(InvalidTypeError):

@@ -62,7 +62,7 @@ _SLOPES: dict[Operator, Sequence[Rule]] = {
     Unary.ERF: [lambda x, r: 2 / math.sqrt(math.pi) * np.exp(-x * x)],
     Unary.ERFC: [lambda x, r: -2 / math.sqrt(math.pi) * np.exp(-x * x)],
     Unary.SIGMOID: [lambda x, r: r * (1 - r)],
-    Unary.SWISH: [lambda x, r: r + _sigmoid(x) * (1 - r)],
+    Unary.SWISH: [lambda x, r: _sigmoid(x) + r * _sigmoid(-x)],
     Unary.MISH: [_mish],
     Unary.SOFT_PLUS: [lambda x, r: _sigmoid(x)],
     Unary.SOFT_SIGN: [lambda x, r: 1 / (abs(x) + 1) ** 2],

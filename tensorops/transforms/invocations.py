@@ -47,7 +47,9 @@ def name_of_source(source: Any) -> str:
     return _NAMES[source] if isinstance(source, type) else source._token
 
 
-def with_literals_as_arrays(invocation: Invocation, convert: Callable[[np.ndarray], Any]) -> Invocation:
+def with_literals_as_arrays(
+    invocation: Invocation, convert: Callable[[np.ndarray], Any], symbol_types: tuple[type, ...] = ()
+) -> Invocation:
     """Leave only arrays, Python's numbers and coordinates. A contraction's numbers become arrays too."""
     source = invocation.source
 
@@ -56,7 +58,7 @@ def with_literals_as_arrays(invocation: Invocation, convert: Callable[[np.ndarra
 
     def as_array(position: int, value: Any) -> Any:
         value = as_number(value) if isinstance(source, Map) and isinstance(value, np.generic) else value
-        is_kept = (
+        is_kept = isinstance(value, symbol_types) or (
             library_of(value)
             or isinstance(value, Coordinate)
             or (type(value) in _NUMBERS and not source._is_contraction)

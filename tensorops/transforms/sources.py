@@ -3,7 +3,7 @@
 import json
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -34,8 +34,11 @@ from tensorops.runtime.arrays import layout_of
 from tensorops.runtime.recording import Invocation
 
 FUNCTIONS = {**CLASSES, "einsum": TorchEinsum}
-ARRAY, NUMBER = "array", "number"
-"""A role says what stands in the place of an operand or a scalar. It is one of these, or a coordinate's shape."""
+ARRAY, NUMBER, TRACED_NUMBER = "array", "number", "traced number"
+"""A role says what stands in the place of an operand or a scalar. It is one of these, or a coordinate's shape.
+
+A traced number comes as a 0-d array, but is promoted as a Python number is.
+"""
 
 _PLAIN_OPTIONS = vars(Options(device=HOST))
 _PROGRAMS_KEPT = 128
@@ -60,6 +63,8 @@ class Source(ABC):
     constants: Constants | None = None
     order_of_result: Sequence[int] | None = None
     """Its axes in memory, from the slowest to the fastest, if that may not be C order."""
+    own_extents: Collection[int] = ()
+    """The extents that it has whatever its arrays."""
     defaults: Settings = ()
     """Those of its last run, for compiled code. A backward pass may run outside their block, or on another thread."""
 
@@ -109,15 +114,22 @@ class _CallSource(Source):
         """Without `roles`, all the inputs are arrays and all the scalars numbers."""
         super().__init__(text, expression)
         self.kind, self.roles = kind, roles
+        self._has_scalar_arrays = bool(roles and (ARRAY in roles.scalars or TRACED_NUMBER in roles.inputs))
+        """Reading those as numbers would wait for the device, so such a call runs as a program."""
 
     @abstractmethod
     def _operation(self, call: Invocation) -> Any:
         """An operation that checks and types the call, whose arrays are layouts."""
 
     def _call(
-        self, source: Any, keywords: Mapping[str, Any], arrays: Sequence[Any], numbers: Sequence[Any]
+        self,
+        source: Any,
+        keywords: Mapping[str, Any],
+        arrays: Sequence[Any],
+        numbers: Sequence[Any],
+        as_number: Callable[[Any], Any] = lambda x: x,
     ) -> Invocation:
-        given = {ARRAY: iter(arrays), NUMBER: iter(numbers)}
+        given = {ARRAY: (own := iter(arrays)), NUMBER: iter(numbers), TRACED_NUMBER: map(as_number, own)}
         inputs, scalars = (
             [[next(given[role]) if role in given else Coordinate(*role) for role in roles] for roles in self.roles]
             if self.roles
@@ -139,7 +151,13 @@ class _CallSource(Source):
         return [isinstance(x, int) or (n >= first_scalar and x in (0, 1)) for n, x in enumerate(numbers)]
 
     def _described(self, types: Sequence[ArrayType], numbers: Sequence[Any]) -> tuple[Invocation, Any]:
-        call = self._call(self.kind, {}, [packed_layout(one.shape, one.dtype, HOST) for one in types], numbers)
+        call = self._call(
+            self.kind,
+            {},
+            [packed_layout(one.shape, one.dtype, HOST) for one in types],
+            numbers,
+            lambda x: x.dtype.type(1).item(),
+        )
         return call, self._operation(call)
 
     def spec(self, types: Sequence[ArrayType], numbers: Sequence[Any]) -> ProgramSpec:
@@ -188,7 +206,7 @@ class FunctionSource(_CallSource):
         return Options(**{"autotune": Autotune.INCREMENTAL, **dict(self.defaults), **given})
 
     def invocation(self, arrays: Sequence[Any], numbers: Sequence[Any], device: str) -> Invocation | None:
-        if self.roles and ARRAY in self.roles.scalars:  # Reading it as a number would wait for the device.
+        if self._has_scalar_arrays:
             return None
         return self._call(self.kind, dict(self.defaults) | self.keywords, arrays, numbers)
 
@@ -253,14 +271,14 @@ class OperationSource(_CallSource):
         super().__init__(text, self._held.spec.expression, CLASSES[description["kind"]], Roles(*from_plain(roles)))
         self._model, self._has_semiring = rebuild(description), "semiring" in description["keywords"]
         self.constants = operation._plans.constants if operation else None
-        self.order_of_result = None if ARRAY in roles[1] else slowest_first(self._held.spec.result.strides)
+        self.own_extents = self._held.spec.equation.extents
+        self.order_of_result = None if self._has_scalar_arrays else slowest_first(self._held.spec.result.strides)
 
     def options(self) -> Options:
         return self._held.spec.options
 
     def invocation(self, arrays: Sequence[Any], numbers: Sequence[Any], device: str) -> Invocation | None:
-        assert self.roles is not None
-        operation = None if ARRAY in self.roles.scalars else self._held.on(device)
+        operation = None if self._has_scalar_arrays else self._held.on(device)
         return operation and self._call(operation, {}, arrays, numbers)
 
     def _operation(self, call: Invocation) -> Any:
@@ -290,6 +308,7 @@ class ProgramSource(Source):
     def __init__(self, text: str, operation: Operation | None) -> None:
         self._held = _Held(json.loads(text)[1], operation)
         super().__init__(text, self._held.spec.expression)
+        self.own_extents = self._held.spec.table.extents
         self.constants = operation._plans.constants if operation else None
 
     def options(self) -> Options:

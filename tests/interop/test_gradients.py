@@ -1,6 +1,7 @@
 """Gradients through PyTorch's autograd, against finite differences and against torch.einsum."""
 
 import itertools
+import math
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -341,6 +342,7 @@ REFUSALS = {
     "out": lambda a: to.einsum("i,i->i", a, a, out=torch.empty(3)),
     "out that requires one": lambda a: to.einsum("i", a.detach(), out=a),
     "stream": lambda a: to.einsum("i,i", a, a, stream=0),
+    "semiring": lambda a: to.contract("i,i", a, a, semiring="log", alpha=a[0]),
     "constant": lambda a: to.Contraction("i,i", a, a, constants=0),
     "executor": lambda a: to.contract("i,i", a, a, executor=ThreadPoolExecutor(1)),
     "scaled": lambda a: to.Contraction("i,i", a, a).execute_scaled(a, a),
@@ -356,7 +358,7 @@ REFUSALS = {
 
 @pytest.mark.parametrize("name", REFUSALS)
 def test_what_has_no_gradient_raises(name):
-    with pytest.raises(to.TensorOpsError, match=r"requires (a )?grad"):
+    with pytest.raises(to.TensorOpsError, match=r"requires (a )?grad|cannot vary"):
         REFUSALS[name](torch.ones(3, requires_grad=True))
 
 
@@ -393,6 +395,20 @@ def test_a_long_chain_of_ties_and_impossible_states(leaves):
         0
     ]
     assert_close(marginals, torch.stack([a[:, 0].softmax(0), 0 * a[:, 1]], 1))
+
+
+@pytest.mark.parametrize("values", [[0, 2, 3, 4, 5], [0, 0, 3, 4, 5], [1e-200, 1e-200, 1, 2, 3]])
+def test_a_product_has_exact_derivatives_at_zeros_and_past_underflow(values):
+    x = torch.tensor([values, values[::-1]], dtype=torch.float64)
+    for derivative in (torch.func.grad, torch.func.hessian):
+        ours = derivative(lambda a: to.reduce("ij->i", a, op="mul").sum() + to.reduce("ij->", a, op="mul"))(x)
+        assert_close(ours, derivative(lambda a: math.prod(a.T).sum() + math.prod(a.ravel()))(x), atol=0, rtol=1e-12)
+
+
+def test_large_values_keep_their_gradients(leaves):
+    a = torch.full_like(leaves((4,))[0], -1e9, dtype=torch.float32, requires_grad=True)
+    assert_close(torch.autograd.grad(to.contract("i,i", a, a, semiring="log", beta=0, c=a[0]), a)[0], 0 * a + 0.5)
+    assert_close(torch.autograd.grad(to.permute("i", -a, op_a="swish").sum(), a)[0], 0 * a - 1)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

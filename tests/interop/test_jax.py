@@ -1,5 +1,7 @@
 import asyncio
 import os
+import subprocess
+import sys
 from functools import partial
 
 import numpy as np
@@ -99,6 +101,11 @@ def test_jaxs_keywords_and_promotion(a, wrap):
     check(partial(to.reduce, "ij->i", op="argmax"), partial(jnp.argmax, axis=1), a)
     check(partial(to.elementwise_binary, "ij,ij", op_ac="div"), jnp.divide, counts, counts + 1)
     check(lambda x, s: to.map("ij,->ij", np.multiply, x, s), jnp.multiply, half, 0.5)
+    check(lambda x, s: to.map("ij->ij", np.divide, x, s), jnp.divide, a.astype("uint8"), 256)
+    check(lambda x, s: to.elementwise_binary("ij,", x, s, op_ac="div"), jnp.divide, a.astype("uint8"), 256)
+    check(to.Map("ij->ij", np.multiply, half, 1.0).execute, jnp.multiply, half, 0.5)
+    check(lambda x: to.compile(np.matmul)(x, A.astype(float)), lambda x: x @ A, a)
+    check(lambda x: to.linalg.inv("ij->ji", x[:2, :2]), lambda x: jnp.linalg.inv(x[:2, :2]), counts)
     check(to.compile(lambda x, s: x * s), jnp.multiply, half, 0.5)
     check(to.compile(lambda x, n: x + n.sum(0)), lambda x, n: x + n.sum(0), a, counts)
 
@@ -113,10 +120,48 @@ def test_what_jax_cannot_follow_is_refused(a):
         lambda x: to.linalg.svd("ij->ix,xj", x, cutoff=0.1),
         lambda x: to.indexing.masked_get("ij,i->nj", x, x[0] > 0),
         lambda x: to.Contraction("ij,ij", x, x).execute_scaled(x, x),
+        lambda x: jax.linear_transpose(lambda y: to.einsum("ij,kj", y, y), x)(x),
         jax.grad(lambda x: to.reduce("ij->", x, op=np.hypot)),
     ):
         with pytest.raises(to.TensorOpsError):
             jax.jit(function)(a)
+
+
+def test_a_maximum_finds_its_terms_however_xla_fuses(a):
+    x, y = jax.device_put(np.random.default_rng(0).standard_normal((2, 64, 64), np.float32), a.device)
+    for function in (
+        partial(to.contract, "ij,jk", semiring="max_plus"),
+        partial(to.map, "ij,jk->ik", lambda p, q: p * q + q * 1.1 - q * 1.1 + p, reduce="max"),
+    ):
+        gradient = jax.grad(lambda p, function=function: function(p * 1.1, y * 1.1).sum())
+        assert_is(jax.jit(gradient)(x), np.asarray(gradient(x)), a)
+
+
+def test_an_export_with_symbolic_extents_in_32_bits():
+    export = pytest.importorskip("jax.export")
+    function = jax.vmap(jax.grad(to.compile(lambda row: np.maximum(row[1:], 0).sum())))
+    exported = export.export(
+        jax.jit(lambda x: function(to.indexing.gather("ij,n->in", x, list(range(102))))), platforms=["cpu"]
+    )(jax.ShapeDtypeStruct(export.symbolic_shape("n, 200"), "float32"))
+    assert exported.call(jax.device_put(np.ones((3, 200), "float32"), jax.devices("cpu")[0])).sum() == 303
+
+
+def test_several_devices():
+    code = """
+import jax, jax.numpy as jnp, numpy as np, tensorops as to
+from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
+mesh, x, w = Mesh(jax.devices(), "d"), jnp.arange(1.0, 5), jnp.ones(1)
+product = jax.shard_map(lambda x, w: to.einsum("i,j->i", x, w), mesh=mesh, in_specs=(P("d"), P()), out_specs=P("d"))
+gradient = jax.grad(lambda x, w: product(x, w).sum(), (0, 1))
+spread = jax.device_put(x, NamedSharding(mesh, P("d")))
+print(gradient(x, w)[1], jax.jit(gradient)(x, w)[1], to.einsum("i,i", spread, x))
+print(to.einsum("i,i", y := jax.device_put(x, jax.devices()[1]), y).device.id)
+"""
+    flags = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
+    assert (
+        subprocess.check_output([sys.executable, "-c", code], text=True, env=os.environ | flags)
+        == "[10.] [10.] 30.0\n1\n"
+    )
 
 
 def test_with_jit_disabled(a):

@@ -3,6 +3,7 @@
 import gc
 import subprocess
 import sys
+import weakref
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -52,6 +53,7 @@ def test_every_form_is_traced_into_one_graph(device, dtype):
 def test_symbolic_extents_need_one_compilation(device):
     def function(a, b):
         b = to.map("jk,k->jk", np.hypot, b, to.reduce("jk->k", b, op="max"))
+        b = to.reduce("jk->jk", b, beta=b.shape[1], c=b)
         return to.contract("...ij,jk,lk->...il", a, b, b, alpha=1 / b.shape[0])
 
     compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
@@ -74,6 +76,9 @@ def test_labels_and_options_that_change_between_calls(device):
 def test_export_with_an_unbounded_extent(device, strict):
     class Gram(torch.nn.Module):
         def forward(self, x):
+            x = to.map(
+                "bi,->bi", np.divide, to.indexing.gather("bi,n->bn", x, [0, 1, 2]) * len(x.T), 3 + 0 * x.shape[0]
+            )
             return to.einsum("bi,ij->bj", x, to.contract("bi,bj->ij", x, x, alpha=1 / x.shape[0]))
 
     example, x = torch.randn(4, 3, device=device), torch.randn(7, 3, device=device)
@@ -139,6 +144,47 @@ def test_a_number_that_a_function_captures_is_never_stale(monkeypatch):
     for scale, k, shift in [(2.0, 1, 1.0), (3.0, 1, 1.0), (3.0, 1, 5.0), (4.0, 1, 6.0)]:
         monkeypatch.setitem(globals(), "SCALE", scale)
         torch.testing.assert_close(compiled(a, k, closure(shift)), (scale * a.sin() + shift) * k + scale)
+
+
+class Activated(torch.nn.Module):
+    def __init__(self, activation, scale):
+        super().__init__()
+        self.function, self.scale = lambda x: 2 * activation(x), scale
+
+    def forward(self, a, k):
+        return to.map("i", lambda x: x * self.scale, to.map("i", lambda x: x + k, to.map("i", self.function, a)))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_other_functions_modules_and_changing_numbers_are_never_stale():
+    a = torch.ones(2)
+    for k, activation in enumerate([np.sin, np.cos, scaled]):
+        module = Activated(activation, k + 2.0)
+        torch.testing.assert_close(torch.compile(module, backend="eager")(a, k / 2), module(a, k / 2))
+        whole = torch.compile(lambda a, f=module.function: to.map("i", f, a), fullgraph=True, backend="eager")
+        torch.testing.assert_close(whole(a), torch.full_like(a, 2 * activation(1.0)))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_what_pytorchs_own_functions_cannot_do_breaks_the_graph():
+    a, compile = torch.diag(torch.tensor([1.0, 0.01])), partial(torch.compile, backend="aot_eager")
+    assert compile(lambda a: to.linalg.svd("ij->ix,xj", a, cutoff=0.1))(a)[1].tolist() == [1]
+    assert compile(lambda a: to.indexing.gather("ij,n->nj", a, [0], out=torch.empty(1, 2)))(a).tolist() == [[1, 0]]
+    assert type(compile(lambda a: to.linalg.inv("ij->ji", a))(np.eye(2))) is np.ndarray
+
+
+def test_closing_frees_the_constants_of_a_compiled_operation():
+    (a,) = leaves("cpu", (2, 2))
+    with to.Contraction("ij,jk", a, a.detach(), constants=1) as operation:
+        constants, compiled = (
+            weakref.ref(operation._plans.constants),
+            torch.compile(lambda a: operation.execute(a) + 1, backend="aot_eager"),
+        )
+        compiled(a).sum().backward()
+    gc.collect()
+    assert constants() is None
+    with pytest.raises(RuntimeError, match="closed"):
+        compiled(a)
 
 
 def test_a_function_that_reads_an_object_breaks_the_graph():

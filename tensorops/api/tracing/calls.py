@@ -17,7 +17,7 @@ from tensorops.api.tracing.trace import ProgramTrace, UntraceableError
 from tensorops.base import dtypes
 from tensorops.base.dtypes import DType
 from tensorops.base.equation import Equation
-from tensorops.base.errors import InvalidTypeError
+from tensorops.base.errors import InvalidTypeError, InvalidValueError
 from tensorops.base.layout import HOST, Layout, packed_layout
 from tensorops.base.options import Options, parse_options
 from tensorops.compiler.simplify import simplify
@@ -68,6 +68,8 @@ def record_operation(
 ) -> Symbolic:
     """`arrays` are all the operands, with the constants among them."""
     equation, typed = operation._spec.equation, operation._spec.typed
+    if typed.join and any(isinstance(one, Symbolic) for one in scalars):
+        raise InvalidValueError("under a semiring, alpha and beta cannot vary: alpha is 1, and beta is 0 or 1")
     checked = operation._scalar_checks.checked(tuple(_sample(one) for one in scalars))
     scalars = [own if isinstance(own, Symbolic) else number for own, number in zip(scalars, checked, strict=True)]
     formula = typed.formula

@@ -61,7 +61,7 @@ def trace_function(
     trace = ProgramTrace(
         options, constants is not None, any(library and library.sums_ellipsis for library in libraries)
     )
-    inputs, given = _Inputs(trace), list[Any]()
+    inputs, given = _Inputs(trace, next((one for one in libraries if one and one.takes_numpy), None)), list[Any]()
     for position, (name, structure) in enumerate(zip(names, structures, strict=True)):
         check_hashable(structure, name)
         named = zip(structure.paths(name), leaves[position], strict=True)
@@ -104,7 +104,9 @@ def _as_result_of(library: Library, trace: ProgramTrace, array: Symbolic) -> Sym
 class _Inputs:
     """Collects a program's scalars, arrays and constants."""
 
-    def __init__(self, trace: ProgramTrace) -> None:
+    def __init__(self, trace: ProgramTrace, converter: Library | None) -> None:
+        """The `converter` is a library to whose arrays NumPy's will be converted."""
+        self._converter = converter
         self._trace, self._scalars, self._arrays = trace, list[NamedValue](), list[NamedValue]()
         self.constants: dict[NamedValue, Any] = {}
 
@@ -114,6 +116,8 @@ class _Inputs:
             self._scalars.append(NamedValue(value, name, packed_layout((), value.dtype, ANYWHERE)))
             return TracedArray(self._trace, array._replace(is_weak=dtypes.is_weak(leaf)), is_scalar=True)
         layout = layout_of(leaf, 0)
+        if self._converter and isinstance(leaf, np.ndarray) and not is_constant:
+            layout = packed_layout(layout.shape, self._converter.result_dtype(dtypes.native(layout.dtype)), ANYWHERE)
         array, value = self._trace.new_input(
             layout.shape, dtypes.native(dtypes.parse_dtype(layout.dtype, f"the dtype of {name}"))
         )

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 
 from tensorops.base import dtypes
 from tensorops.compiler.programs.networks import FindPath, add_in_pairs, is_network, network_of
-from tensorops.compiler.programs.reduction_gradients import ReductionGradients
-from tensorops.ir.builder import ORDINARY, Rewriter, conjugations, function_of
+from tensorops.compiler.programs.reduction_gradients import ReductionGradients, multiplied_in_halves
+from tensorops.ir.builder import ORDINARY, Rewriter, conjugations, function_of, with_operands
 from tensorops.ir.computation import Computation, Cut, Einsum, Node, Operand, Padding, Reshape, Sum, Value, Window
 from tensorops.ir.modes import ModeTable
 from tensorops.scalar.derivatives import gradient_function
+from tensorops.scalar.operators import BinaryOperator
 from tensorops.scalar.specialising import conversion
 
 
@@ -31,6 +32,10 @@ def is_differentiable(node: Node) -> bool:
     return dtypes.is_inexact(node.result.dtype) and dtypes.is_inexact(getattr(node, "dtype", node.result.dtype))
 
 
+def _reduces_by_multiplying(node: Einsum) -> bool:
+    return bool(node.product and node.product.reduction is BinaryOperator.MUL and is_differentiable(node))
+
+
 class _Differentiator(Rewriter):
     def __init__(self, forward: Computation, table: ModeTable, find_path: FindPath) -> None:
         super().__init__(forward, table)
@@ -40,6 +45,10 @@ class _Differentiator(Rewriter):
                 self._copied[node.result] = self.operand(node.operands[0])
             elif isinstance(node, Einsum) and is_network(node):  # Its gradients then share the steps of one path.
                 inner.update(x.value for x in add_in_pairs(self, node, find_path(network_of(node, table), node.dtype)))
+            elif isinstance(node, Einsum) and _reduces_by_multiplying(node):
+                self.define(
+                    node.result, multiplied_in_halves(self, with_operands(node, list(map(self.operand, node.operands))))
+                )
             else:
                 self.keep(node)
         self._reductions = ReductionGradients(self, inner)

@@ -1,18 +1,19 @@
 """The gradients of the reductions that are not ordinary sums, and of the steps of a semiring."""
 
+import functools
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from tensorops.base import dtypes
 from tensorops.base.errors import InvalidTypeError
 from tensorops.ir.builder import ORDINARY, Builder, conjugations
-from tensorops.ir.computation import Einsum, Operand, Value
+from tensorops.ir.computation import Cut, Einsum, Operand, Value
 from tensorops.scalar.composing import flattened
 from tensorops.scalar.derivatives import gradient_function
 from tensorops.scalar.operators import BinaryOperator
-from tensorops.scalar.specialising import specialise
+from tensorops.scalar.specialising import conversion, specialise
 from tensorops.scalar.tracing import applied
 
 _EXTREMES = BinaryOperator.MAX, BinaryOperator.MIN
@@ -84,12 +85,12 @@ class ReductionGradients:
         reduction = node.product.reduction
         if reduction is BinaryOperator.ADD or not (node.reduced_modes or self._counts_of(terms)):
             return terms.each(lambda _, g: g, gradient)
-        if reduction is BinaryOperator.LOGADDEXP:
-            return terms.each(_marginal, terms.result(), gradient)
-        if reduction is BinaryOperator.MUL:
-            zeros = terms.reduced(terms.each(lambda x: x == 0))
-            others = terms.reduced(terms.each(lambda x: np.where(x == 0, 1, x)), BinaryOperator.MUL)
-            return terms.each(_product_gradient, gradient, zeros, others)
+        if reduction is BinaryOperator.LOGADDEXP:  # A large total is too coarse to make the weights add up to 1.
+            weights = terms.reduced(terms.each(_weight, terms.result()))
+            shares = self._builder.traced_map(
+                lambda g, w: g / np.where(w == 0, 1, w), [gradient, weights], weights.modes, terms.dtype
+            )
+            return terms.each(lambda x, total, g: g * _weight(x, total), terms.result(), shares)
         if reduction not in _EXTREMES:
             raise InvalidTypeError("a reduction by a function of your own has no gradient; use a named one")
         if counts := self._counts_of(terms):
@@ -123,11 +124,32 @@ def _share(term: Any, best: Any, gradient: Any, log_count: Any, *log_counts: Any
     return gradient * np.exp(np.where(_wins(term, best), sum(log_counts) - log_count, -np.inf))
 
 
-def _marginal(term: Any, total: Any, gradient: Any) -> Any:
+def _weight(term: Any, total: Any) -> Any:
     """If every term is impossible, none gets a gradient. Their difference from the total would be NaN."""
-    return gradient * np.exp(term - np.where(total == -np.inf, 0, total))
+    return np.exp(term - np.where(total == -np.inf, 0, total))
 
 
-def _product_gradient(x: Any, gradient: Any, zeros: Any, others: Any) -> Any:
-    """`zeros` counts the factors that are zero, and `others` is the product of the rest."""
-    return gradient * np.where(zeros == 0, others / x, np.where((zeros == 1) & (x == 0), others, 0)).conj()
+def multiplied_in_halves(builder: Builder, node: Einsum) -> Operand:
+    """A reduction by multiplication, as a tree of elementwise products.
+
+    The ordinary rules then give its derivatives of any order, with no division by a factor that may be zero.
+    """
+    terms = _Terms(builder, node)
+
+    def part(whole: Operand, mode: int, start: int, own: int | None) -> Operand:
+        cuts = [Cut(m, start, int(own is not None), own) if m == mode else Cut(m, 0, 1, m) for m in whole.modes]
+        return builder.window(whole, cuts, [cut.part for cut in cuts if cut.part is not None])
+
+    def times(one: Operand, other: Operand) -> Operand:
+        return builder.traced_map(np.multiply, [one, other], one.modes, terms.dtype)
+
+    product = terms.each(lambda x: x)
+    for reduced in node.reduced_modes:
+        mode, odd_ones = cast(int | None, reduced), []
+        while mode is not None:
+            half, is_odd = divmod(builder.table.extents[mode], 2)
+            odd_ones += [part(product, mode, 2 * half, None)] if is_odd else []
+            own = builder.table.unique(half) if half > 1 else None
+            product, mode = times(part(product, mode, 0, own), part(product, mode, half, own)), own
+        product = functools.reduce(times, odd_ones, product)
+    return builder.map(conversion(terms.dtype, node.result.dtype), [product], node.result.dimensions)
