@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch._functorch.utils import enable_single_level_autograd_function
+from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import has_static_value
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
@@ -168,7 +169,7 @@ class _OperatorNode(torch.autograd.function._SingleLevelFunction):  # type: igno
         results, types = run(), _types_of(tensors)
         context.text, context.transformations, context.numbers = recipe.source.text, recipe.transformations, numbers
         # A backward pass may come after `close`. But the nodes of a trace outlive it, and must not hold the constants.
-        context.source = None if torch.compiler.is_compiling() else recipe.source
+        context.source = None if is_fake(results[0]) else recipe.source
         context.likes = [(x.shape, x.dtype, x.device) for x in tensors]
         context.sources = sources = _sources(recipe, types, numbers, results)
         followed = _followed(sources, context.needs_input_grad[3:], tensors)
