@@ -19,7 +19,7 @@ from tensorops.transforms.recipes import Recipe
 from tensorops.transforms.sources import ArrayType
 
 _LEAST_HOST_FLOPS, _LEAST_HOST_FLOPS_A_BYTE = 1e8, 4
-_LEAST_GPU_FLOPS, _LEAST_GPU_BYTES = 3e9, 1.5e8
+_LEAST_GPU_FLOPS = 1e11
 
 
 def pays(recipe: Recipe, types: Sequence[ArrayType], numbers: Sequence[Any], platform: str) -> bool:
@@ -50,12 +50,12 @@ def pays(recipe: Recipe, types: Sequence[ArrayType], numbers: Sequence[Any], pla
 def _gains(flops: int, nbytes: int, platform: str) -> bool:
     """XLA fuses elementwise work with its neighbours, which a callback would prevent. So only products can gain.
 
-    On the CPU, they must be bound by arithmetic, where BLAS is quicker than XLA's code. On a GPU, they must last longer
-    than the callback takes on the host.
+    On the CPU, they must be bound by arithmetic, where BLAS is quicker than XLA's code. On a GPU, they must last for
+    milliseconds, since a shorter one loses more to the callback and to an untuned plan than it gains.
     """
     if platform == HOST:
         return flops >= max(_LEAST_HOST_FLOPS, _LEAST_HOST_FLOPS_A_BYTE * nbytes)
-    return flops >= _LEAST_GPU_FLOPS or (flops > 0 and nbytes >= _LEAST_GPU_BYTES)
+    return flops >= _LEAST_GPU_FLOPS
 
 
 def run(recipe: Recipe, types: Sequence[ArrayType], numbers: Sequence[Any], platform: str, *arrays: Any) -> list[Any]:
