@@ -19,7 +19,7 @@ from tensorops.runtime.recording import NeedsFrameworkError
 
 versions.require_version("torch", torch.__version__, versions.TORCH, "PyTorch tensors")
 
-_CANNOT_FOLLOW = "which PyTorch cannot follow through this call"
+CANNOT_FOLLOW = "which PyTorch cannot follow through this call"
 _WITHOUT_MEMORY = FakeTensor, FunctionalTensor
 _PENDING = (((), ("neg",)), (("conj",), ("conj", "neg")))
 
@@ -48,7 +48,7 @@ def in_torch_terms(
 def _refuse_tangent(tensor: torch.Tensor) -> None:
     """torch.compile must not trace this, as its fake tensors have no tangents."""
     if forward_ad.unpack_dual(tensor).tangent is not None:
-        raise NeedsFrameworkError(f"a tensor has a forward-mode tangent, {_CANNOT_FOLLOW}")
+        raise NeedsFrameworkError(f"a tensor has a forward-mode tangent, {CANNOT_FOLLOW}")
 
 
 def _refuse_tracers() -> None:
@@ -63,7 +63,7 @@ def _refuse_tracers() -> None:
         keys = torch._C._TorchDispatchModeKey
         modes = [torch._C._get_dispatch_mode(key) for key in (keys.PROXY, keys.FAKE)]
         if any(mode is not None for mode in (*modes, torch._ops._get_dispatch_mode_pre_dispatch(keys.PROXY))):
-            raise NeedsFrameworkError(f"make_fx or a fake tensor mode is active, {_CANNOT_FOLLOW}")
+            raise NeedsFrameworkError(f"make_fx or a fake tensor mode is active, {CANNOT_FOLLOW}")
 
 
 def _why_unreadable(tensor: torch.Tensor, error: Exception) -> Exception:
@@ -79,7 +79,7 @@ def _why_unreadable(tensor: torch.Tensor, error: Exception) -> Exception:
         return error
     return NeedsFrameworkError(
         f"this {type(tensor).__name__} has no memory of its own, as it is meta or fake, a wrapper, or inside "
-        f"torch.func's transforms, {_CANNOT_FOLLOW}"
+        f"torch.func's transforms, {CANNOT_FOLLOW}"
     )
 
 
@@ -132,7 +132,7 @@ class _PyTorch(Library):
 
     def describe(self, array: torch.Tensor, is_read: bool = True) -> tuple[LayoutFields, int]:
         if array.requires_grad and is_read and torch.is_grad_enabled():
-            raise NeedsFrameworkError(f"a tensor requires a gradient, {_CANNOT_FOLLOW}; use torch.no_grad() or detach")
+            raise NeedsFrameworkError(f"a tensor requires a gradient, {CANNOT_FOLLOW}; use torch.no_grad() or detach")
         if forward_ad._current_level >= 0 and forward_ad._is_fwd_grad_enabled():
             _refuse_tangent(array)
         try:
@@ -188,7 +188,7 @@ class _PyTorch(Library):
             pointer = 0
         if not pointer and layout.nbytes:
             raise NeedsFrameworkError(
-                f"new tensors have no memory inside torch.func's transforms or this dispatch mode, {_CANNOT_FOLLOW}"
+                f"new tensors have no memory inside torch.func's transforms or this dispatch mode, {CANNOT_FOLLOW}"
             )
         return tensor, pointer
 

@@ -9,11 +9,13 @@ from torch.autograd import forward_ad
 from tensorops.base.errors import InvalidTypeError, InvalidValueError
 from tensorops.base.forking import import_module
 from tensorops.interop import torch_autograd, versions
+from tensorops.interop.pytorch import CANNOT_FOLLOW
 from tensorops.ir.notation import Subscripts
 from tensorops.runtime.arrays import is_transformed
 from tensorops.runtime.recording import Invocation, NeedsFrameworkError, Recorder
 from tensorops.transforms import invocations
 
+NUMBERS = int, float, complex, torch.SymInt, torch.SymFloat
 _READS_AUTOCAST = not versions.is_older(torch.__version__, versions.TORCH_AUTOCAST)
 _HAS_OPERATOR = not versions.is_older(torch.__version__, versions.TORCH_OPERATOR)
 
@@ -47,7 +49,7 @@ def run_eagerly(invocation: Invocation) -> Any:
                 return torch_autograd.run(invocation if is_plain else _with_tensors(invocation))
         except NeedsFrameworkError:
             pass
-    values = invocations.split_values(_with_tensors(invocation), torch.Tensor, _NUMBERS)
+    values = invocations.split_values(_with_tensors(invocation), torch.Tensor, NUMBERS)
     name = invocations.name_of_source(invocation.source)
     keywords = invocation.keywords if torch.compiler.is_compiling() else invocations.with_defaults(invocation)
     if values and (text := invocations.write_source(name, invocation.expression, keywords, values[0])):
@@ -55,14 +57,11 @@ def run_eagerly(invocation: Invocation) -> Any:
     return _run_unseen(invocation)
 
 
-_NUMBERS = int, float, complex, torch.SymInt, torch.SymFloat
-
-
 def _run_unseen(invocation: Invocation) -> Any:
     try:
         return invocations.execute(invocation)
     except NeedsFrameworkError as error:
-        cause = str(error.args[0]).partition(", which PyTorch cannot follow")[0]
+        cause = str(error.args[0]).partition(f", {CANNOT_FOLLOW}")[0]
     if invocation.out is not None:
         raise InvalidValueError(f"{cause}, which PyTorch cannot follow through out=; use the result, and c= for C")
     if invocation.stream is not None:

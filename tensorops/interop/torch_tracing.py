@@ -20,7 +20,6 @@ from tensorops.runtime.recording import Invocation
 from tensorops.transforms import invocations
 from tensorops.transforms.sources import ARRAY, NUMBER, Roles
 
-_NUMBERS = int, float, complex, torch.SymInt, torch.SymFloat
 _PROGRAMS = ModuleType("programs")
 """The compiler can use a constant only if it is a number or a string. It finds any other object here, by a name."""
 
@@ -29,7 +28,7 @@ def trace(invocation: Invocation) -> Any:
     """Record a call as the custom operator. A call that the operator cannot express breaks the graph instead."""
     torch_calls.apply_autocast(invocation)
     expression, keywords = invocation.expression, specialised(invocation.keywords)
-    values = invocations.split_values(invocation, torch.Tensor, _NUMBERS)
+    values = invocations.split_values(invocation, torch.Tensor, torch_calls.NUMBERS)
     if values is None or invocation.out is not None or invocation.stream is not None:
         return _run_eagerly(invocation)
     if not guard_functions(tuple(keywords.values())):
