@@ -45,6 +45,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--only", type=names, default=["*"], help="case names or patterns such as 'ccsd_t-*', joined by commas")
     add("--shrink", type=size, metavar="SIZE", help="cut extents until no tensor is larger than this, such as 24MB")
     add("--odd", action="store_true", help="make every extent above 8 odd")
+    add("--decades", type=float, default=0, metavar="N", help="spread the elements' sizes over N powers of ten")
     add("--time-limit", type=float, default=float("inf"), metavar="SECONDS", help="start no case after this long")
     add("--cycles", type=int, default=10_000, help="for the memory suite")
     add("--operations", type=int, default=100_000, help="for the load suite")

@@ -8,8 +8,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from types import ModuleType
 
-import numpy as np
-
 import tensorops as to
 from bench import devices, suites
 from bench.suites import Case
@@ -18,7 +16,12 @@ PEER_NAMES = {"cuda": ["cutensor", "torch", "cupy", "nvmath", "cutensor-tuned"],
 TUNED = "cutensor-tuned"
 """cuTENSOR's variants timed by our planner. It is reported, but is not among the peers for "best"."""
 # Normwise, against float64. TF32 would give 3e-4.
-TOLERANCES = {"float16": 1e-3, "float32": 2e-5, "complex64": 2e-5, "float64": 1e-12, "complex128": 1e-12}
+TOLERANCES = {
+    "float16": 1e-3,
+    "bfloat16": 8e-3,
+    **dict.fromkeys(["float32", "complex64"], 2e-5),
+    **dict.fromkeys(["float64", "complex128"], 1e-12),
+}
 
 
 def run(arguments: Namespace) -> dict:
@@ -28,7 +31,7 @@ def run(arguments: Namespace) -> dict:
     deadline, tables = time.monotonic() + arguments.time_limit, []
     for dtype in arguments.dtype:
         bandwidth, rate = machine.ceilings(dtype)
-        itemsize = np.dtype(dtype).itemsize
+        itemsize = to.TensorSpec((), dtype).dtype.itemsize
         for suite in (name for name in arguments.suites if name in suites.NAMES):
             listed, rows = suites.load(suite, arguments.only), []
             print(
@@ -54,7 +57,7 @@ def run(arguments: Namespace) -> dict:
 
 
 def _run_case(machine: ModuleType, case: Case, dtype: str, arguments: Namespace) -> dict:
-    arrays = machine.operands(case, dtype)
+    arrays = machine.operands(case, dtype, arguments.decades)
     expected = machine.reference(case, arrays)
     row: dict = {"name": case.name, "expr": case.expr, "sizes": case.sizes, "plans": {}, "errors": {}, "failed": {}}
     calls: dict[str, Callable] = {}

@@ -16,10 +16,12 @@ def environment() -> dict[str, str]:
     return {"device": get_device("cpu").model, "numpy": np.__version__}
 
 
-def operands(case: Case, dtype: str) -> list[np.ndarray]:
+def operands(case: Case, dtype: str, decades: float = 0) -> list[np.ndarray]:
+    """Normal random numbers, each times a power of ten from a range of so many decades."""
     rng = np.random.default_rng(0)
     parts = [1, 1j] if "complex" in dtype else [1]
-    return [sum(part * rng.standard_normal(shape) for part in parts).astype(dtype) for shape in case.shapes[:-1]]
+    arrays = [sum(part * rng.standard_normal(shape) for part in parts) for shape in case.shapes[:-1]]
+    return [(x * 10 ** (decades * (rng.random(x.shape) - 0.5)) if decades else x).astype(dtype) for x in arrays]
 
 
 def reference(case: Case, arrays: list[np.ndarray]) -> np.ndarray:

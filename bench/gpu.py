@@ -18,6 +18,7 @@ ROUNDS = 4
 
 torch.backends.cuda.matmul.allow_tf32 = False
 torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
 
 
 def environment() -> dict[str, str]:
@@ -25,11 +26,13 @@ def environment() -> dict[str, str]:
     return {"device": torch.cuda.get_device_name(), "cutensor": str(cutensor.get_version()), **versions}
 
 
-def operands(case: Case, dtype: str) -> list[cupy.ndarray]:
+def operands(case: Case, dtype: str, decades: float = 0) -> list[cupy.ndarray]:
+    """Normal random numbers, each times a power of ten from a range of so many decades."""
     torch.manual_seed(0)
-    return [
-        cupy.from_dlpack(torch.randn(shape, dtype=getattr(torch, dtype), device="cuda")) for shape in case.shapes[:-1]
-    ]
+    tensors = [torch.randn(shape, dtype=getattr(torch, dtype), device="cuda") for shape in case.shapes[:-1]]
+    for tensor in tensors if decades else ():
+        tensor *= 10 ** (decades * (torch.rand(tensor.shape, device="cuda") - 0.5))
+    return list(map(cupy.from_dlpack, tensors))
 
 
 def _tensors(case: Case, arrays: list[cupy.ndarray]) -> list[torch.Tensor]:
@@ -75,7 +78,7 @@ class DirectCutensor:
             return handle
 
         self.out = _poisoned_result(case, dtype) if out is None else out
-        code = {"float32": 0, "float64": 1, "float16": 2, "complex64": 4, "complex128": 5}[dtype.name]
+        code = {"float32": 0, "float64": 1, "float16": 2, "complex64": 4, "complex128": 5, "bfloat16": 14}[dtype.name]
         tensors = []
         for term, x in zip(case.terms, [*arrays, self.out], strict=True):
             strides = [stride // x.itemsize for stride in x.strides]
@@ -103,7 +106,7 @@ class DirectCutensor:
         )
         plan = own(cutensor.create_plan(handle, operation, preference, nbytes), cutensor.destroy_plan)
         self._workspace = workspace(nbytes)
-        self._scalars = np.array([1, 0], np.result_type(dtype, "float32"))
+        self._scalars = np.array([1, 0], np.float32 if dtype.itemsize == 2 else dtype)
         alpha, beta, out = self._scalars.ctypes.data, self._scalars[1:].ctypes.data, self.out.data.ptr
         head = (handle, plan, alpha, *(array.data.ptr for array in arrays))
         if permutes:
@@ -174,14 +177,12 @@ def seconds(call: Callable) -> float:
 def ceilings(dtype: str) -> tuple[float, float]:
     """Bytes a second in a copy, and multiply-adds a second in a large GEMM.
 
-    Single precision can be split over three TF32 products, so its ceiling is a third of the TF32 rate.
+    Single precision can be split over three float16 products, so its ceiling is a third of the float16 rate.
     """
     source = torch.randn(2**27, device="cuda")
     target = torch.empty_like(source)
     bandwidth = 2 * source.nbytes / min(seconds(partial(target.copy_, source)) for _ in range(3))
     split = {"float32": 3, "complex64": 12}.get(dtype)
-    square = torch.randn(6144, 6144, dtype=torch.float32 if split else getattr(torch, dtype), device="cuda")
-    torch.backends.cuda.matmul.allow_tf32 = True
+    square = torch.randn(6144, 6144, dtype=torch.float16 if split else getattr(torch, dtype), device="cuda")
     rate = 6144**3 / min(seconds(lambda: square @ square) for _ in range(3))
-    torch.backends.cuda.matmul.allow_tf32 = False
     return bandwidth, rate / (split or 1)

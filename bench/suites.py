@@ -12,7 +12,7 @@ from pathlib import Path
 import tensorops as to
 
 NAMES = ["tccg", "irregular", "reduce", "transpose"]
-DTYPES = ["float16", "float32", "float64", "complex64", "complex128"]
+DTYPES = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
 
 
 @dataclass(frozen=True)
