@@ -31,7 +31,7 @@ def operands(case: Case, dtype: str, decades: float = 0) -> list[cupy.ndarray]:
     torch.manual_seed(0)
     tensors = [torch.randn(shape, dtype=getattr(torch, dtype), device="cuda") for shape in case.shapes[:-1]]
     for tensor in tensors if decades else ():
-        tensor *= 10 ** (decades * (torch.rand(tensor.shape, device="cuda") - 0.5))
+        tensor.mul_(10 ** (decades * (torch.rand(tensor.shape, device="cuda") - 0.5)))
     return list(map(cupy.from_dlpack, tensors))
 
 

@@ -85,7 +85,7 @@ def set_defaults(**options: Unpack[SharedOptions]) -> None:
 
         - `"full"` (the default): any method that propagates infinities and NaNs, and whose largest error relative to
           `sum(abs(a * b))` is at most twice that of BLAS without TF32, or 4 eps. So single precision may run on tensor
-          cores as split TF32 products, or in double precision.
+          cores as split products, or in double precision.
         - `"strict"`: plain multiply-adds only.
         - `"tf32"`, `"bf16"` or `"fp16"`: a GPU may round single-precision inputs to that format. Only cuTENSOR goes
           below TF32.

@@ -10,6 +10,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from tensorops.base import dtypes
@@ -67,7 +68,8 @@ def differentiate(
         value = step.operands[position].value
         gradients[value] = gradient = outputs.get(value.number) or value._replace(number=next(numbers))
         factors = [(gradients[step.result].operand, UnaryOperator.IDENTITY), *others]
-        dtype = wide if sliced and value.number in outputs else step.dtype
+        may_overflow = step.dtype == dtypes.FLOAT16 and gradients[step.result].dtype == wide
+        dtype = wide if may_overflow or (sliced and value.number in outputs) else step.dtype
         if step.result == root and not sliced:
             unscaled = Value(next(numbers), wide, gradient.dimensions)
             nodes += (
@@ -76,7 +78,9 @@ def differentiate(
             )
         else:
             nodes.append(product_node(step.product, factors, gradient, dtype))
-    return Computation((*forward.inputs, scaling.result), tuple(nodes), tuple(outputs.values()), forward.constants)
+    return replace(
+        forward, inputs=(*forward.inputs, scaling.result), nodes=tuple(nodes), outputs=tuple(outputs.values())
+    )
 
 
 def shared_modes(forward: Computation, extents: Sequence[int]) -> list[tuple[int, ...]]:

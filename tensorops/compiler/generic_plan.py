@@ -58,7 +58,7 @@ class GenericPlan:
         ranks: Mapping[int, int] | None = None,
     ) -> None:
         """If the best plan needs kernels that are still being compiled, their compilations are added to `awaited`."""
-        self.nodes = nodes
+        self.nodes, request = nodes, request.with_tf32() if nodes[0].rounds_products else request
         engine: GenericEngine = (CpuEngine if request.device.name == HOST else _gpu_engine())(request)
         rates = request.device.rates
         self.offers = select_generic(nodes, arguments, sizes, engine, rates, ranks)

@@ -38,6 +38,7 @@ class GenericNode(NamedTuple):
     result_dtype: DType
     dtype: DType
     takes_scalars: bool
+    rounds_products: bool
 
 
 def generic_nodes(computation: Computation) -> list[GenericNode]:
@@ -52,9 +53,8 @@ def generic_nodes(computation: Computation) -> list[GenericNode]:
         read, result = [places[operand.value.number] for operand in node.operands], node.result
         factors = tuple((read[operand], operator is UnaryOperator.CONJ) for operand, operator in product.factors)
         addend, place = product.addend and read[product.addend.operand], places.setdefault(result.number, len(places))
-        nodes.append(
-            GenericNode(factors, addend, place, spelled(result.dimensions), result.dtype, node.dtype, bool(scaled))
-        )
+        flags = bool(scaled), computation.rounds_products
+        nodes.append(GenericNode(factors, addend, place, spelled(result.dimensions), result.dtype, node.dtype, *flags))
     return nodes
 
 

@@ -46,7 +46,8 @@ class Lowering:
         elif self._target.needs_loop(self._slicing):
             common, loop = self._summing_loop(common)
         buffers = (*self._buffers.values(), *(view.buffer for view in self._factors.values()))
-        return Schedule(buffers, outputs, self._stage(folded, extents), self._stage(common, extents), loop)
+        stages = self._stage(folded, extents), self._stage(common, extents)
+        return Schedule(buffers, outputs, *stages, loop, rounds_products=computation.rounds_products)
 
     # Buffers
 

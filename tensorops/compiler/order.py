@@ -10,7 +10,7 @@ from tensorops.base.options import Precision
 from tensorops.compiler.layout_costs import Order
 from tensorops.compiler.layouts import choose_orders
 from tensorops.compiler.target import ResultForm, Target
-from tensorops.ir.computation import Computation, Einsum, Operand, Sum, Value
+from tensorops.ir.computation import Computation, Einsum, Node, Operand, Sum, Value
 from tensorops.paths.slicing import Slicing
 from tensorops.paths.tree import Tree, volume
 from tensorops.scalar.formula import Factor, Product
@@ -50,8 +50,14 @@ def order(computation: Computation, target: Target, tree: Tree, slicing: Slicing
     else:
         in_halves = {step for step in steps if _runs_in_halves(contraction, target, tree, step, slicing.extents)}
     stored_in_halves = in_halves.union(*(tree.children[step] for step in in_halves)) - {tree.root}
+    rounds_products = False
+    if contraction.dtype == dtypes.FLOAT16 and target.options.precision is not Precision.FP16:
+        # An intermediate could overflow where the result would not, so it stays wide, and TF32 gives the same digits.
+        on_operands = {step for step in in_halves if factors.keys() >= set(tree.children[step])}
+        rounds_products = len(tree.children) > 1 and bool(in_halves if is_backward else in_halves - on_operands)
+        in_halves, stored_in_halves = on_operands, set()
 
-    nodes, numbers, wide = [], computation.unused_numbers(), dtypes.arithmetic(contraction.dtype)
+    nodes, numbers, wide = list[Node](), computation.unused_numbers(), dtypes.arithmetic(contraction.dtype)
     for step in steps:
         result = Value(next(numbers), contraction.dtype if step in stored_in_halves else wide, orders[step])
         dtype = contraction.dtype if step in in_halves else wide
@@ -59,7 +65,8 @@ def order(computation: Computation, target: Target, tree: Tree, slicing: Slicing
         factors[step] = result.operand, UnaryOperator.IDENTITY
     terms = (scaling.terms[0]._replace(operand=factors[tree.root][0]), *scaling.terms[1:])
     constants = computation.constants.union(node.result.number for node in nodes[: len(folded)])
-    return replace(computation, nodes=(*nodes, replace(scaling, terms=terms)), constants=constants)
+    nodes.append(replace(scaling, terms=terms))
+    return replace(computation, nodes=tuple(nodes), constants=constants, rounds_products=rounds_products)
 
 
 def product_node(
@@ -77,7 +84,7 @@ def _order_of(operand: Operand, layout: Layout) -> Order:
 
 
 def _runs_in_halves(contraction: Einsum, target: Target, tree: Tree, step: int, extents: Sequence[int]) -> bool:
-    """Whether a step of a half-precision network gains so much from tensor cores that its tensors are halves too."""
+    """Whether a step of a half-precision network gains so much from tensor cores that its factors are rounded."""
     is_scaled = target.signature.form is ResultForm.SCALED_PARTIAL_SUMS
     if not dtypes.is_half(contraction.dtype) or is_scaled or (contraction.product and contraction.product.multiply):
         return False

@@ -118,6 +118,8 @@ class Schedule:
     loop: Loop | None = None
     unstaging: Stage = ()
     """If `out` overlaps an input, the other stages write to the workspace in its place, and this copies that to it."""
+    rounds_products: bool = False
+    """As for the `Computation`."""
 
     def buffers_in(self, storage: Storage) -> list[Buffer]:
         return [buffer for buffer in self.buffers if buffer.storage is storage]

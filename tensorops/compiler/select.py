@@ -56,6 +56,7 @@ class _Selector:
         spare = self._arena_limit - arena_bytes(schedule) - unseen_bytes(request.device.name == HOST, memory_limit)
         if spare < limit + FULL_ALIGNMENT:
             limit = min(limit, max(0, int(spare) // FULL_ALIGNMENT * FULL_ALIGNMENT))
+        request = request.with_tf32() if schedule.rounds_products else request
         self._request = replace(request, workspace_limit=limit, brief=len(self._steps) > 1 and not timed)
         self._planner = Planner(self._request, timed)
         self._given = {step.problem: one for step, one in zip(self._steps, given, strict=False) if one != BATCHED}

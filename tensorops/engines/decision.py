@@ -1,9 +1,9 @@
 """What the planner asks of an engine (a `Request`), and what the engine answers (a list of `Decision`s)."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
-from tensorops.base.options import Engine, Options, Workspace
+from tensorops.base.options import Engine, Options, Precision, Workspace
 from tensorops.problem.problem import Problem
 from tensorops.runtime.device import Chip, Device
 from tensorops.runtime.executable import Executable
@@ -71,6 +71,9 @@ class Request:
     def chip(self) -> Chip:
         """The description of the GPU. Only the GPU engines may ask for it."""
         return self.device.chip  # type: ignore[attr-defined]
+
+    def with_tf32(self) -> "Request":
+        return replace(self, options=replace(self.options, precision=Precision.TF32))
 
     @property
     def minimizes_workspace(self) -> bool:

@@ -175,6 +175,8 @@ class Computation:
     outputs: tuple[Value, ...]
     constants: frozenset[int] = frozenset()
     """The numbers of the values that are known before any call: some inputs, and results that follow from those."""
+    rounds_products: bool = False
+    """Whether its products may round float32 factors to TF32, because those stand in for float16 ones."""
 
     @property
     def arguments(self) -> list[Value]:

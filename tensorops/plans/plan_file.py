@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path as FilePath
 from typing import Any
 
@@ -134,7 +134,7 @@ def _read_step(fields: Mapping[str, Any], name: str) -> SavedDecision:
     listed = fields.get("helpers", [])
     _check(listed, _HELPERS_SCHEMA, f"{name}.helpers")
     helpers = {helper["problem"]: SavedDecision(helper["engine"], helper["candidate"]) for helper in listed}
-    return SavedDecision(fields["engine"], fields["candidate"], helpers)
+    return replace(SavedDecision.from_file(fields["engine"], fields["candidate"]), helpers=helpers)
 
 
 def _refusal(fields: Any, problem: Mapping[str, Any]) -> str | None:

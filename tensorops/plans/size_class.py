@@ -60,7 +60,7 @@ class Template:
         self.cost_model = PathCostModel.of(self.device, spec.typed.dtype)
         self.has_addend = len(layouts) > self.count + (spec.out is not None)
         self.blocking = spec.options.blocking
-        self.gain_over_blas = 2 if spec.device != HOST and spec.typed.dtype.char in "fF" else 1
+        self.gain_over_blas = 3 if spec.device != HOST and spec.typed.dtype.char in "fF" else 1
         """How much quicker than BLAS an exact plan may be, since it can run single precision on tensor cores."""
         factors = as_product(spec.typed.formula).factors  # type: ignore[union-attr]
         self.may_go_unplanned = (

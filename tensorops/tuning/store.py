@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from tensorops.base.forking import import_module
 from tensorops.engines.decision import Request
@@ -19,6 +19,9 @@ _UNRECORDED_TUNE_SECONDS = 3.0
 """Release 0.2.0 recorded no budget, so its entries count as found under its default."""
 
 
+_SUCCESSORS = {("gemm", "split into TF32"): "split into float16"}
+
+
 @dataclass(frozen=True)
 class SavedDecision:
     """A decision as files hold it: the names of its engine and of itself. It unpacks into those two."""
@@ -30,6 +33,11 @@ class SavedDecision:
 
     def __iter__(self) -> Iterator[str]:
         return iter((self.engine, self.candidate))
+
+    @classmethod
+    def from_file(cls, engine: str, candidate: str) -> Self:
+        """The decision of these names or, if its method has been replaced, the one that took its place."""
+        return cls(engine, _SUCCESSORS.get((engine, candidate), candidate))
 
 
 @dataclass(frozen=True)
@@ -74,7 +82,7 @@ def write(subject: str, request: Request, fields: Mapping[str, object]) -> None:
 
 def recall(problem: Problem, request: Request) -> StoreEntry[SavedDecision] | None:
     subject = store_keys.problem_text(problem)
-    return read(subject, request, lambda fields: SavedDecision(str(fields["engine"]), str(fields["candidate"])))
+    return read(subject, request, lambda x: SavedDecision.from_file(str(x["engine"]), str(x["candidate"])))
 
 
 def remember(problem: Problem, request: Request, decision: SavedDecision) -> None:

@@ -394,3 +394,13 @@ def test_scaling_a_complex_number_whose_magnitude_overflows(backend):
     z = backend.put(np.array([1.5e308 + 1.5e308j]))
     mantissa, exponent = to.Contraction("i,i,i->", z, z, z).execute_scaled(z, z, z)
     assert (backend.get(mantissa), exponent) == (pytest.approx((1.5 + 1.5j) ** 3), 924)
+
+
+@pytest.mark.parametrize("keywords", [{}, {"autotune": "none"}, {"precision": "tf32"}], ids=str)
+def test_a_float16_intermediate_does_not_overflow(backend, keywords):
+    size = 16 if backend.device == "cpu" else 1024
+    rng = np.random.default_rng(0)
+    a, b, c = ((scale * rng.uniform(0.5, 1, (size, size))).astype("float16") for scale in (200, 200, 0.1 / size**2))
+    expected = a.astype(float) @ b.astype(float) @ c.astype(float)
+    result = to.einsum("ij,jk,kl->il", *map(backend.put, (a, b, c)), optimize=[(0, 1), (0, 1)], **keywords)
+    np.testing.assert_allclose(backend.get(result), expected, rtol=2e-3)

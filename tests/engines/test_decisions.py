@@ -87,6 +87,6 @@ def test_on_an_h100():
     assert check_decisions("cuda:0", [f"tensorops.engines.{name}" for name in builders]) == {
         *(f"cutensor {family}" for family in ("contraction", "packed contraction", "contraction_trinary")),
         *(f"cutensor {family}" for family in ("permutation", "reduction")),
-        *(f"gemm {family}" for family in ("matmul", "packed matmul", "padded", "split into TF32")),
-        *(f"kernels {family}" for family in ("direct", "crossed", "tiled", "blocked")),
+        *(f"gemm {family}" for family in ("matmul", "packed matmul", "padded", "split into float16")),
+        *(f"kernels {family}" for family in ("direct", "crossed", "tiled", "warpgroup", "blocked")),
     }

@@ -27,7 +27,7 @@ pytest.importorskip("nvmath.bindings.cutensor")
 from tensorops.engines.cutensor.lowering import Kind, lower
 from tensorops.engines.decision import DeclinedError
 from tensorops.engines.gemm.matrices import gemm_layouts
-from tensorops.engines.kernels import blocked, compiler, direct, direct_search, tiled, tiled_search
+from tensorops.engines.kernels import blocked, boxes, compiler, direct, direct_search, tiled, tiled_search
 from tensorops.engines.kernels.compiler import compile_source
 from tensorops.engines.kernels.totals import with_kernel_totals
 from tensorops.problem.pairing import pairing_of
@@ -150,9 +150,7 @@ def test_a_tiling_is_rebuilt_from_its_name_only_if_the_problem_can_have_it():
 def test_the_search_for_tilings_copes_with_many_modes():
     state, gate = to.TensorSpec((2,) * 24, "complex64"), to.TensorSpec((2,) * 8, "complex64")
     problem = problem_of(to.Contraction(state, range(24), gate, range(20, 28), [*range(19, -1, -1), *range(24, 28)]))
-    with mock.patch.object(
-        tiled_search._TiledSearch, "_waste", autospec=True, side_effect=tiled_search._TiledSearch._waste
-    ) as weighed:
+    with mock.patch.object(boxes, "waste", side_effect=boxes.waste) as weighed:
         assert tiled_search.search(problem, pairing_of(problem), "SPLIT", HOPPER, 2**30)
     assert weighed.call_count < 5000
 

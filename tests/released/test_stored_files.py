@@ -12,6 +12,7 @@ import pytest
 
 import tensorops as to
 from tests.released.write_fixtures import CASES, EXPORT_SHAPES, on_gpu, on_the_recorded_cpu
+from tests.support.fake_cuda import on_fake_cuda
 
 FIXTURES = Path(__file__).parent / "fixtures"
 each_case = pytest.mark.parametrize("name", CASES)
@@ -138,3 +139,15 @@ def test_a_programs_plan_file_keeps_its_function_and_its_factorisation(release, 
         op.load_plan(file)
         np.testing.assert_allclose(op.execute(*arrays), commutators(*arrays))
         assert saved_by(op, tmp_path)["path"] == json.loads(file.read_text())["path"]
+
+
+@on_fake_cuda
+def test_a_plan_file_that_splits_into_tf32_now_splits_into_float16(tmp_path):
+    square = to.TensorSpec((4096, 4096), "float32", device="cuda:0")
+    with to.Contraction("ij,jk", square, square, autotune="none") as operation:
+        fields = saved_by(operation, tmp_path)
+        fields["steps"] = [{"engine": "gemm", "candidate": "split into TF32"}]
+        (tmp_path / "old.json").write_text(json.dumps(fields))
+        operation.load_plan(tmp_path / "old.json")
+        assert "gemm (split into float16), chosen by an earlier decision" in str(operation.explain())
+        assert "note:" not in str(operation.explain())

@@ -43,7 +43,7 @@ def candidates_on(model, architecture=90):
 
 
 def needs_fast_tensor_cores(candidate):
-    return candidate.name.startswith(("widened", "split", "tiled"))
+    return candidate.name.startswith(("widened", "split", "tiled", "warpgroup"))
 
 
 @pytest.mark.parametrize("model", ["NVIDIA H100 80GB HBM3", "NVIDIA H200"])

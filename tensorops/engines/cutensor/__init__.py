@@ -40,6 +40,12 @@ def candidates(problem: Problem, request: Request) -> list[Decision]:
         product = problem.product
         if not (product and len(product.factors) == 2 and problem.reduced_modes):
             raise
+    if (
+        dtypes.is_half(problem.dtype)
+        and problem.output.dtype != problem.dtype
+        and request.options.required_engine is None
+    ):
+        raise DeclinedError(f"it would round the result to {problem.dtype} on the way")
     tensors = (*problem.inputs[:2], problem.output)
     targets = [access if addressable(problem, access) else problem.packed(access, problem.dtype) for access in tensors]
     packing = Packing(problem, targets, request)

@@ -56,7 +56,7 @@ def candidates(problem: Problem, request: Request) -> list[Decision]:
 
 
 def _on_tensor_cores(problem: Problem, pairing: Pairing, request: Request) -> Iterator[Decision]:
-    """Yield the ways to run single precision at full accuracy: widened to double, or split into TF32 parts."""
+    """Yield the ways to run single precision at full accuracy: widened to double, or split into float16 parts."""
     double, flops = dtypes.promote([problem.dtype, dtypes.FLOAT64]), request.device.rates.matrix_flops
     if flops[double] > flops[problem.dtype]:
         yield from _packed(problem, request, double)

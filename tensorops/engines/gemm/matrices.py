@@ -106,8 +106,8 @@ def gemm_layouts(problem: Problem, dtype: DType) -> Iterator[tuple[Access, ...]]
         access: Access, batch: Sequence[int], sides: Sequence[Sequence[int]], contiguous: Sequence[int] | None
     ) -> Access:
         """Return the layout for one tensor. If `contiguous` is given, that side must have the unit stride."""
-        # cuBLASLt may round a half-precision product before it adds C.
-        stored = arithmetic(dtype) if access is d and product.addend else dtype
+        # cuBLASLt may round a half-precision product before it adds C. A wider result must not pass through a half.
+        stored = arithmetic(dtype) if access is d and (product.addend or d.dtype != dtype) else dtype
         batch = batch if access is d or any(access.strides[mode] for mode in batch) else ()
         runs = all(len(fusable_runs(modes, problem.extents, [access.strides])) <= 1 for modes in (batch, *sides))
         ways = [(down, across) for down, across in (sides, sides[::-1]) if contiguous in (None, down)]

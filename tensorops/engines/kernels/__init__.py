@@ -23,7 +23,10 @@ from tensorops.engines.kernels import (
 from tensorops.engines.kernels.source import KernelSource, c_type
 from tensorops.engines.kernels.tiling import TileLayout, Tiling
 from tensorops.engines.kernels.totals import with_kernel_totals
-from tensorops.problem.pairing import pairing_of
+from tensorops.engines.kernels.warpgroup import kernel as warpgroup_kernel
+from tensorops.engines.kernels.warpgroup import search as warpgroup_search
+from tensorops.engines.kernels.warpgroup.tiling import WarpgroupLayout, WarpgroupTiling
+from tensorops.problem.pairing import Pairing, pairing_of
 from tensorops.problem.partial_sums import finishing_problem
 from tensorops.problem.problem import Problem
 from tensorops.runtime.executable import Executable
@@ -52,6 +55,12 @@ class _TiledConfiguration(NamedTuple):
     """How many thread blocks each multiprocessor holds at once."""
 
 
+class _WarpgroupConfiguration(NamedTuple):
+    tiling: WarpgroupTiling
+    is_rounded: bool
+    """Whether floats are rounded to one float16 part, which has the digits of TF32."""
+
+
 def versions() -> dict[str, str]:
     return {"nvrtc": compiler.version()}
 
@@ -68,7 +77,7 @@ def candidates(problem: Problem, request: Request) -> list[Decision]:
     offered = sorted([*offered, *_crossed(problem, request)], key=lambda decision: decision.seconds)
     lower_bound = problem.traffic / request.device.rates.bytes_per_second + request.device.rates.launch_seconds
     if not offered or offered[0].seconds > NEAR_LOWER_BOUND * lower_bound:
-        offered += _tiled(problem, request)
+        offered += [*_tiled(problem, request), *_warpgroup(problem, request)]
     offered += _blocked(problem, request)
     best = min((decision.seconds for decision in offered if not decision.needs_timing), default=math.inf)
     return [decision for decision in offered if decision.seconds <= PRUNING_RATIO * best]
@@ -113,18 +122,26 @@ def _crossed(problem: Problem, request: Request) -> Iterator[Decision]:
         yield Decision(Engine.KERNELS, "crossed", crossing, crossing.name, seconds, compiles=True)
 
 
-def _tiled(problem: Problem, request: Request) -> Iterator[Decision]:
-    pairing, chip = pairing_of(problem), request.chip
+def _tensor_core_pairing(problem: Problem) -> Pairing | None:
+    """Return the pairing of a problem that the kernels for tensor cores can run."""
+    pairing = pairing_of(problem)
     if (
         pairing is None
         or not (pairing.rows or pairing.columns)
-        or chip.architecture < _FIRST_TILED_ARCHITECTURE
         or not dtypes.is_inexact(problem.dtype)
         or not dtypes.is_inexact(problem.output.dtype)
         or math.prod(problem.extents) < SMALLEST_TILED_POINTS
-        or any(access.dtype != problem.dtype for access in problem.inputs[:2])
         or not all(access.is_regular for access in problem.tensors)
     ):
+        return None
+    return pairing
+
+
+def _tiled(problem: Problem, request: Request) -> Iterator[Decision]:
+    pairing, chip = _tensor_core_pairing(problem), request.chip
+    if pairing is None or chip.architecture < _FIRST_TILED_ARCHITECTURE:
+        return
+    if any(access.dtype != problem.dtype for access in problem.inputs[:2]):
         return
     method = "NATIVE"
     if dtypes.real_part(problem.dtype) == dtypes.FLOAT32 and not request.options.reduced_precision:
@@ -139,6 +156,23 @@ def _tiled(problem: Problem, request: Request) -> Iterator[Decision]:
         tiling, seconds = estimate.layout.tiling, estimate.seconds
         configuration, unsure = _TiledConfiguration(tiling, method, estimate.resident), seconds < safe_seconds
         yield Decision(Engine.KERNELS, "tiled", configuration, tiling.name, seconds, compiles=True, needs_timing=unsure)
+
+
+def _warpgroup(problem: Problem, request: Request) -> Iterator[Decision]:
+    pairing, chip, options = _tensor_core_pairing(problem), request.chip, request.options
+    if (
+        pairing is None
+        or chip.architecture != warpgroup_search.ARCHITECTURE
+        or dtypes.real_part(problem.dtype) == dtypes.FLOAT64
+        or options.precision is Precision.STRICT
+    ):
+        return
+    is_rounded = options.reduced_precision
+    found = warpgroup_search.search(problem, pairing, is_rounded, chip, _workspace_limit(request), request.wanted)
+    for seconds, layout in diverse_short_list(found, lambda estimate: estimate.layout.tiling.block):
+        tiling, unsure = layout.tiling, not chip.rates_are_measured
+        configuration = _WarpgroupConfiguration(tiling, is_rounded)
+        yield Decision(Engine.KERNELS, "warpgroup", configuration, tiling.name, seconds, True, needs_timing=unsure)
 
 
 def _blocked(problem: Problem, request: Request) -> Iterator[Decision]:
@@ -168,7 +202,7 @@ def build(problem: Problem, decision: Decision, request: Request) -> Executable:
             return _load(problem, crossed.generate(problem, configuration), request)
         case "blocked":
             return _load(problem, blocked.generate(blocked.Blocking(problem, *configuration)), request)
-    return _build_tiled(problem, configuration, request)
+    return _build_on_tensor_cores(problem, configuration, request)
 
 
 def _load(problem: Problem, source: KernelSource, request: Request) -> Executable:
@@ -177,13 +211,20 @@ def _load(problem: Problem, source: KernelSource, request: Request) -> Executabl
     return load(problem, source, request.device)
 
 
-def _build_tiled(problem: Problem, configuration: _TiledConfiguration, request: Request) -> Executable:
-    tiling, method, resident = configuration
-    layout = TileLayout(tiled_search.partial_problem(problem) if tiling.splits > 1 else problem, tiling, method)
-    main = _load(layout.problem, tiled.generate(layout, request.chip.multiprocessors, resident), request)
-    if tiling.splits == 1:
+def _build_on_tensor_cores(
+    problem: Problem, configuration: _TiledConfiguration | _WarpgroupConfiguration, request: Request
+) -> Executable:
+    splits, multiprocessors = configuration.tiling.splits, request.chip.multiprocessors
+    each = tiled_search.partial_problem(problem) if splits > 1 else problem
+    if isinstance(configuration, _TiledConfiguration):
+        tiling, method, resident = configuration
+        source = tiled.generate(TileLayout(each, tiling, method), multiprocessors, resident)
+    else:
+        source = warpgroup_kernel.generate(WarpgroupLayout(each, *configuration), multiprocessors)
+    main = _load(each, source, request)
+    if splits == 1:
         return main
-    total = finishing_problem(problem, layout.problem.output, tiling.splits)
+    total = finishing_problem(problem, each.output, splits)
     finish = request.plan_helper(total, "sum of the splits", Engine.KERNELS)
     links = [
         Link(main, (0, 1, WorkspaceOffset(0))),

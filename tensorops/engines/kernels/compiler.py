@@ -81,7 +81,8 @@ def binary_for(source: str, architecture: int) -> bytes:
 def compile_source(source: str, architecture: int) -> bytes:
     (program,) = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"tensorops.cu", 0, [], []))
     try:
-        options = [f"--gpu-architecture=sm_{architecture}".encode(), b"--std=c++17"]
+        target = "90a" if architecture == 90 else architecture  # Only this variant has the warpgroup instructions.
+        options = [f"--gpu-architecture=sm_{target}".encode(), b"--std=c++17"]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         if status:
             log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)

@@ -12,6 +12,7 @@ THREADS_PER_MULTIPROCESSOR = 2048
 REGISTERS_PER_MULTIPROCESSOR = 65536
 ISSUE_PER_CYCLE = 3.0
 FIRST_LEVEL_BYTES = 2**16
+SECOND_LEVEL_BYTES = 2**26
 SECOND_LEVEL_BYTES_PER_CYCLE = 26
 MEMORY_LATENCY_CYCLES = 1000
 LAUNCH_SECONDS = 2.5e-6
@@ -20,6 +21,11 @@ LAUNCH_SECONDS = 2.5e-6
 def overlapped(*seconds: float) -> float:
     """Combine the times of units that work side by side. The result is the longest, or more if others come close."""
     return sum(part**4 for part in seconds) ** 0.25
+
+
+def streams_result(problem: Problem) -> bool:
+    """Whether the result is too large for the second-level cache, where it would only push out the operands."""
+    return problem.nbytes(problem.output) > SECOND_LEVEL_BYTES
 
 
 def resident_blocks(threads: int, registers: float) -> int:

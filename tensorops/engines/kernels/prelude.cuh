@@ -146,13 +146,3 @@ template <class T> INLINE T scale(T scalar, T x) {
 // ---- A float as a sum of TF32 numbers
 
 INLINE float nearest_tf32(float x) { return __uint_as_float((__float_as_uint(x) + 0x1000) & ~0x1fffu); }
-
-INLINE float tf32_high(float x, bool keeps_specials) {
-    if (!isfinite(x)) return keeps_specials ? x + x : 0;
-    if (x != 0 && fabsf(x) < 0x1p-136f) return copysignf(0x1p-136f, x);  // Zero would turn an infinity into NaN.
-    return fabsf(x) < 3e38f ? nearest_tf32(x) : __uint_as_float(__float_as_uint(x) & ~0x1fffu);
-}
-
-INLINE float tf32_scaled_low(float x) { return isfinite(x) ? (x - tf32_high(x, false)) * 0x1p10f : 0; }
-INLINE Complex<float> tf32_high(Complex<float> z, bool keeps) { return {tf32_high(z.re, keeps), tf32_high(z.im, keeps)}; }
-INLINE Complex<float> tf32_scaled_low(Complex<float> z) { return {tf32_scaled_low(z.re), tf32_scaled_low(z.im)}; }

@@ -227,6 +227,14 @@ class Indexing:
     def coordinate(self, counter: str, digits: Sequence[Digit], mode: int) -> str:
         return self.offset(counter, digits, [int(other == mode) for other in range(1 + max(d.mode for d in digits))])
 
+    def left_over(self, extents: Sequence[int], counter: str, digits: Sequence[Digit]) -> dict[str, str]:
+        """For each mode that the tiles do not divide, write how much is left from a tile's origin, capped at a tile."""
+        return {
+            f"left{mode}": f"min(Offset({extents[mode]} - ({self.coordinate(counter, digits, mode)})), Offset({step}))"
+            for mode, _, step in digits
+            if extents[mode] % step
+        }
+
 
 def load_from(problem: Problem, index: int, address: str) -> str:
     access = problem.inputs[index]

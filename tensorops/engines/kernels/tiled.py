@@ -5,11 +5,9 @@ Operands are copied into a ring of buffers (stages) ahead of the products, even 
 through shared memory, and is written in its own order.
 """
 
-from collections.abc import Sequence
-
-from tensorops.engines.kernels import source
+from tensorops.engines.kernels import costs, source
 from tensorops.engines.kernels.direct import WIDEST_ACCESS
-from tensorops.engines.kernels.source import Digit, EntryPoint, Indexing, KernelSource, c_type, counter_size, lines
+from tensorops.engines.kernels.source import EntryPoint, Indexing, KernelSource, c_type, counter_size, lines
 from tensorops.engines.kernels.tiling import BLOCK_COLUMNS, BLOCK_ROWS, TileLayout
 from tensorops.scalar.operators import UnaryOperator
 
@@ -74,19 +72,9 @@ extern "C" __global__ void __launch_bounds__({tiling.threads}, {resident}) contr
     return KernelSource(text, (EntryPoint("contract", blocks, tiling.threads, layout.shared_bytes),))
 
 
-def _left_over(layout: TileLayout, indexing: Indexing, counter: str, digits: Sequence[Digit]) -> dict[str, str]:
-    """For each mode that the tiles do not divide, write how much is left from the tile's origin, capped at a tile."""
-    extents = layout.problem.extents
-    return {
-        f"left{mode}": f"min(Offset({extents[mode]} - ({indexing.coordinate(counter, digits, mode)})), Offset({step}))"
-        for mode, _, step in digits
-        if extents[mode] % step
-    }
-
-
 def _fetcher(layout: TileLayout, indexing: Indexing) -> str:
-    of_tile = _left_over(layout, indexing, "tile", layout.tile_digits)
-    of_step = _left_over(layout, indexing, "position", layout.step_digits)
+    of_tile = indexing.left_over(layout.problem.extents, "tile", layout.tile_digits)
+    of_step = indexing.left_over(layout.problem.extents, "position", layout.step_digits)
     beyond = layout.steps * layout.tiling.splits > counter_size(layout.step_digits)
     origins, copies = [], []
     for side, (index, loader) in enumerate(zip(layout.tiling.pairing[:2], layout.loaders, strict=True)):
@@ -167,12 +155,13 @@ def _store(layout: TileLayout, indexing: Indexing) -> str:
                         values.item[e] = {late};
                     }}
                 }}
-                store_pack(target + shift1, values);
+                {"stream_pack" if costs.streams_result(problem) else "store_pack"}(target + shift1, values);
             }}"""
     origin = indexing.offset("tile", layout.tile_digits, problem.output.strides)
     split = f" + Offset(work / TILES) * {problem.nbytes(problem.output)}" * (layout.tiling.splits > 1)
     left_over = (
-        f"const int {name} = {v};" for name, v in _left_over(layout, indexing, "tile", layout.tile_digits).items()
+        f"const int {name} = {v};"
+        for name, v in indexing.left_over(layout.problem.extents, "tile", layout.tile_digits).items()
     )
     return f"""
 INLINE void store_tile(const Arguments& arguments, const Sums& sums, char* staging, Index work, int row, int column) {{

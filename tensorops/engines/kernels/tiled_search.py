@@ -10,18 +10,17 @@ from typing import NamedTuple
 from tensorops.base import dtypes
 from tensorops.base.layout import FULL_ALIGNMENT
 from tensorops.base.sizes import ceil_div, round_up
-from tensorops.engines.kernels import costs
-from tensorops.engines.kernels.direct import WARP, WIDEST_ACCESS
+from tensorops.engines.kernels import boxes, costs
+from tensorops.engines.kernels.direct import WARP
 from tensorops.engines.kernels.tiling import BLOCK_COLUMNS, BLOCK_ROWS, TileLayout, Tiling, depth_of
 from tensorops.problem.pairing import Pairing
-from tensorops.problem.problem import Access, Problem
+from tensorops.problem.problem import Problem
 from tensorops.runtime.device import Chip
 from tensorops.scalar.formula import SCALING
 
 _SIDES = (16, 32, 48, 64, 96, 128, 192, 256, 512)
 _WARP_GRIDS = [(r, c) for r in range(1, 9) for c in range(1, 9) if r * c in (1, 2, 3, 4, 5, 6, 8)]
 _MOST_SUM_REGISTERS = 96
-_MOST_MODES_A_SIDE = 4
 _EXAMINED = 28
 _LEAST_STEPS_A_SPLIT = 4
 _RESERVED_SHARED_BYTES = 1024
@@ -29,8 +28,6 @@ _WASTE_REACHING_MEMORY = 0.7
 _SHARE_OF_PEAK = {"PLAIN": 0.6, "NATIVE": 0.65, "SPLIT": 0.62}
 _SCHEDULERS = 4
 _STALLS = 1.35
-
-Blocks = dict[int, int]
 
 
 class Estimate(NamedTuple):
@@ -64,11 +61,6 @@ def partial_problem(problem: Problem) -> Problem:
     return replace(problem, inputs=problem.inputs[:2], output=output, epilogue=SCALING)
 
 
-@lru_cache(maxsize=64)
-def _fastest_first(strides: tuple[int, ...]) -> list[int]:
-    return sorted((mode for mode, stride in enumerate(strides) if stride), key=lambda mode: abs(strides[mode]))
-
-
 class _TiledSearch:
     def __init__(self, problem: Problem, method: str, chip: Chip, workspace_limit: int) -> None:
         self.problem, self.method, self.chip = problem, method, chip
@@ -92,63 +84,14 @@ class _TiledSearch:
 
     # Boxes
 
-    def _waste(self, access: Access, block: Sequence[int]) -> float:
-        """Return the bytes moved for each useful byte. Each run adds a cost, more if it ends within a sector."""
-        run, extents = access.dtype.itemsize, self.problem.extents
-        for mode in _fastest_first(access.strides):
-            if abs(access.strides[mode]) == run:
-                run *= block[mode]
-                if block[mode] < extents[mode]:
-                    break
-        aligned = math.gcd(costs.SECTOR, run, *(s for s in access.strides if abs(s) >= run))
-        return 1 + (3 * costs.SECTOR - 2 * aligned) / run + (0.15 if aligned < WIDEST_ACCESS else 0)
-
-    def _side_options(self, modes: Sequence[int], holders: Sequence[Access], most: int) -> Iterator[Blocks]:
-        """Yield boxes over the modes that are fastest in either tensor. Other modes serve only to make up the size."""
-        ranked = [sorted(modes, key=lambda mode: abs(access.strides[mode])) for access in holders]
-        chosen = list(dict.fromkeys(itertools.chain(*zip(*ranked, strict=True))))
-        extents, grain = self.problem.extents, max(1, WIDEST_ACCESS // self.size)
-
-        def extend(blocks: Blocks, room: int, rest: Sequence[int]) -> Iterator[Blocks]:
-            if not rest or room == 1:
-                yield blocks
-                return
-            extent = extents[rest[0]]
-            even = {ceil_div(extent, pieces) for pieces in range(ceil_div(extent, room), ceil_div(extent, room) + 2)}
-            sizes = {min(extent, room), *even, *(round_up(size, grain) for size in even)}
-            if len(rest) > 1:
-                sizes |= {n for n in (2, 4, 6, 8, 12, 16, 24, 32, 48, 64) if extent % n == 0 or n in (8, 16)} | {1}
-            for size in sizes if len(blocks) < _MOST_MODES_A_SIDE else [min(extent, room)]:
-                if size <= min(room, extent):
-                    yield from extend(blocks | {rest[0]: size}, room // size, rest[1:])
-
-        return extend({}, most, chosen)
-
-    def _sides(self, modes: Sequence[int], holders: Sequence[Access], limits: Sequence[int], unit: int) -> list[Blocks]:
-        """For each limit on its size, the box that wastes least in padding, ragged edges and short runs."""
-        problem = self.problem
-        weights = [problem.nbytes(access) / sum(map(problem.nbytes, holders)) for access in holders]
-
-        def cost(blocks: Blocks, limit: int) -> float:
-            block = [blocks.get(mode, 1) if mode in modes else extent for mode, extent in enumerate(problem.extents)]
-            tiles = math.prod(ceil_div(problem.extents[mode], block[mode]) for mode in modes)
-            size = math.prod(blocks.values())
-            padding = tiles * (round_up(size, unit) + limit / 4) / problem.volume(modes)
-            return padding**0.5 * sum(
-                w * self._waste(access, block) for w, access in zip(weights, holders, strict=True)
-            )
-
-        best = (min(self._side_options(modes, holders, n), key=lambda blocks: cost(blocks, n)) for n in limits)
-        return list({tuple(sorted((m, n) for m, n in blocks.items() if n > 1)): blocks for blocks in best}.values())
-
     def rough_tilings(self, pairing: Pairing) -> Iterator[tuple[float, Tiling]]:
         """Yield tilings in which only the box and the warps are chosen, each with a rough estimate."""
         problem = self.problem
         left, right, output = problem.inputs[pairing.left], problem.inputs[pairing.right], problem.output
         depths = sorted({max(self.depth, nbytes // self.size) for nbytes in (128, 192, 256, 512)} | {24})
-        all_rows = self._sides(pairing.rows, (left, output), _SIDES, BLOCK_ROWS)
-        all_columns = self._sides(pairing.columns, (right, output), (8, *_SIDES), BLOCK_COLUMNS)
-        all_inner = self._sides(pairing.inner, (left, right), depths, self.depth)
+        all_rows = boxes.sides(problem, pairing.rows, (left, output), _SIDES, BLOCK_ROWS)
+        all_columns = boxes.sides(problem, pairing.columns, (right, output), (8, *_SIDES), BLOCK_COLUMNS)
+        all_inner = boxes.sides(problem, pairing.inner, (left, right), depths, self.depth)
         for rows, columns in itertools.product(all_rows, all_columns):
             grids = self._warp_grids(math.prod(rows.values()), math.prod(columns.values()))
             for inner, warps in itertools.product(all_inner, grids):
@@ -261,7 +204,7 @@ class _TiledSearch:
         tiles, steps = self._counts(tiling)
         steps, work = ceil_div(steps, tiling.splits), tiles * tiling.splits
         advances = ceil_div(tiling.size(pairing.inner), self.depth)
-        wastes = [self._waste(access, tiling.block) for access in problem.tensors]
+        wastes = [boxes.waste(problem, access, tiling.block) for access in problem.tensors]
         tile_bytes = [tiling.size(a.modes) * a.dtype.itemsize * w for a, w in zip(problem.tensors, wastes, strict=True)]
 
         # Cycles for one tile.

@@ -21,6 +21,13 @@ template <int bytes> INLINE void copy_async(char* shared, const char* global, bo
         *(unsigned short*)shared = valid ? __ldg((const unsigned short*)global) : 0;
 }
 
+// A store that leaves the second-level cache first.
+template <class T, int N> INLINE void stream_pack(char* address, Pack<T, N> pack) {
+    typename Word<sizeof pack>::type word;
+    memcpy(&word, &pack, sizeof pack);
+    __stcs((decltype(word)*)address, word);
+}
+
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;"); }
 template <int pending> INLINE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(pending) : "memory"); }
 
@@ -149,11 +156,15 @@ template <class T, int M, int N> struct Accumulator {
         return low;
     }
 
+    // Tensor cores drop the twelfth digit of a low part. If one operand's is rounded away from zero instead, the two
+    // errors cannot both add to that of the missing fourth product, and a single term stays within 4 eps.
+    static INLINE float rounded_away(float low) { return low * (1 + 0x1p-11f); }
+
     template <bool fourth> INLINE bool split(Real (&x)[M][P][4], Real (&y)[N][P][2]) {
         float x_low[M][P][4], y_low[N][P][2];
         unsigned evidence = 0;
         EACH(m, M) EACH(p, P) EACH(e, 4) x_low[m][p][e] = take_low_part(x[m][p][e], evidence);
-        EACH(n, N) EACH(p, P) EACH(e, 2) y_low[n][p][e] = take_low_part(y[n][p][e], evidence);
+        EACH(n, N) EACH(p, P) EACH(e, 2) y_low[n][p][e] = rounded_away(take_low_part(y[n][p][e], evidence));
         if (__any_sync(~0u, evidence & 0xfff)) return false;
         EACH(m, M) EACH(n, N) {
             // Tensor cores truncate as they accumulate, so the running sum is kept outside them.

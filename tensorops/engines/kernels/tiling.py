@@ -13,6 +13,7 @@ from tensorops.base.dtypes import DType
 from tensorops.base.forking import cached_property
 from tensorops.base.sizes import ceil_div, round_up
 from tensorops.engines.kernels import costs
+from tensorops.engines.kernels.boxes import fastest_mode, mode_order
 from tensorops.engines.kernels.copier import Copier
 from tensorops.engines.kernels.direct import WARP, WIDEST_ACCESS
 from tensorops.engines.kernels.source import Digit, counter_size
@@ -107,10 +108,10 @@ class TileLayout:
         )
         self.depth = round_up(tiling.size(pairing.inner), depth_of(problem.dtype))
         priority = -1 if tiling.follows_result else 1
-        self._row_order = self._order(pairing.rows, *(self._left, problem.output)[::priority])
-        self._column_order = self._order(pairing.columns, *(self._right, problem.output)[::priority])
+        self._row_order = mode_order(pairing.rows, *(self._left, problem.output)[::priority])
+        self._column_order = mode_order(pairing.columns, *(self._right, problem.output)[::priority])
         larger, smaller = sorted((self._left, self._right), key=problem.nbytes, reverse=True)
-        self._inner_order = self._order(pairing.inner, larger, smaller)
+        self._inner_order = mode_order(pairing.inner, larger, smaller)
         self.left = self._operand(self._left, self._row_order, self.rows)
         self.right = self._operand(self._right, self._column_order, self.columns)
         self.stage_bytes = self.left.nbytes + self.right.nbytes
@@ -129,11 +130,6 @@ class TileLayout:
         other.loaders, other.staging = self.loaders, self.staging
         return other
 
-    def _order(self, modes: Sequence[int], first: Access, second: Access) -> list[int]:
-        """Sort the modes, slowest first, by the strides of the tensor whose fastest mode is among them."""
-        leader = second if _fastest(second) in modes and _fastest(first) not in modes else first
-        return sorted(modes, key=lambda mode: -abs(leader.strides[mode]))
-
     def _digits(self, modes: range) -> list[Digit]:
         """Order the tiles so that those that share cache lines or an operand run close together in time."""
         problem, block = self.problem, self.tiling.block
@@ -144,7 +140,7 @@ class TileLayout:
         ordered = sorted(modes, key=distance, reverse=True)
         if self.takes_runs:
             # A block can then keep one operand for many tiles. It keeps the one that has the result's fastest mode.
-            kept = self._left if _fastest(problem.output) in self.tiling.pairing.rows else self._right
+            kept = self._left if fastest_mode(problem.output) in self.tiling.pairing.rows else self._right
             ordered.sort(key=lambda mode: not kept.strides[mode] or distance(mode) < 2 * costs.LINE)
         return [
             Digit(m, ceil_div(problem.extents[m], block[m]), block[m]) for m in ordered if block[m] < problem.extents[m]
@@ -164,7 +160,7 @@ class TileLayout:
 
     def _operand(self, access: Access, free: list[int], size: int) -> _SharedMatrix:
         """Lay out an operand along the same side as in global memory, with a pitch that avoids bank conflicts."""
-        contiguous, itemsize = int(_fastest(access) not in free), access.dtype.itemsize
+        contiguous, itemsize = int(fastest_mode(access) not in free), access.dtype.itemsize
         length = (size, self.depth)[contiguous]
         unit = {2: 8, 4: 4 if contiguous else 8, 8: 4, 16: 4 if contiguous else 2}[itemsize]
         pitch = length + unit * (length // unit % 2 == 0)  # An odd number of units.
@@ -203,7 +199,7 @@ class TileLayout:
     def staging(self) -> tuple[float, _SharedMatrix, Copier]:
         """The cycles, the matrix in shared memory and the copier for the result, at the pitch that is fastest."""
         problem, dtype = self.problem, self._staged_dtype
-        contiguous = int(_fastest(problem.output) not in self._row_order)
+        contiguous = int(fastest_mode(problem.output) not in self._row_order)
         sizes = (self.rows, self.columns)
         addend = problem.inputs[self.product.addend.operand] if self.product.addend else None
         pair = 2 if contiguous and dtype.itemsize < WIDEST_ACCESS else 1
@@ -225,7 +221,3 @@ class TileLayout:
     def shared_bytes(self) -> int:
         ring, result = self.tiling.stages * self.stage_bytes, self.staging[1].nbytes
         return ring + result if self.tiling.persistent else max(ring, result)
-
-
-def _fastest(access: Access) -> int | None:
-    return min(access.modes, key=lambda mode: abs(access.strides[mode]), default=None)

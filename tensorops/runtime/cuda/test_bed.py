@@ -81,6 +81,8 @@ class GpuTestBed:
         self._memory.free(pointer, self._stream.handle)
 
     def seconds(self, launch: Launch, repeats: int) -> float:
+        if repeats > 1:
+            launch()  # The GPU would otherwise wait for the host at first, and longest for the libraries' calls.
         runtime.eventRecord(self._start.ptr, self._stream.handle)
         for _ in range(repeats):
             launch()

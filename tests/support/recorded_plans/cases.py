@@ -157,6 +157,7 @@ ENGINES = {
     "cutensor-ranked": matmul(512, 512, 512, algorithm="ttgt"),
     "cutensor-zero-alpha": case("ij->ji", 256, kind=to.Permutation, engine="cutensor").but(scalars={"alpha": 0}),
     "kernels-tiled": case(*SCATTERED, "float16", engine="kernels"),
+    "kernels-warpgroup": matmul(1000, 500, 30_000, "complex64", engine="kernels", conj=(0,)).but(**ADDING),
     "kernels-split-sum": matmul(64, 200_000, 64, "float64", engine="kernels").but(**ADDING),
     "kernels-strict": matmul(1024, 1024, 1024, engine="kernels", precision="strict"),
 }
