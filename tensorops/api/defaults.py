@@ -88,7 +88,8 @@ def set_defaults(**options: Unpack[SharedOptions]) -> None:
           cores as split products, or in double precision.
         - `"strict"`: plain multiply-adds only.
         - `"tf32"`, `"bf16"` or `"fp16"`: a GPU may round single-precision inputs to that format. Only cuTENSOR goes
-          below TF32.
+          below TF32. `"fp16"` also keeps a float16 network's intermediates in float16, where they can overflow. Without
+          it they are float32, and its large steps round them to TF32.
     deterministic : bool, optional
         `True` gives the same bits on every call on one device and version, and ignores timings and the plan store. The
         default is `False`.

@@ -6,7 +6,7 @@ from dataclasses import replace
 from tensorops.base import dtypes
 from tensorops.base.dtypes import DType
 from tensorops.base.layout import Layout, slowest_first
-from tensorops.base.options import Precision
+from tensorops.base.options import Engine, Options, Precision, Workspace
 from tensorops.compiler.layout_costs import Order
 from tensorops.compiler.layouts import choose_orders
 from tensorops.compiler.target import ResultForm, Target
@@ -51,7 +51,7 @@ def order(computation: Computation, target: Target, tree: Tree, slicing: Slicing
         in_halves = {step for step in steps if _runs_in_halves(contraction, target, tree, step, slicing.extents)}
     stored_in_halves = in_halves.union(*(tree.children[step] for step in in_halves)) - {tree.root}
     rounds_products = False
-    if contraction.dtype == dtypes.FLOAT16 and target.options.precision is not Precision.FP16:
+    if contraction.dtype == dtypes.FLOAT16 and _keeps_float16_wide(target.options):
         # An intermediate could overflow where the result would not, so it stays wide, and TF32 gives the same digits.
         on_operands = {step for step in in_halves if factors.keys() >= set(tree.children[step])}
         rounds_products = len(tree.children) > 1 and bool(in_halves if is_backward else in_halves - on_operands)
@@ -81,6 +81,15 @@ def _order_of(operand: Operand, layout: Layout) -> Order:
     return tuple(
         dict.fromkeys(operand.modes[axis] for axis in slowest_first(layout.strides) if layout.shape[axis] != 1)
     )
+
+
+def _keeps_float16_wide(options: Options) -> bool:
+    """The libraries multiply a float16 operand by a float32 one only through copies, which take workspace."""
+    is_cramped = options.required_engine in (Engine.CUTENSOR, Engine.GEMM) and options.workspace not in (
+        Workspace.DEFAULT,
+        Workspace.MAX,
+    )
+    return options.precision is not Precision.FP16 and not is_cramped
 
 
 def _runs_in_halves(contraction: Einsum, target: Target, tree: Tree, step: int, extents: Sequence[int]) -> bool:

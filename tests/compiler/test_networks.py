@@ -396,8 +396,22 @@ def test_scaling_a_complex_number_whose_magnitude_overflows(backend):
     assert (backend.get(mantissa), exponent) == (pytest.approx((1.5 + 1.5j) ** 3), 924)
 
 
-@pytest.mark.parametrize("keywords", [{}, {"autotune": "none"}, {"precision": "tf32"}], ids=str)
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {},
+        {"autotune": "none"},
+        {"precision": "tf32"},
+        {"workspace": "min"},
+        {"engine": "cutensor"},
+        {"engine": "gemm"},
+        {"engine": "kernels"},
+    ],
+    ids=str,
+)
 def test_a_float16_intermediate_does_not_overflow(backend, keywords):
+    if backend.device == "cpu" and "engine" in keywords:
+        pytest.skip("these engines need a GPU")
     size = 16 if backend.device == "cpu" else 1024
     rng = np.random.default_rng(0)
     a, b, c = ((scale * rng.uniform(0.5, 1, (size, size))).astype("float16") for scale in (200, 200, 0.1 / size**2))

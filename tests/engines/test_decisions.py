@@ -8,6 +8,7 @@ from unittest import mock
 
 import numpy as np
 
+import tensorops as to
 from tensorops.base.layout import packed_layout
 from tensorops.base.options import Options
 from tensorops.engines.decision import Decision, DeclinedError, Request
@@ -90,3 +91,11 @@ def test_on_an_h100():
         *(f"gemm {family}" for family in ("matmul", "packed matmul", "padded", "split into float16")),
         *(f"kernels {family}" for family in ("direct", "crossed", "tiled", "warpgroup", "blocked")),
     }
+
+
+@on_fake_cuda
+def test_a_float16_network_without_workspace_stays_on_tensor_cores():
+    squares = [to.TensorSpec((4096, 4096), "float16", device="cuda:0")] * 3
+    for engine in ["gemm", "cutensor", None]:
+        with to.Contraction("ij,jk,kl->il", *squares, autotune="none", engine=engine, workspace="min") as operation:
+            assert "(direct" not in str(operation.explain())

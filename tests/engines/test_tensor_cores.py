@@ -22,7 +22,7 @@ SHAPES = [
     ((128, 128, 2**20), "kernels", "tiled"),
     ((3000, 3000, 9000), "gemm", "split into float16"),
 ]
-DRAWS = ["normal", "positive", "wide", "wide on one side", "one term", "graded"]
+DRAWS = ["normal", "positive", "wide", "wide on one side", "one term", "one huge term", "disjoint", "graded"]
 
 
 @pytest.fixture(autouse=True)
@@ -65,8 +65,10 @@ def drawn(torch, shape, draw, dtype):
             return spread(a), spread(b)
         case "wide on one side":
             return spread(a), b
-        case "one term":
-            return a * (terms == torch.randint(shape[2], (shape[0], 1), device="cuda")), b
+        case "one term" | "one huge term":
+            return a * (terms == torch.randint(shape[2], (shape[0], 1), device="cuda")), b * 1e26 ** ("huge" in draw)
+        case "disjoint":  # Each has many elements, but they meet only in the first term.
+            return a * (terms % 2 == 0), b * ((terms % 2 == 1) | (terms == 0))
         case "graded":  # The tiny elements of each meet the huge ones of the other.
             return a * 10.0 ** (terms % 25 - 12), b * 10.0 ** (12 - terms % 25)
     return a, b

@@ -446,3 +446,16 @@ def test_both_passes_use_the_current_stream_and_torchs_allocator():
         ours = to.einsum("ij,jk", late, b)
         assert torch.cuda.memory_allocated() >= before + ours.nbytes
         assert_same_gradients(ours, (a + 1) @ b, [a, b])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("autotune", ["incremental", "none"])
+def test_float16_gradients_do_not_overflow_on_the_way(autotune):
+    torch.manual_seed(0)
+    a, b, c, seed = (scale * (1 + torch.rand(1024, 1024, device="cuda")) for scale in (2e-7, 2e-7, 100, 100))
+    halves = [x.half().requires_grad_() for x in (a, b, c)]
+    doubles = [x.detach().double().requires_grad_() for x in halves]
+    result = to.einsum("ij,jk,kl->il", *halves, optimize=[(0, 1), (0, 1)], autotune=autotune)
+    ours = torch.autograd.grad(result, halves[:2], seed.half())
+    exact = torch.autograd.grad(doubles[0] @ doubles[1] @ doubles[2], doubles[:2], seed.half().double())
+    torch.testing.assert_close([x.double() for x in ours], exact, rtol=2e-3, atol=0)

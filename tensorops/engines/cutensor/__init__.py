@@ -40,14 +40,12 @@ def candidates(problem: Problem, request: Request) -> list[Decision]:
         product = problem.product
         if not (product and len(product.factors) == 2 and problem.reduced_modes):
             raise
-    if (
-        dtypes.is_half(problem.dtype)
-        and problem.output.dtype != problem.dtype
-        and request.options.required_engine is None
-    ):
-        raise DeclinedError(f"it would round the result to {problem.dtype} on the way")
+    # A wider result must not pass through a half, which could overflow.
+    wide = (
+        problem if problem.output.dtype == problem.dtype else replace(problem, dtype=dtypes.arithmetic(problem.dtype))
+    )
     tensors = (*problem.inputs[:2], problem.output)
-    targets = [access if addressable(problem, access) else problem.packed(access, problem.dtype) for access in tensors]
+    targets = [access if addressable(wide, access) else problem.packed(access, wide.dtype) for access in tensors]
     packing = Packing(problem, targets, request)
     return [packing.around(decision) for decision in _direct(packing.inner, packing.inner_request)]
 

@@ -89,6 +89,7 @@ class SplitProduct(PaddedProduct):
             "TOTAL": self._total,
             "HALVES": self._halves,
             "RANGES": self._ranges,
+            "RANGE_BYTES": _RANGE_BYTES,
         }
         declared = "".join(f"constexpr long long {name} = {value};\n" for name, value in constants.items())
         pieces = [source.preamble(self._problem), source.header("tiles"), source.header("float16_parts"), declared]

@@ -141,7 +141,8 @@ def _tiled(problem: Problem, request: Request) -> Iterator[Decision]:
     pairing, chip = _tensor_core_pairing(problem), request.chip
     if pairing is None or chip.architecture < _FIRST_TILED_ARCHITECTURE:
         return
-    if any(access.dtype != problem.dtype for access in problem.inputs[:2]):
+    stored = {access.dtype for access in problem.inputs[:2]} - {problem.dtype}
+    if stored and (dtypes.is_half(problem.dtype) or not all(map(dtypes.is_inexact, stored))):
         return
     method = "NATIVE"
     if dtypes.real_part(problem.dtype) == dtypes.FLOAT32 and not request.options.reduced_precision:

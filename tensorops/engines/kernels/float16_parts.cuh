@@ -48,8 +48,12 @@ INLINE unsigned two_halves(float first, float second) {
     return both;
 }
 
-INLINE void split_pair(float first, float second, float inverse_scale, unsigned& high, unsigned& low) {
-    first *= inverse_scale, second *= inverse_scale;
+// Two parts hold 23 of a float's 24 digits. The last is rounded up in one operand and down in the other, so that the two
+// errors never add. That leaves room within the promised error for the tensor cores' own.
+INLINE float without_last_digit(float x, bool rounds_up) { return __uint_as_float((__float_as_uint(x) + rounds_up) & ~1u); }
+
+INLINE void split_pair(float first, float second, float inverse_scale, bool rounds_up, unsigned& high, unsigned& low) {
+    first = without_last_digit(first, rounds_up) * inverse_scale, second = without_last_digit(second, rounds_up) * inverse_scale;
     high = two_halves(first, second);
     const Half parts[2] = {{(unsigned short)high}, {(unsigned short)(high >> 16)}};
     low = two_halves((first - widen(parts[0])) / LOW_UNIT, (second - widen(parts[1])) / LOW_UNIT);

@@ -3,12 +3,9 @@
 // The workspace starts with the operands as lines of PITCH floats: PADDED_ROWS for each matrix of the left operand, and
 // then COLUMNS for each of the right one. TOTAL, HALVES and RANGES are offsets in it. Each sum has its rows together.
 
+static_assert(sizeof(Range) == RANGE_BYTES);
 constexpr long long LEFT_LINES = BATCH * PADDED_ROWS;
 constexpr int THREADS = 256, TILE = 128, STEP = 16, TILE_PITCH = STEP + 4;
-
-// Two parts hold 23 of a float's 24 digits. The last one is rounded up on the left and down on the right, so that the two
-// errors never add up. That leaves room within the promised error for the missing product of low parts.
-INLINE float without_last_digit(float x, bool is_left) { return __uint_as_float((__float_as_uint(x) + is_left) & ~1u); }
 
 extern "C" __global__ void __launch_bounds__(THREADS) split_lines(const Arguments arguments) {
     const long long line = blockIdx.x;
@@ -31,8 +28,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) split_lines(const Argument
     for (int n = threadIdx.x; n < PITCH / 4; n += THREADS) {
         const float4 x = floats[n];
         uint2 high, low;
-        split_pair(without_last_digit(x.x, is_left), without_last_digit(x.y, is_left), range.inverse_scale(), high.x, low.x);
-        split_pair(without_last_digit(x.z, is_left), without_last_digit(x.w, is_left), range.inverse_scale(), high.y, low.y);
+        split_pair(x.x, x.y, range.inverse_scale(), is_left, high.x, low.x);
+        split_pair(x.z, x.w, range.inverse_scale(), is_left, high.y, low.y);
         halves[n] = is_left ? high : low, halves[PITCH / 4 + n] = is_left ? low : high;
     }
 }

@@ -21,6 +21,10 @@ def generate(layout: TileLayout, multiprocessors: int, resident: int) -> KernelS
     )
     (m, n), stages, element = tiling.blocks_per_warp, tiling.stages, c_type(problem.dtype)
     conjugates = [int(layout.product.factors[index].operator is UnaryOperator.CONJ) for index in tiling.pairing[:2]]
+    left, right = (
+        f"Tile<{c_type(matrix.access.dtype)}, {matrix.strides[0]}, {matrix.strides[1]}, {conjugate}, {element}>"
+        for matrix, conjugate in zip((layout.left, layout.right), conjugates, strict=True)
+    )
     padded = (layout.rows, layout.columns, layout.depth) != tuple(map(tiling.size, tiling.pairing[2:5]))
     blocks = min(layout.work, multiprocessors * resident) if tiling.persistent else layout.work
     short = problem.volume(problem.reduced_modes) <= _LONGEST_FULL_SPLIT
@@ -33,8 +37,8 @@ constexpr Index WORK_STEP = {1 if layout.takes_runs else blocks};
 INLINE Index first_work() {{ return {run.format(0) if layout.takes_runs else "blockIdx.x"}; }}
 INLINE Index end_of_work() {{ return {run.format(1) if layout.takes_runs else layout.work}; }}
 using Sums = Accumulator<{element}, {m}, {n}>;
-using Left = Tile<{element}, {layout.left.strides[0]}, {layout.left.strides[1]}, {conjugates[0]}>;
-using Right = Tile<{element}, {layout.right.strides[0]}, {layout.right.strides[1]}, {conjugates[1]}>;
+using Left = {left};
+using Right = {right};
 {_fetcher(layout, indexing)}{_store(layout, indexing)}
 extern "C" __global__ void __launch_bounds__({tiling.threads}, {resident}) contract(const Arguments arguments) {{
     extern __shared__ uint4 shared_words[];
@@ -81,7 +85,7 @@ def _fetcher(layout: TileLayout, indexing: Indexing) -> str:
         strides = layout.problem.inputs[index].strides
         origin = f"({indexing.offset('tile', layout.tile_digits, strides)}) + ({loader.start(1)})"
         origins.append(f"move({side}, arguments.tensor[{index}] + {origin});")
-        width = loader.elements * layout.problem.dtype.itemsize
+        width = loader.elements * layout.problem.inputs[index].dtype.itemsize
         copies += [
             f"source = origin[{side}] + ({indexing.offset('position', layout.step_digits, strides)});",
             f"target = stage + {side * layout.left.nbytes} + {loader.start(0)};",

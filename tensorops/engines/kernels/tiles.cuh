@@ -78,14 +78,16 @@ template <bool transposed, int N> INLINE void load_matrices(unsigned (&x)[N], co
 // ---- Products
 
 // One warp's part of an operand. `free` counts rows of A or columns of B.
-template <class T, int FREE_STRIDE, int INNER_STRIDE, bool CONJUGATE> struct Tile {
-    using Element = T;
+template <class T, int FREE_STRIDE, int INNER_STRIDE, bool CONJUGATE, class Element = T> struct Tile {
     static constexpr bool free_is_contiguous = FREE_STRIDE == 1;
     const T* data;
 
     static INLINE Tile from(const char* matrix, int first) { return {(const T*)matrix + first * FREE_STRIDE}; }
     INLINE const T* address(int free, int inner) const { return data + free * FREE_STRIDE + inner * INNER_STRIDE; }
-    INLINE T operator()(int free, int inner) const { return CONJUGATE ? conjugate(*address(free, inner)) : *address(free, inner); }
+    INLINE Element operator()(int free, int inner) const {
+        const Element x = convert<Element>(*address(free, inner));
+        return CONJUGATE ? conjugate(x) : x;
+    }
 };
 
 template <class T> struct Parts { using Real = T; static constexpr int count = 1; };

@@ -38,6 +38,18 @@ template <bool streaming> INLINE void bulk_store(char* global, const char* share
                  ::"l"(global), "r"(shared_address(shared)), "r"(bytes), "l"(policy) : "memory");
 }
 
+// Bulk copies move aligned groups of 16 bytes, so the elements before and after those go one by one.
+template <class T, bool is_aligned, bool streaming> INLINE void store_run(char* global, const char* shared, int bytes) {
+    if constexpr (is_aligned) return bulk_store<streaming>(global, shared, bytes);
+    const int head = min(int(-(unsigned long long)global % 16), bytes), tail = bytes - (bytes - head) % 16;
+    if (tail > head) bulk_store<streaming>(global + head, shared + head, tail - head);
+    EACH(n, int(16 / sizeof(T)) - 1) {
+        const int at = n * sizeof(T);
+        if (at < head) *(T*)(global + at) = *(const T*)(shared + at);
+        if (tail + at < bytes) *(T*)(global + tail + at) = *(const T*)(shared + tail + at);
+    }
+}
+
 // Stores two 8 x 8 matrices of halves. Lanes 0 to 15 give the addresses of their rows or, if `transposed`, their columns.
 template <bool transposed, class T> INLINE void store_matrices(char* line, Pack<T, 2> upper, Pack<T, 2> lower) {
     unsigned x[2];
@@ -54,7 +66,11 @@ template <int pending> INLINE void await_stores() { asm volatile("cp.async.bulk.
 // Tensor cores and bulk copies see a thread's writes to shared memory only after this.
 INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-INLINE void sync_consumers() { asm volatile("bar.sync 1, 256;" ::: "memory"); }
+// The numbered barriers. Each consumer has its own of the last two.
+enum : unsigned { CONSUMERS_BARRIER = 1, WRITERS_BARRIER, TURN_BARRIERS, VOTE_BARRIERS = TURN_BARRIERS + 2 };
+
+INLINE unsigned consumer() { return threadIdx.x / 128 - 1; }
+INLINE void sync_consumers() { asm volatile("bar.sync %0, 256;" ::"n"(unsigned(CONSUMERS_BARRIER)) : "memory"); }
 
 // Waits for so many threads at a barrier, and says whether any of them has `own` set.
 template <int threads> INLINE bool any_at_barrier(unsigned barrier, bool own) {
@@ -64,11 +80,11 @@ template <int threads> INLINE bool any_at_barrier(unsigned barrier, bool own) {
     return any;
 }
 
-INLINE bool any_in_warpgroup(bool own) { return any_at_barrier<128>(5 + threadIdx.x / 128, own); }
+INLINE bool any_in_warpgroup(bool own) { return any_at_barrier<128>(VOTE_BARRIERS + consumer(), own); }
 
 // The consumers take turns on the tensor cores. Left alone they fall into step, and then both prepare at the same time.
-INLINE void await_turn() { asm volatile("bar.sync %0, 256;" ::"r"(2 + threadIdx.x / 128) : "memory"); }
-INLINE void pass_turn() { asm volatile("bar.arrive %0, 256;" ::"r"(5 - threadIdx.x / 128) : "memory"); }
+INLINE void await_turn() { asm volatile("bar.sync %0, 256;" ::"r"(TURN_BARRIERS + consumer()) : "memory"); }
+INLINE void pass_turn() { asm volatile("bar.arrive %0, 256;" ::"r"(TURN_BARRIERS + 1 - consumer()) : "memory"); }
 
 INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

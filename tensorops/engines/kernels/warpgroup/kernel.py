@@ -99,8 +99,8 @@ INLINE Index tile_of(Index work) {{
 """
 
     def _kernel(self) -> str:
-        layout, tiling = self.layout, self.tiling
-        padded = (layout.rows, layout.depth // layout.reals) != tuple(map(tiling.size, tiling.pairing[2:5:2]))
+        layout, tiling, pairing = self.layout, self.tiling, self.tiling.pairing
+        padded = (layout.rows, layout.depth // layout.reals) != (tiling.size(pairing.rows), tiling.size(pairing.inner))
         giving = taking = ""
         if layout.consumer_registers > _EVEN_REGISTERS - 16:
             giving = (
@@ -110,7 +110,7 @@ INLINE Index tile_of(Index work) {{
         return f"""
 INLINE void consume(const Arguments& arguments, Ring ring) {{
     const int first_row = first_row_of(__shfl_sync(~0u, threadIdx.x / 32, 0) - 4);
-    const bool is_first = threadIdx.x < {2 * WARPGROUP};
+    const bool is_first = consumer() == 0;
     if (TAKES_TURNS && !is_first) pass_turn();
     int buffer = 0;
     for (Index work = blockIdx.x; work < TILES * SPLITS; work += {self.blocks}) {{

@@ -41,12 +41,13 @@ template <int LINES> struct Panel {
         }
     }
 
-    INLINE void write(const Half (&x)[DEPTH]) const { write_unchanged(x); }
-    INLINE void write(const BFloat (&x)[DEPTH]) const { write_unchanged(x); }
+    INLINE void write(const Half (&x)[DEPTH], bool) const { write_unchanged(x); }
+    INLINE void write(const BFloat (&x)[DEPTH], bool) const { write_unchanged(x); }
 
-    static INLINE bool any_writer(bool own) { return any_at_barrier<WRITERS>(2, own); }
+    static INLINE bool any_writer(bool own) { return any_at_barrier<WRITERS>(WRITERS_BARRIER, own); }
 
-    INLINE void write(const float (&x)[DEPTH]) const {
+    INLINE void write(const float (&x)[DEPTH], bool is_column) const {
+        const bool rounds_up = is_column != PACKS_LEFT;  // Gathered rows round down, which takes fewer instructions.
         Range range;
         EACH(k, DEPTH) range.include(x[k]);
         const bool fits = !any_writer(!range.is_scalable() || !range.is_narrow());
@@ -58,7 +59,7 @@ template <int LINES> struct Panel {
             scales()[threadIdx.x] = range.scale();
             EACH(k, DEPTH / 8) {
                 Pack<unsigned, 4> high, low;
-                EACH(e, 4) split_pair(x[8 * k + 2 * e], x[8 * k + 2 * e + 1], range.inverse_scale(), high.item[e], low.item[e]);
+                EACH(e, 4) split_pair(x[8 * k + 2 * e], x[8 * k + 2 * e + 1], range.inverse_scale(), rounds_up, high.item[e], low.item[e]);
                 store_pack((char*)at<Half>(threadIdx.x, 8 * k, 0), high);
                 store_pack((char*)at<Half>(threadIdx.x, 8 * k, 1), low);
             }
@@ -84,7 +85,7 @@ template <class Stored, int N, int STEP> INLINE void load_along(Element* x, cons
     EACH(e, N) x[e * STEP] = convert<Element>(pack.item[e]);
 }
 
-template <bool is_column, class P, class T> INLINE void write_line(P panel, const T (&x)[DEPTH]) { panel.write(x); }
+template <bool is_column, class P, class T> INLINE void write_line(P panel, const T (&x)[DEPTH]) { panel.write(x, is_column); }
 
 // A complex product is a real one of twice the depth, in which each column becomes two: the first gives the result's
 // real part, and the second its imaginary part. The columns also take on the conjugation of either operand.
@@ -95,5 +96,5 @@ template <bool is_column, class P> INLINE void write_line(P panel, const Complex
         x[2 * k] = !is_column ? re : threadIdx.x % 2 ? im : re;
         x[2 * k + 1] = !is_column ? z[k].im : LEFT_SIGN * (threadIdx.x % 2 ? re : -im);
     }
-    panel.write(x);
+    panel.write(x, is_column);
 }

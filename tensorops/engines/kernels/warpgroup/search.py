@@ -134,7 +134,7 @@ class _WarpgroupSearch:
     def refinements(self, rough: WarpgroupTiling) -> Iterator[WarpgroupLayout]:
         base = self.layout(replace(rough, splits=self._counts(rough)[2]))
         runs, room = base.runs, self.chip.shared_bytes - _RESERVED_SHARED_BYTES - LAST_BYTES
-        has_long_runs = runs and runs.nbytes // counter_size(runs.digits) >= _SHORTEST_BULK_RUN
+        has_long_runs = runs and runs.run_bytes >= _SHORTEST_BULK_RUN
         for packed, buffers in itertools.product((2,) if rough.packed else (0, 1), range(3 if has_long_runs else 1)):
             stages = min(_MOST_STAGES, (room - buffers * (runs.nbytes if runs else 0)) // base.stage_bytes)
             keeping = stages - stages % base.all_steps
@@ -193,7 +193,7 @@ class _WarpgroupSearch:
             )
             return elements * each + 12 * counter_size(layout.runs.digits) + 500
         sectors = len({offset // costs.SECTOR for offset in layout.lane_offsets(output)})
-        return elements / layout.stored_elements(output) * max(3, 2 * sectors) + 200
+        return elements / layout.stored_elements * max(3, 2 * sectors) + 200
 
     def _packing_seconds(self, layout: WarpgroupLayout, panels: Panels) -> float:
         chip, access = self.chip, self.problem.inputs[panels.operand]

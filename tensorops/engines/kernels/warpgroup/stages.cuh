@@ -74,10 +74,10 @@ template <class P> struct PanelLines {
 };
 
 // TF32 parts have the range of floats, and where even they fail, plain multiply-adds remain. Returns which groups of 16
-// terms were left for those. The order of the terms is free, so each lane takes four neighbours.
+// terms were skipped for those. The order of the terms is free, so each lane takes four neighbours.
 template <bool has_floats, class Left> INLINE unsigned multiply_tf32(Sums& sums, Left a, RightPanel b) {
     const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-    unsigned left_out = 0;
+    unsigned skipped = 0;
     #pragma unroll 1
     for (int k = 0; k < DEPTH / 16; k++) {
         float x[2][4], x_low[2][4];
@@ -88,7 +88,7 @@ template <bool has_floats, class Left> INLINE unsigned multiply_tf32(Sums& sums,
         }
         EACH(j, 2) EACH(e, 4) x_low[j][e] = Sums::take_low_part(x[j][e], evidence);
         if (__any_sync(~0u, evidence & 0xfff)) {
-            left_out |= 1 << k;
+            skipped |= 1 << k;
             continue;
         }
         EACH(n, COLUMNS / 8) {
@@ -105,15 +105,15 @@ template <bool has_floats, class Left> INLINE unsigned multiply_tf32(Sums& sums,
             EACH(e, 4) sums.sum[0][n][0][e] += fresh[e];
         }
     }
-    return left_out;
+    return skipped;
 }
 
 template <class Left> INLINE void multiply_safely(Sums& sums, Left a, RightPanel b, Format format) {
-    const unsigned left_out = format == EXTREME_FLOATS ? ~0u
+    const unsigned skipped = format == EXTREME_FLOATS ? ~0u
         : format == FLOATS ? multiply_tf32<true>(sums, a, b) : multiply_tf32<false>(sums, a, b);
     #pragma unroll 1
-    for (int k = 0; left_out && k < DEPTH; k += Sums::DEPTH)
-        if (left_out >> k / 16 & 1) sums.plain(a, PanelLines<RightPanel>{b, 0, format >= FLOATS}, k);
+    for (int k = 0; skipped && k < DEPTH; k += Sums::DEPTH)
+        if (skipped >> k / 16 & 1) sums.plain(a, PanelLines<RightPanel>{b, 0, format >= FLOATS}, k);
 }
 
 // ---- Products of float16 parts
@@ -133,7 +133,7 @@ struct RowsInRegisters {
         }
         EACH(half, 2) ranges[half].join_lanes<4>();
         EACH(k, DEPTH / 16) EACH(e, 4)
-            split_pair(x[k][e].x, x[k][e].y, ranges[e % 2].inverse_scale(), parts[0][k][e], parts[1][k][e]);
+            split_pair(x[k][e].x, x[k][e].y, ranges[e % 2].inverse_scale(), false, parts[0][k][e], parts[1][k][e]);
         EACH(part, 2 - IS_ROUNDED) pin(parts[part]);
     }
 

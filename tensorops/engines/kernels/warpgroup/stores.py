@@ -1,7 +1,10 @@
 """The source that applies the epilogue to a tile and stores it, directly or by bulk copies from a buffer."""
 
+import math
+
 from tensorops.engines.kernels import costs, source
 from tensorops.engines.kernels.source import c_type, counter_size, lines
+from tensorops.engines.kernels.warpgroup import tiling
 from tensorops.engines.kernels.warpgroup.tiling import WARPGROUP
 from tensorops.engines.kernels.warpgroup.writer import TileWriter
 from tensorops.problem.problem import Access
@@ -35,7 +38,7 @@ class StoreWriter(TileWriter):
         return source.stored_value(problem, addend, f"Element({real}, {imaginary})" if layout.reals == 2 else real)
 
     def _element_stores(self, start: str, target: Access) -> str:
-        layout, stored, together = self.layout, c_type(target.dtype), self.layout.stored_elements(target)
+        layout, stored, together = self.layout, c_type(target.dtype), self.layout.stored_elements
         # What lies beyond an edge may be put in a buffer, from where it is not copied.
         has_edges = not self.tiling.buffers or len(self.problem.inputs) > 2
         computing = f"values[n][e] = {self._value('half', 'e')};"
@@ -74,7 +77,8 @@ class StoreWriter(TileWriter):
         if self.tiling.buffers and layout.runs:
             target = Access(output.dtype, layout.runs.strides)
             stores = [
-                f"char* const buffer = shared + STAGES * STAGE_BYTES + number * {layout.buffer_bytes};",
+                f"char* const buffer = shared + STAGES * STAGE_BYTES + number * {layout.buffer_bytes}",
+                f"    + (unsigned long long)result % {tiling._PITCH_STEP};",
                 f"await_stores<{self.tiling.buffers - 1}>(), sync_consumers();",
                 self._matrix_stores(target) if layout.matrix_side else self._element_stores("buffer", target),
                 self._bulk_stores(),
@@ -94,15 +98,19 @@ INLINE void store_tile(const Arguments& arguments, const Sums (&sums)[BLOCKS], I
     def _bulk_stores(self) -> str:
         runs, output = self.layout.runs, self.problem.output
         assert runs is not None
-        count = counter_size(runs.digits)
+        count, step = counter_size(runs.digits), output.strides[runs.mode]
+        outer = (stride for stride in output.strides if abs(stride) > step or stride < 0)
+        is_aligned = (
+            math.gcd(output.alignment, runs.run_bytes, step * self.problem.extents[runs.mode], *outer) % 16 == 0
+        )
         length = f"left{runs.mode}" if self._is_ragged(runs.mode) else self.tiling.block[runs.mode]
         return f"""publish_shared();
     sync_consumers();
     for (unsigned run = 8 * lane + warp; run < {count}; run += {2 * WARPGROUP}) {{
         {self._coordinates("run", runs.digits)}
         if ({self._inside("run", runs.digits, count)})
-            bulk_store<{int(costs.streams_result(self.problem))}>(
+            store_run<{c_type(output.dtype)}, {int(is_aligned)}, {int(costs.streams_result(self.problem))}>(
                 result + ({self._place(runs.digits, output.strides)}),
-                buffer + ({self._place(runs.digits, runs.strides)}), {length} * {output.strides[runs.mode]});
+                buffer + ({self._place(runs.digits, runs.strides)}), {length} * {step});
     }}
     commit_stores();"""

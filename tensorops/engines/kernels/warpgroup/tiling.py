@@ -88,9 +88,13 @@ class Panels:
 
 
 class ResultRuns(NamedTuple):
-    """A tile of the result in shared memory, as runs that are contiguous in global memory."""
+    """A tile of the result in shared memory, as runs that are contiguous in global memory.
+
+    It starts as far into a sector as the tile does there.
+    """
 
     strides: tuple[int, ...]
+    run_bytes: int
     nbytes: int
     mode: int
     """The slowest mode within a run, and the only one along which a run can be ragged."""
@@ -203,10 +207,11 @@ class WarpgroupLayout:
         lengths = self.tiling.block[mode] * size, self.problem.extents[mode] * size
         return max(1, math.gcd(most_bytes, WIDEST_ACCESS, access.alignment, *others, *lengths) // size)
 
-    def stored_elements(self, target: Access) -> int:
+    @property
+    def stored_elements(self) -> int:
         """How many elements of the result a thread stores at once. It holds pairs of neighbouring real columns."""
         mode = self.column_digits[-1].mode if self.column_digits and self.reals == 1 else None
-        return self.elements_together(target, mode, 2 * target.dtype.itemsize)
+        return self.elements_together(self.problem.output, mode, 2 * self.problem.output.dtype.itemsize)
 
     @property
     def has_regular_columns(self) -> bool:
@@ -219,7 +224,7 @@ class WarpgroupLayout:
         output = self.problem.output
         if output.dtype.itemsize == 2 and len(self.problem.inputs) == 2:
             for digits in (self.row_digits, self.column_digits):
-                if digits and digits[-1].mode == fastest_mode(output) and digits[-1].size % 8 == 0:
+                if digits and self.elements_together(output, digits[-1].mode) == 8:
                     return digits
         return None
 
@@ -242,7 +247,7 @@ class WarpgroupLayout:
 
     @cached_property
     def runs(self) -> ResultRuns | None:
-        """The layout for bulk copies of the result, or None if its runs are not aligned for them."""
+        """The layout for bulk copies of the result, or None if it is nowhere contiguous."""
         output, block, extents = self.problem.output, self.tiling.block, self.problem.extents
         run, within = output.dtype.itemsize, list[int]()
         for mode in output.fastest_first:
@@ -253,18 +258,17 @@ class WarpgroupLayout:
         others = [mode for mode in reversed(output.fastest_first) if mode not in within]
         if not within:
             return None
-        ends = run, extents[within[-1]] * output.strides[within[-1]], *(output.strides[mode] for mode in others)
-        if math.gcd(output.alignment, *ends) % WIDEST_ACCESS:
-            return None
+        digits = self._within(others)
 
-        def padded(pitch: int) -> ResultRuns:
-            strides, digits = [stride * (m in within) for m, stride in enumerate(output.strides)], self._within(others)
-            for place, digit in enumerate(digits):
-                strides[digit.mode] = pitch * counter_size(digits[place + 1 :])
-            return ResultRuns(tuple(strides), round_up(pitch * counter_size(digits), costs.LINE), within[-1], digits)
+        def padded(padding: int) -> ResultRuns:
+            # A bulk copy needs its two ends to lie alike within 16 bytes, and is slow unless they do within a sector.
+            strides, end = [stride * (mode in within) for mode, stride in enumerate(output.strides)], run + padding
+            for mode, size, _ in reversed(digits):
+                strides[mode] = end + (output.strides[mode] - end) % _PITCH_STEP
+                end = strides[mode] * size
+            return ResultRuns(tuple(strides), run, round_up(end + _PITCH_STEP, costs.LINE), within[-1], digits)
 
-        # A bulk copy is slow unless its two ends lie alike within sectors.
-        return min(map(padded, range(run, run + costs.LINE, _PITCH_STEP)), key=self.bank_cycles)
+        return min(map(padded, range(0, costs.LINE, _PITCH_STEP)), key=self.bank_cycles)
 
     def bank_cycles(self, runs: ResultRuns) -> float:
         """The cycles that shared memory takes for each element that the lanes of a warp put in these runs."""
@@ -274,7 +278,7 @@ class WarpgroupLayout:
                 costs.bank_cycles(tuple(offset_at(line, across, runs.strides) for line in range(8)), WIDEST_ACCESS) / 2
             )
         target = Access(self.problem.output.dtype, runs.strides)
-        together = self.stored_elements(target)
+        together = self.stored_elements
         return costs.bank_cycles(self.lane_offsets(target), together * target.dtype.itemsize) / together
 
     @property
