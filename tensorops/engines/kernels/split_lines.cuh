@@ -68,7 +68,7 @@ INLINE void multiply_again(const Arguments& arguments, TileLines rows, TileLines
         commit_copies();
         #pragma unroll 1
         for (int k = 0; step >= 0 && k < STEP; k += 8)
-            sums.advance<SPLIT>(Lines::from((char*)stages[step % 2][0], row), Lines::from((char*)stages[step % 2][1], column), k);
+            sums.advance<FULL>(Lines::from((char*)stages[step % 2][0], row), Lines::from((char*)stages[step % 2][1], column), k);
     }
     EACH(m, 4) EACH(n, 4) EACH(e, 4) {
         const int i = row + 16 * m + g + e / 2 * 8, j = column + 8 * n + 2 * t + e % 2;

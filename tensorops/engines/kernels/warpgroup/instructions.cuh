@@ -18,9 +18,9 @@ INLINE void arrive_as_warp(unsigned barrier) {
     if (threadIdx.x % 32 == 0) asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
-// Keeps the barrier's phase from ending until this thread's `copy_async`s have landed.
-INLINE void hold_for_copies(unsigned barrier) {
-    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(barrier) : "memory");
+// Arrives once this thread's `copy_async`s have landed.
+INLINE void arrive_after_copies(unsigned barrier) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 INLINE void bulk_load(char* shared, const char* global, int bytes, unsigned barrier) {

@@ -138,7 +138,7 @@ extern "C" __global__ void __launch_bounds__({3 * WARPGROUP}, 1) contract(const 
     }}
     if (threadIdx.x < STAGES) {{
         const Ring ring{{shared, int(threadIdx.x)}};
-        start_barrier(ring.filled(), 4), start_barrier(ring.released(), 8);
+        start_barrier(ring.filled(), 4 + !PACKS_LEFT * {WARPGROUP}), start_barrier(ring.released(), 8);
         publish_shared();
     }}
     __syncthreads();

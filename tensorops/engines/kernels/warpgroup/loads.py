@@ -87,7 +87,7 @@ extern "C" __global__ void __launch_bounds__({threads}) pack(const Arguments arg
             yield f"const char* const source = {self._origin(pairing.left)} + ({loader.start(1)});"
             yield f"char* const target = ring.left() + {loader.start(0)};"
             yield loader.loop(f"copy_async<{width}>(target + shift0, source + shift1, valid);", "left")
-            yield "hold_for_copies(ring.filled());"
+            yield "arrive_after_copies(ring.filled());"
         if not packed:
             yield f"if ({is_new}) write_line<true>(ring.right(), x), publish_shared();"
             yield "filled += filled < STAGES;" * layout.keeps_panels

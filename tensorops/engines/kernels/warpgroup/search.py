@@ -42,6 +42,8 @@ _EXAMINED = {0: 16, 2: 16}
 _MULTIPLY_ADDS_PER_CYCLE, _GATHERING_CYCLES = 1900, 400
 _GATHERED_BYTES_PER_CYCLE, _BULK_BYTES_PER_CYCLE = 24, 55
 _SCALING_SLOWDOWN = 1.25
+_STREAMING = 0.88
+"""Bulk stores alone take this share of the time that a copy would take for as many bytes."""
 _CROWDING = 3
 """Gathering is this much slower if all the blocks read the same few cache lines, between their stores."""
 
@@ -215,18 +217,16 @@ class _WarpgroupSearch:
             producing += layout.loader.cycles + 6 * layout.loader.turns + _GATHERING_CYCLES
         if not (tiling.packed or layout.keeps_panels):
             converting = layout.depth * (3 if self.is_half else 24)
-            producing += (
-                2 * costs.MEMORY_LATENCY_CYCLES + 2 * self._loading_cycles(layout, layout.right_panels) + converting
-            )
+            loads = self._loading_cycles(layout, layout.right_panels)
+            producing += 2 * (costs.MEMORY_LATENCY_CYCLES + loads) + converting
         step = self._step_cycles(layout.rows, layout.columns, layout.depth, tiling.packed)
         waiting = 1.5 * costs.MEMORY_LATENCY_CYCLES / (tiling.stages - 1)
         tile = costs.overlapped(
             steps * step + self._storing_cycles(layout), steps * producing, steps * loading, steps * waiting
         )
         rounds = ceil_div(layout.work, chip.multiprocessors)
-        seconds = (
-            costs.overlapped(rounds * tile / chip.clock, self._memory_seconds(tiling)) + 1.5 * costs.LAUNCH_SECONDS
-        )
+        memory = self._memory_seconds(tiling) * (_STREAMING if layout.mostly_writes and tiling.buffers else 1)
+        seconds = costs.overlapped(rounds * tile / chip.clock, memory) + 1.5 * costs.LAUNCH_SECONDS
         if tiling.splits > 1:
             seconds += 2 * tiling.splits * self.partial_bytes / chip.rates.bytes_per_second + 1.5 * costs.LAUNCH_SECONDS
         seconds += 1.5 * costs.LAUNCH_SECONDS * (tiling.packed > 0)

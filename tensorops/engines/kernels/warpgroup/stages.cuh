@@ -3,7 +3,8 @@
 // A stage holds the right operand as a panel, and the left one as a panel too or as it is in global memory.
 // The constants are defined before this file. COLUMNS and DEPTH count real numbers.
 
-// ---- The ring of stages. Four producer warps fill a stage, and eight consumer warps release it.
+// ---- The ring of stages. A stage is filled once the four producer warps and their copies have arrived at its first
+// barrier, and released once the eight consumer warps have at its second.
 
 struct Ring {
     char* memory;

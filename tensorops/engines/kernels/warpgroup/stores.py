@@ -4,7 +4,6 @@ import math
 
 from tensorops.engines.kernels import costs, source
 from tensorops.engines.kernels.source import c_type, counter_size, lines
-from tensorops.engines.kernels.warpgroup import tiling
 from tensorops.engines.kernels.warpgroup.tiling import WARPGROUP
 from tensorops.engines.kernels.warpgroup.writer import TileWriter
 from tensorops.problem.problem import Access
@@ -78,7 +77,7 @@ class StoreWriter(TileWriter):
             target = Access(output.dtype, layout.runs.strides)
             stores = [
                 f"char* const buffer = shared + STAGES * STAGE_BYTES + number * {layout.buffer_bytes}",
-                f"    + (unsigned long long)result % {tiling._PITCH_STEP};",
+                f"    + (unsigned long long)result % {costs.SECTOR};",
                 f"await_stores<{self.tiling.buffers - 1}>(), sync_consumers();",
                 self._matrix_stores(target) if layout.matrix_side else self._element_stores("buffer", target),
                 self._bulk_stores(),

@@ -23,7 +23,7 @@ WARPGROUP = 128
 ROW_GRAIN, COLUMN_GRAIN, DEPTH_GRAIN = 128, 8, 16
 LAST_BYTES = 128
 """Shared memory ends with 16 bytes of barriers for each stage, and 16 more to which padding is stored."""
-_BAND, _PITCH_STEP = 12, costs.SECTOR
+_BAND = 12
 _NAME = re.compile(
     r"warpgroup (\d{1,4}(?:x\d{1,4})*), rows from ([01]), ([2-6]) stages"
     r"(?:, ([12]) packed)?(?:, ([12]) result buffers)?(?:, ([1-9]\d{0,5}) splits)?"
@@ -264,11 +264,11 @@ class WarpgroupLayout:
             # A bulk copy needs its two ends to lie alike within 16 bytes, and is slow unless they do within a sector.
             strides, end = [stride * (mode in within) for mode, stride in enumerate(output.strides)], run + padding
             for mode, size, _ in reversed(digits):
-                strides[mode] = end + (output.strides[mode] - end) % _PITCH_STEP
+                strides[mode] = end + (output.strides[mode] - end) % costs.SECTOR
                 end = strides[mode] * size
-            return ResultRuns(tuple(strides), run, round_up(end + _PITCH_STEP, costs.LINE), within[-1], digits)
+            return ResultRuns(tuple(strides), run, round_up(end + costs.SECTOR, costs.LINE), within[-1], digits)
 
-        return min(map(padded, range(0, costs.LINE, _PITCH_STEP)), key=self.bank_cycles)
+        return min(map(padded, range(0, costs.LINE, costs.SECTOR)), key=self.bank_cycles)
 
     def bank_cycles(self, runs: ResultRuns) -> float:
         """The cycles that shared memory takes for each element that the lanes of a warp put in these runs."""
