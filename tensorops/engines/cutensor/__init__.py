@@ -27,6 +27,8 @@ _RANKED_SLOWDOWN = 1.45
 _TRINARY_SLOWDOWN = 1.1
 _ODD_SLOWDOWN = 1.15
 """This applies where the strides rule out wide memory accesses."""
+_SPLIT_SLOWDOWN, _FEW_OUTPUTS = 1.3, 2**20
+"""This applies to a long sum over several modes, if its outputs are too few to occupy the GPU."""
 
 
 def versions() -> dict[str, str]:
@@ -110,4 +112,7 @@ def _estimate(problem: Problem, lowered: Lowered, request: Request) -> float:
     seconds = math.hypot(moving, problem.flops / flops * _ARITHMETIC_SLOWDOWN)
     largest = max(problem.tensors, key=problem.nbytes)
     odd = lowered.kind is Kind.CONTRACTION and any(n % 16 for n in largest.strides if n != largest.dtype.itemsize)
+    outputs, terms = problem.volume(problem.kept_modes), problem.volume(problem.reduced_modes)
+    needs_split = lowered.kind is Kind.CONTRACTION and terms > _LONGEST_UNSPLIT_SUM and outputs < _FEW_OUTPUTS
+    seconds *= _SPLIT_SLOWDOWN if needs_split and len(problem.reduced_modes) > 1 else 1
     return rates.launch_seconds + seconds * (_ODD_SLOWDOWN if odd else 1)

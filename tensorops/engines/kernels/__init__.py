@@ -111,7 +111,8 @@ def _direct(problem: Problem, request: Request) -> Iterator[Decision]:
     fastest = {access.fastest_first[0] for access in problem.tensors if access.modes and all(access.strides)}
     slowdown = _THREE_WAY_SLOWDOWN if len(fastest) > 2 else _TRANSPOSING_SLOWDOWN if transposes else 1
     largest = max(problem.inputs, key=problem.nbytes, default=problem.output)
-    if pairing_of(problem) and largest.modes and largest.fastest_first[0] < problem.kept - 1:
+    pairing = pairing_of(problem)
+    if pairing and pairing.rows and pairing.columns and largest.fastest_first[0] < problem.kept - 1:
         slowdown = max(slowdown, _TRANSPOSING_SLOWDOWN)
     for seconds, arrangement in diverse_short_list(found, lambda pair: pair[1].box):
         yield Decision(Engine.KERNELS, "direct", arrangement, arrangement.name, seconds * slowdown, compiles=True)

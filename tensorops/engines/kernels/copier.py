@@ -72,6 +72,11 @@ class Copier:
         return self
 
     @property
+    def is_asynchronous(self) -> bool:
+        """Whether the accesses are wide enough for `cp.async`. If not, the threads wait for memory."""
+        return self.elements * self._sizes[1] >= 4
+
+    @property
     def _counts(self) -> tuple[int, ...]:
         return (self.axes[0].length // self.elements, *(axis.length for axis in self.axes[1:]))
 

@@ -38,9 +38,15 @@ template <class To, class From> INLINE To convert(From x) {
         else asm("cvt.rn.f16.f64 %0, %1;" : "=h"(y.bits) : "d"(double(x)));
         return y;
     } else if constexpr (same<To, BFloat>) {
+#if __CUDA_ARCH__ >= 800  // One instruction in place of six.
+        BFloat y;
+        asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y.bits) : "f"(float(x)));
+        return y;
+#else
         const unsigned bits = __float_as_uint(float(x));
         const unsigned nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
         return BFloat{(unsigned short)(x != x ? 0x7fff : nearest_even)};
+#endif
     } else if constexpr (is_float<From> && !is_float<To> && !is_complex<To> && !same<To, bool>) {
         // Through 64 bits, so that values just beyond a narrow type wrap and do not saturate.
         return x < 0 ? To((long long)x) : To((unsigned long long)x);

@@ -8,10 +8,8 @@ through shared memory, and is written in its own order.
 from tensorops.engines.kernels import costs, source
 from tensorops.engines.kernels.direct import WIDEST_ACCESS
 from tensorops.engines.kernels.source import EntryPoint, Indexing, KernelSource, c_type, counter_size, lines
-from tensorops.engines.kernels.tiling import BLOCK_COLUMNS, BLOCK_ROWS, TileLayout
+from tensorops.engines.kernels.tiling import BLOCK_COLUMNS, BLOCK_ROWS, TileLayout, is_short_sum
 from tensorops.scalar.operators import UnaryOperator
-
-_LONGEST_FULL_SPLIT = 80
 
 
 def generate(layout: TileLayout, multiprocessors: int, resident: int) -> KernelSource:
@@ -27,8 +25,7 @@ def generate(layout: TileLayout, multiprocessors: int, resident: int) -> KernelS
     )
     padded = (layout.rows, layout.columns, layout.depth) != tuple(map(tiling.size, tiling.pairing[2:5]))
     blocks = min(layout.work, multiprocessors * resident) if tiling.persistent else layout.work
-    short = problem.volume(problem.reduced_modes) <= _LONGEST_FULL_SPLIT
-    method = "FULL" if layout.method == "SPLIT" and short else layout.method
+    method = "FULL" if layout.method == "SPLIT" and is_short_sum(problem) else layout.method
     run = f"(blockIdx.x + {{}}) * {layout.work}ull / {blocks}"
     text = f"""{source.preamble(problem)}{source.header("tiles")}{indexing.declarations}
 constexpr int STAGES = {stages}, STAGE_BYTES = {layout.stage_bytes}, STEPS = {layout.steps};

@@ -12,7 +12,7 @@ from tensorops.base.layout import FULL_ALIGNMENT
 from tensorops.base.sizes import ceil_div, round_up
 from tensorops.engines.kernels import boxes, costs
 from tensorops.engines.kernels.direct import WARP
-from tensorops.engines.kernels.tiling import BLOCK_COLUMNS, BLOCK_ROWS, TileLayout, Tiling, depth_of
+from tensorops.engines.kernels.tiling import BLOCK_COLUMNS, BLOCK_ROWS, TileLayout, Tiling, depth_of, is_short_sum
 from tensorops.problem.pairing import Pairing
 from tensorops.problem.problem import Problem
 from tensorops.runtime.device import Chip
@@ -27,7 +27,7 @@ _RESERVED_SHARED_BYTES = 1024
 _WASTE_REACHING_MEMORY = 0.7
 _SHARE_OF_PEAK = {"PLAIN": 0.6, "NATIVE": 0.65, "SPLIT": 0.62}
 _SCHEDULERS = 4
-_STALLS = 1.35
+_STALLS, _WAITING_SLOWDOWN = 1.35, 2
 
 
 class Estimate(NamedTuple):
@@ -75,11 +75,8 @@ class _TiledSearch:
         elif real == dtypes.FLOAT64:
             rate = flops[real] * 0.9
         else:
-            rate = (
-                flops[dtypes.FLOAT16]
-                / (1 if dtypes.is_half(real) else 6 if method == "SPLIT" else 2)
-                * _SHARE_OF_PEAK[method]
-            )
+            products = (4 if is_short_sum(problem) else 3) if method == "SPLIT" else 1
+            rate = flops[dtypes.FLOAT16] / (1 if dtypes.is_half(real) else 2) / products * _SHARE_OF_PEAK[method]
         self.cycles_a_product = 2 * self.parts**2 * chip.clock * chip.multiprocessors / rate
 
     # Boxes
@@ -182,7 +179,9 @@ class _TiledSearch:
             copying = sum(loader.cycles * share for loader, share in loads)
             copies = sum(loader.turns * share for loader, share in loads) * tiling.threads / WARP
             parts = self._parts(tiling, resident, copying, layout.staging[0], copies, layout.reloads)
-            seconds = costs.overlapped(*parts) + costs.LAUNCH_SECONDS * (1.5 if tiling.splits == 1 else 3)
+            waited = sum(loader.turns * share for loader, share in loads if not loader.is_asynchronous)
+            slowdown = 1 + waited * tiling.threads / WARP / copies * (_WAITING_SLOWDOWN - 1)
+            seconds = costs.overlapped(*parts) * slowdown + costs.LAUNCH_SECONDS * (1.5 if tiling.splits == 1 else 3)
             yield Estimate(seconds, layout, resident)
 
     def _copying(self, layout: TileLayout) -> float:

@@ -22,6 +22,7 @@ from tensorops.problem.problem import Access, Problem
 
 BLOCK_ROWS, BLOCK_COLUMNS = 16, 8
 MOST_WARPS = 8
+_LONGEST_SHORT_SUM = 80
 _NAME = re.compile(
     r"tiled (\d{1,4}(?:x\d{1,4})*), rows from ([01]), ([1-8])x([1-8]) warps, ([2-4]) stages"
     r"(, persistent)?(?:, ([1-9]\d{0,5}) splits)?(, in the order of the result)?"
@@ -31,6 +32,11 @@ _NAME = re.compile(
 def depth_of(dtype: DType) -> int:
     """How many inner positions one tensor-core instruction takes."""
     return 16 if dtypes.is_half(dtype) else 8
+
+
+def is_short_sum(problem: Problem) -> bool:
+    """Whether SGEMM hardly errs, so that a product of TF32 parts needs that of the low parts too."""
+    return problem.volume(problem.reduced_modes) <= _LONGEST_SHORT_SUM
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ INLINE void await_phase(unsigned barrier, unsigned parity) {
     while (!done);
 }
 
+// compute-sanitizer's racecheck does not see that one lane arrives for all, and so reports the stages' readers.
 INLINE void arrive_as_warp(unsigned barrier) {
     __syncwarp();
     if (threadIdx.x % 32 == 0) asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");

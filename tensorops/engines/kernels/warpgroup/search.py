@@ -41,6 +41,7 @@ _EXAMINED = {0: 16, 2: 16}
 """How many boxes are refined, of those whose left operand is gathered and of those that pack both."""
 _MULTIPLY_ADDS_PER_CYCLE, _GATHERING_CYCLES = 1900, 400
 _GATHERED_BYTES_PER_CYCLE, _BULK_BYTES_PER_CYCLE = 24, 55
+_WAITING_COPY_CYCLES = 170
 _SCALING_SLOWDOWN = 1.25
 _STREAMING = 0.88
 """Bulk stores alone take this share of the time that a copy would take for as many bytes."""
@@ -214,7 +215,8 @@ class _WarpgroupSearch:
         else:
             gathered = tiling.size(layout.left.modes) * size * boxes.waste(problem, layout.left, tiling.block) ** 0.5
             loading += gathered / _GATHERED_BYTES_PER_CYCLE * (_CROWDING if layout.mostly_writes else 1)
-            producing += layout.loader.cycles + 6 * layout.loader.turns + _GATHERING_CYCLES
+            each = 6 if layout.loader.is_asynchronous else _WAITING_COPY_CYCLES
+            producing += layout.loader.cycles + layout.loader.turns * each + _GATHERING_CYCLES
         if not (tiling.packed or layout.keeps_panels):
             converting = layout.depth * (3 if self.is_half else 24)
             loads = self._loading_cycles(layout, layout.right_panels)
