@@ -5,6 +5,7 @@ The examples in the docstrings assume `import numpy as np` and `import tensorops
 
 import typing as _typing
 
+from tensorops.api.block_tensor import BlockTensor
 from tensorops.api.contraction import Contraction
 from tensorops.api.defaults import defaults, set_defaults
 from tensorops.api.einsum import einsum, einsum_async
@@ -66,6 +67,7 @@ __all__ = [
     "Algorithm",
     "Autotune",
     "BinaryOperator",
+    "BlockTensor",
     "Contraction",
     "Coordinate",
     "ElementwiseBinary",

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 import numpy as np
 
 from tensorops.api.addend import with_addend
+from tensorops.api.block_tensor import block_calls, has_blocks
 from tensorops.api.bound import BoundCall
 from tensorops.api.copies import PLAIN_OPTIONS, copies_on
 from tensorops.api.lifecycle import Arguments, Operation, checking_arguments, while_open
@@ -98,6 +99,9 @@ class Contraction(Operation):
     _semiring: Any = None
     _backward: Any = None
     """The backward pass, which `interop` plans when a gradient is first needed."""
+
+    def __new__(cls, /, *arguments: Any, **_: Any) -> Self:
+        return object.__new__(block_calls().BlockContraction if cls is Contraction and has_blocks(arguments) else cls)
 
     def __init__(
         self,

@@ -20,13 +20,13 @@ from tensorops.paths.optimize import Given
 from tensorops.plans.program_spec import Naming, ProgramSpec
 
 CLASSES: dict[str, Any] = {
+    "program": FlatProgram,
     "contract": Contraction,
     "permute": Permutation,
     "reduce": Reduction,
     "binary": ElementwiseBinary,
     "trinary": ElementwiseTrinary,
     "map": Map,
-    "program": FlatProgram,
 }
 """Keyed by the names that users' files hold."""
 

@@ -9,6 +9,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
+from tensorops.api.block_tensor import block_calls, has_blocks
 from tensorops.api.contraction import Contraction
 from tensorops.api.function_cache import operation_for, repeated_on_numpy
 from tensorops.api.lifecycle import Operation
@@ -123,6 +124,8 @@ def einsum(
     is_bare = out is None and stream is None and not keywords
     if is_bare and (result := repeated_on_numpy(NumPyEinsum, expression, operands)) is not None:
         return result if result.ndim else result[()]
+    if has_blocks(operands):
+        return block_calls().run(NumPyEinsum, expression, operands, UNSCALED, out, stream, keywords)
     if len(operands) == 1 and _is_list_of_tensors(operands[0]):
         operands = tuple(operands[0])  # type: ignore[arg-type]
     try:
@@ -184,6 +187,8 @@ async def einsum_async(
     """
     expression, operands = split_arguments(operands)
     with concerning(spell(expression)):
+        if has_blocks(operands):
+            return await block_calls().run_async(NumPyEinsum, expression, operands, UNSCALED, out, stream, keywords)
         operation, call = _prepare(expression, operands, out, keywords)
         return _returned(await operation._run_async(call, stream), out)
 

@@ -74,7 +74,7 @@ def clear_cache() -> None:
 def operation_for(
     kind: type[Operation], expression: str | Subscripts, call: Call, operand_count: int, keywords: Mapping[str, Any]
 ) -> Runnable:
-    settings = _hashable(keywords) if keywords else ()
+    settings = hashable_keywords(keywords) if keywords else ()
     key = kind, expression, call.layouts, operand_count, call.has_result, current_defaults(), settings
     return _operations.get(key) or _on_a_miss(_Signature(*key), call, keywords)
 
@@ -99,7 +99,7 @@ def exact_operation(operation: Runnable) -> Any:
     return operation.exact() if isinstance(operation, GenericOperation) else operation
 
 
-def _hashable(keywords: Mapping[str, Any]) -> tuple[Any, ...] | None:
+def hashable_keywords(keywords: Mapping[str, Any]) -> tuple[Any, ...] | None:
     values = tuple(keywords.values())
     try:
         hash(values)

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
 from tensorops.api.addend import with_addend
+from tensorops.api.block_tensor import block_calls, has_blocks
 from tensorops.api.contraction import Contraction
 from tensorops.api.elementwise import ElementwiseBinary, ElementwiseTrinary
 from tensorops.api.function_cache import exact_operation, operation_for
@@ -205,6 +206,8 @@ async def contract_async(
     expression, operands = split_arguments(operands)
     with concerning(spell(expression)):
         inputs, scalars = with_addend(expression, operands, alpha, beta, c, out)
+        if has_blocks(operands):
+            return await block_calls().run_async(Contraction, expression, inputs, scalars, out, stream, keywords)
         call = Call(inputs, out)
         operation = operation_for(Contraction, expression, call, len(operands), keywords)
         return await operation._run_async(operation._accept(call, scalars), stream)
@@ -487,6 +490,10 @@ def _run(
 ) -> Any:
     expression, operands = split_arguments(arguments)
     inputs: Sequence[Any] = operands
+    if has_blocks(operands) and kind in (Contraction, Permutation):
+        if kind is Contraction:
+            inputs, scalars = with_addend(expression, operands, scalars[0], scalars[1], c, out)
+        return block_calls().run(kind, expression, inputs, scalars, out, stream, keywords)
     if open_traces and (tracer := traceable_among(*operands, *scalars, c, out)) is not None:
         with concerning(spell(expression)):
             return tracer._record(Invocation(kind, expression, keywords, (*operands, c), scalars, out, stream))

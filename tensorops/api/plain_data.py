@@ -12,6 +12,7 @@ import numpy as np
 
 from tensorops.api.map_form import Coordinate, ScalarOperand
 from tensorops.base import dtypes
+from tensorops.base.block_structure import BlockStructure
 from tensorops.base.choices import NamedChoice
 from tensorops.base.errors import InvalidValueError
 from tensorops.base.layout import Layout
@@ -20,6 +21,7 @@ from tensorops.ir import computation as ir
 from tensorops.ir.modes import ModeTable
 from tensorops.paths.optimize import Given
 from tensorops.plans.program_spec import NamedValue
+from tensorops.problem.blocks import BlockTable, LabelledBlocks
 from tensorops.scalar import formula as tree
 from tensorops.scalar.function import Conversion, Function, FunctionStep, Literal
 from tensorops.scalar.operators import BinaryOperator, Operator, Structural, UnaryOperator, UnnamedBinary, UnnamedUnary
@@ -54,6 +56,9 @@ _RECORDS: dict[str, Any] = {
     "window": ir.Window,
     "padding": ir.Padding,
     "reshape": ir.Reshape,
+    "labelled_blocks": LabelledBlocks,
+    "block_table": BlockTable,
+    "block_product": ir.BlockProduct,
     "computation": ir.Computation,
     "named": NamedValue,
 }
@@ -76,6 +81,7 @@ _OTHERS: dict[str, tuple[Any, Callable[[Any], Sequence[Any]], Callable[..., Any]
     "captured": (Captured, lambda x: (x.value,), captured),
     "coordinate": (Coordinate, lambda x: x.shape, Coordinate),
     "modes": (ModeTable, lambda x: (x.extents, x.numbered), ModeTable),
+    "block_structure": (BlockStructure, lambda x: x.fields, BlockStructure.of),
     "set": (frozenset, sorted, lambda *items: frozenset(items)),
     "element": (np.generic, lambda x: (x.tobytes(), x.dtype), lambda bits, dtype: np.frombuffer(bits, dtype)[0]),
     "complex": (complex, lambda x: (x.real, x.imag), complex),

@@ -23,6 +23,8 @@ MODES = Limit(256, "modes")
 ELEMENTS = Limit(2**56, "elements")
 NODES = Limit(100_000, "operations")
 """The most that a traced function may do, counting repeats."""
+BLOCKS = Limit(2**26, "blocks")
+BLOCK_PRODUCTS = Limit(2**26, "products of blocks")
 EXPRESSION = Limit(2_000_000, "characters")
 PLAN_FILE = Limit(2**26, "bytes")
 NESTING = Limit(32, "levels of nesting")

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from tensorops.base.dtypes import DType
 from tensorops.base.layout import Layout
 from tensorops.paths.slicing import Slicing
+from tensorops.problem.blocks import BlockProblem
 from tensorops.problem.problem import Problem, make_problem
 from tensorops.scalar.formula import Formula, Reduce, Scale, as_product
 from tensorops.scalar.semirings import with_infinities_kept
@@ -62,6 +63,8 @@ class Step:
     @property
     def is_plain(self) -> bool:
         """Whether it scales nothing and takes its buffers from their starts, so that it can share a launch."""
+        if isinstance(self.problem, BlockProblem):
+            return False
         return not self.scalars and not any(view.offset for view in (*self.inputs, self.output))
 
 

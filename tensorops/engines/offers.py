@@ -6,7 +6,8 @@ from types import ModuleType
 from tensorops.base.forking import import_module
 from tensorops.base.options import Engine
 from tensorops.engines.candidate import ADAPTED_FAMILY, Candidate
-from tensorops.engines.decision import Decision, Request
+from tensorops.engines.decision import Decision, DeclinedError, Request
+from tensorops.problem.blocks import BlockProblem
 from tensorops.problem.problem import Problem
 from tensorops.runtime.device import import_gpu_module
 from tensorops.runtime.executable import Executable
@@ -25,6 +26,8 @@ def engines_for(request: Request) -> list[Engine]:
 
 def list_decisions(engine: Engine, problem: Problem, request: Request) -> list[Decision]:
     """Return what the engine offers for the problem, or raise DeclinedError."""
+    if isinstance(problem, BlockProblem) and engine is not Engine.CPU:
+        raise DeclinedError("only the CPU engine computes with BlockTensors")
     offered = engine_module(engine).candidates(problem, request)
     return [one.as_decision() if isinstance(one, Candidate) else one for one in offered]
 

@@ -11,14 +11,25 @@ import jax.numpy as jnp
 import numpy as np
 
 from tensorops.base import dtypes
-from tensorops.base.errors import InvalidValueError
+from tensorops.base.errors import InvalidTypeError, InvalidValueError
 from tensorops.base.options import Precision
 from tensorops.compiler.constants import Constants
 from tensorops.compiler.programs.extremes import compared_values
 from tensorops.compiler.programs.nodes import modes_of
 from tensorops.interop.jax_operators import applied, converted, rounded
 from tensorops.ir.builder import ORDINARY, conjugations, has_positions
-from tensorops.ir.computation import Computation, Cut, Einsum, Node, Operand, Padding, Reshape, Sum, Window
+from tensorops.ir.computation import (
+    BlockProduct,
+    Computation,
+    Cut,
+    Einsum,
+    Node,
+    Operand,
+    Padding,
+    Reshape,
+    Sum,
+    Window,
+)
 from tensorops.scalar.formula import Apply, Formula, Load, Position, Reduce
 from tensorops.scalar.operators import Binary, BinaryOperator
 from tensorops.transforms.recipes import Recipe
@@ -107,6 +118,8 @@ class _XlaNodes:
                 index, modes = self._index(cuts, kept, part.modes)
                 zeros = jnp.zeros(self.shape_of(kept), node.result.dtype)
                 return zeros.at[index].set(self._aligned(arrays[0], part.modes, modes))
+            case BlockProduct():
+                raise InvalidTypeError("JAX cannot transform a step on BlockTensors; use PyTorch tensors as their data")
             case Reshape((operand,), order):
                 return self._aligned(arrays[0], operand.modes, order).reshape(self.shape_of(kept))
         assert isinstance(node, Einsum | Sum)

@@ -153,7 +153,7 @@ def whole_call(name: str, *arguments: Any, **keywords: Any) -> Any:
     values = [*arguments, *keywords.values()]
     kinds = [(isinstance(x, torch.Tensor), isinstance(x, np.ndarray)) for x in values]
     has_tensors = (True, False) in kinds and (False, True) not in kinds
-    is_plain = has_tensors and "out" not in given and "stream" not in given and "cutoff" not in given
+    is_plain = has_tensors and not any(key in given for key in ("out", "stream", "cutoff", "max_discarded"))
     return (_call_in_graph if is_plain else _call_eagerly)(name, *arguments, **keywords)
 
 
@@ -169,5 +169,5 @@ def _call_in_graph(name: str, *arguments: Any, **keywords: Any) -> Any:
 
 
 _call_eagerly = torch.compiler.disable(
-    _call, reason="tensorops traces this for tensors, without out=, stream= or cutoff="
+    _call, reason="tensorops traces this for tensors, without out=, stream=, cutoff= or max_discarded="
 )

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from tensorops.base.dtypes import DType
 from tensorops.ir.canonical import canonical
 from tensorops.ir.computation import (
+    BlockProduct,
     Computation,
     Cut,
     Einsum,
@@ -26,6 +27,7 @@ from tensorops.ir.computation import (
     Window,
 )
 from tensorops.ir.modes import ModeTable
+from tensorops.problem.blocks import BlockTable
 from tensorops.scalar import formula as tree
 from tensorops.scalar.composing import flattened
 from tensorops.scalar.formula import Apply, Factor, Formula, Load, Position, Product, Reduce
@@ -113,6 +115,9 @@ class Builder:
 
     def reshape(self, operand: Operand, order: Sequence[int], kept: Sequence[int]) -> Operand:
         return self.add(Reshape((operand,), tuple(order), Value(UNNUMBERED, operand.value.dtype, tuple(kept))))
+
+    def block_product(self, table: BlockTable, factors: Sequence[Operand], kept: Sequence[int]) -> Operand:
+        return self.add(BlockProduct(tuple(factors), table, Value(UNNUMBERED, factors[0].value.dtype, tuple(kept))))
 
     def add(self, node: Node) -> Operand:
         """Add any node. The number of its result is ignored."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from tensorops.base.dtypes import DType
 from tensorops.base.forking import cached_property
+from tensorops.problem.blocks import BlockTable
 from tensorops.scalar import formula as tree
 from tensorops.scalar.formula import NO_EPILOGUE, Apply, Constant, Formula, Load, Product, Reduce, Scale
 from tensorops.scalar.function import Action, Function
@@ -152,6 +153,15 @@ class Reshape:
 
 
 @dataclass(frozen=True)
+class BlockProduct:
+    """One step on the flat data of block-sparse tensors, all of one dtype. The table has modes of its own."""
+
+    operands: tuple[Operand, ...]
+    table: BlockTable
+    result: Value
+
+
+@dataclass(frozen=True)
 class Sliced:
     """A computation of one output that runs slice by slice, so that its intermediates never exist whole."""
 
@@ -163,7 +173,7 @@ class Sliced:
     result: Value
 
 
-Node = Einsum | Sum | Window | Padding | Reshape | Sliced
+Node = Einsum | Sum | Window | Padding | Reshape | BlockProduct | Sliced
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ import numpy as np
 
 from tensorops.base import dtypes
 from tensorops.base.dtypes import DType
-from tensorops.ir.computation import Computation, Cut, Einsum, Node, Padding, Reshape, Sum, Window
+from tensorops.ir.computation import BlockProduct, Computation, Cut, Einsum, Node, Padding, Reshape, Sum, Window
+from tensorops.problem.blocks import BlockTable
 from tensorops.scalar import formula as tree
 from tensorops.scalar.evaluation import allocating_form
 from tensorops.scalar.formula import Apply, Constant, Formula, Load, Parameter, Position, Reduce, Scale
@@ -37,7 +38,22 @@ def run_with_numpy(extents: Sequence[int], scalars: Sequence[Any], node: Node, a
             return padded
         case Reshape((operand,), order):
             return arrays[0].transpose([operand.modes.index(mode) for mode in order]).reshape(shape)
+        case BlockProduct(_, table):
+            return _run_blocks(table, arrays).reshape(shape)
     return interpret(node.body, arrays, functools.partial(run_with_numpy, extents, scalars))[0]
+
+
+def _run_blocks(table: BlockTable, arrays: Sequence[Any]) -> np.ndarray:
+    result = np.zeros(table.result.structure.size, arrays[0].dtype)
+    for extents, *blocks in zip(table.extents, *table.products, strict=True):
+        points = np.indices(extents).reshape(len(extents), extents.prod())
+        *places, target = (
+            tensor.structure.starts[block] + tensor.strides(table.modes)[block] @ points
+            for tensor, block in zip(table.tensors, blocks, strict=True)
+        )
+        factors = zip(arrays, places, table.conjugated, strict=True)
+        np.add.at(result, target, np.prod([np.ravel(x.conj() if conj else x)[own] for x, own, conj in factors], 0))
+    return result
 
 
 def _part(cuts: Sequence[Cut], whole: Sequence[int], part: Sequence[int], extents: Sequence[int]) -> tuple[Any, ...]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from tensorops.ir.computation import Computation, Einsum, Node, Padding, Reshape, Sum, Value, Window
+from tensorops.ir.computation import BlockProduct, Computation, Einsum, Node, Padding, Reshape, Sum, Value, Window
 from tensorops.scalar.stored_text import digest, dtype_text, formula_text
 
 
@@ -34,6 +34,8 @@ def _work(node: Node, names: dict[int, int]) -> str:
     match node:
         case Einsum():
             return f"einsum {dtype_text(node.dtype)} {formula_text(node.formula)}"
+        case BlockProduct(_, table):
+            return table.text
         case Sum():
             return f"sum {[complex(term.coefficient) for term in node.terms]}"
         case Window(_, cuts) | Padding(_, cuts):

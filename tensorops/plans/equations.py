@@ -4,6 +4,7 @@ import itertools
 import re
 import string
 from collections.abc import Iterable, Iterator, Sequence
+from decimal import Decimal
 
 from tensorops.base.dtypes import DType
 from tensorops.base.forking import import_module
@@ -15,7 +16,7 @@ from tensorops.compiler.programs.nodes import count_readers, modes_of
 from tensorops.compiler.programs.pipeline import Equations
 from tensorops.compiler.schedule import Step, Storage
 from tensorops.ir.builder import ORDINARY, conjugations, function_of
-from tensorops.ir.computation import Cut, Einsum, Node, Operand, Padding, Reshape, Sum, Value, Window
+from tensorops.ir.computation import BlockProduct, Cut, Einsum, Node, Operand, Padding, Reshape, Sum, Value, Window
 from tensorops.ir.modes import ModeTable
 from tensorops.paths import exhaustive
 from tensorops.paths.cost_model import PathCostModel
@@ -23,6 +24,7 @@ from tensorops.paths.optimize import ask
 from tensorops.paths.tree import Network, Tree
 from tensorops.plans.explanation import Subject
 from tensorops.plans.program_spec import Naming, ProgramSpec
+from tensorops.problem.blocks import BlockProblem, BlockTable
 from tensorops.scalar.formula import Reduce
 from tensorops.scalar.function import Conversion, Function, Literal
 
@@ -54,6 +56,8 @@ def program_subject(spec: ProgramSpec, equations: Equations, plan: Plan, dtype: 
 
 def flops_of(node: Node, table: ModeTable) -> int:
     weight = 4 if node.result.dtype.kind == "c" else 1
+    if isinstance(node, BlockProduct):
+        return node.table.flops(node.result.dtype)
     if isinstance(node, Einsum) and node.product:
         network = network_of(node, table)
         if len(node.operands) <= exhaustive.MOST_OPERANDS:
@@ -110,6 +114,8 @@ class _Speller:
                 yield line
 
     def step(self, step: Step) -> str:
+        if isinstance(step.problem, BlockProblem):
+            return _block_expression(step.problem.table)
         extents = {
             m: n for view in (*step.inputs, step.output) for m, n in zip(view.modes, view.layout.shape, strict=True)
         }
@@ -168,6 +174,9 @@ class _Speller:
                 return self._part(self._names[whole.value], whole.modes, cuts, labels)
             case Padding((part,), _):
                 return f"padded({self._names[part.value]})"
+            case BlockProduct(operands, table):
+                names = [self._names[operand.value] for operand in operands]
+                return _block_step(table, names, node.result.dtype)
             case Reshape((operand,), order):
                 own = self._labelled(order, {})
                 return f"reshape({self._tensor(operand, own)} in the order {','.join(own[mode] for mode in order)})"
@@ -192,6 +201,23 @@ class _Speller:
             moving = "" if part is None else f"{'' if step == 1 else step}{labels[part]}"
             indices[whole] = f"{moving}+{start}" if moving and start else moving or str(start)
         return f"{name}[{','.join(indices[mode] for mode in modes)}]"
+
+
+def _block_expression(table: BlockTable) -> str:
+    modes = dict.fromkeys(mode for tensor in table.tensors for mode in tensor.modes)
+    letters = dict(zip(modes, itertools.chain(string.ascii_letters, map(chr, itertools.count(192))), strict=False))
+    *inputs, output = ("".join(map(letters.__getitem__, tensor.modes)) for tensor in table.tensors)
+    return f"{','.join(inputs)}->{output}"
+
+
+def _block_step(table: BlockTable, names: Sequence[str], dtype: DType) -> str:
+    factors = [f"conj({name})" if conj else name for name, conj in zip(names, table.conjugated, strict=True)]
+    *given, made = (f"{len(tensor.structure):,}" for tensor in table.tensors)
+    return (
+        f"{_block_expression(table)} of {' and '.join(factors)}: {' and '.join(given)} blocks give {made} in "
+        f"{len(table.extents):,} products, with {table.flops(dtype):.3g} flops against "
+        f"{Decimal(table.flops(dtype, table.dense_points)):.3g} if dense"
+    )
 
 
 def _expression(function: Function, arguments: Sequence[str]) -> str:

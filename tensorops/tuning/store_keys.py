@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from tensorops.base.dtypes import DType
 from tensorops.base.options import Options, Workspace
 from tensorops.base.sizes import Share
+from tensorops.problem.blocks import BlockProblem
 from tensorops.problem.problem import Access, Problem
 from tensorops.scalar.stored_text import digest, dtype_text, formula_text, member_text, tuple_text
 
@@ -13,6 +14,8 @@ _KEY_VERSION = "0.2.0"
 
 
 def problem_text(problem: Problem) -> str:
+    if isinstance(problem, BlockProblem):
+        return f"{problem.table.text} {tuple_text([*map(_access, problem.tensors)])}"
     inputs, output = tuple_text([*map(_access, problem.inputs)]), _access(problem.output)
     return (
         f"Problem(extents={problem.extents}, kept={problem.kept}, inputs={inputs}, output={output}, "

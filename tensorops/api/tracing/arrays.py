@@ -18,6 +18,7 @@ from tensorops.base.layout import packed_strides
 from tensorops.ir.builder import ORDINARY, UNNUMBERED, Builder, is_moderate, position_steps
 from tensorops.ir.computation import Cut, Einsum, Operand, Value
 from tensorops.ir.modes import ModeTable
+from tensorops.problem.blocks import BlockTable
 from tensorops.scalar import formula as tree
 from tensorops.scalar.composing import flattened
 from tensorops.scalar.formula import Apply, Load, Position, Product, Reduce
@@ -204,6 +205,14 @@ class SymbolicArrays:
             return result
 
         return self._result(shape, stored, add)
+
+    def block_product(self, table: BlockTable, factors: Sequence[Symbolic]) -> Symbolic:
+        """The factors and the result are the flat data of the table's tensors."""
+        shape, dtype = (table.result.structure.size,), factors[0].dtype
+        if any(factor.value is None for factor in factors):
+            return self.full(shape, 0, dtype)
+        operands = [factor.operand(self.table.for_shape(factor.shape)) for factor in factors]
+        return self._result(shape, dtype, lambda _, kept: self.builder.block_product(table, operands, kept))
 
     def located(self, operator: UnnamedBinary, array: Symbolic, kept: int) -> Symbolic:
         """The flat position of the largest or the smallest element, along the axes after the first `kept`."""

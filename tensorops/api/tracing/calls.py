@@ -48,19 +48,33 @@ def record_call(
     keywords: Mapping[str, Any],
 ) -> Symbolic:
     """Operands and scalars are symbolic arrays or numbers."""
-    keywords, target = _for_the_operation(trace.options, keywords), out and _layout(out)
+    keywords, target = for_the_operation(trace.options, keywords), out and _layout(out)
     if kind is ElementwiseBinary or kind is ElementwiseTrinary:
         stand_ins = numbers_promoted(list(map(_stand_in, operands)), {**keywords, "out": target})
         operands = [_as_promoted(trace, x, new) for x, new in zip(operands, stand_ins, strict=True)]
     arrays = [x if isinstance(x, Symbolic) else trace.full((), x, dtypes.of_scalar(x)) for x in operands]
     layouts = tuple(_layout(x) for x in (*arrays, addend, out) if x)
-    kind = TorchEinsum if kind is NumPyEinsum and trace.sums_ellipsis else kind
-    key, operation = (kind, expression, layouts, len(arrays), bool(out)), None
-    if keywords or (operation := trace.operations.get(key)) is None:
-        operation = new_operation(kind, expression, layouts, len(arrays), bool(out), keywords | _PLAIN_OPTIONS)
-        operation._spec.signature_of(layouts[: len(layouts) - bool(out)], target)
-        trace.operations[None if keywords else key] = operation
+    operation = checked_operation(trace, kind, expression, layouts, len(arrays), bool(out), keywords)
     return record_operation(trace, operation, arrays, scalars, addend)
+
+
+def checked_operation(
+    trace: ProgramTrace,
+    kind: Any,
+    expression: str | Subscripts,
+    layouts: tuple[Layout, ...],
+    count: int,
+    has_out: bool,
+    keywords: Mapping[str, Any],
+) -> Any:
+    """`layouts` are those of `count` operands, and then of C and `out` if given."""
+    kind = TorchEinsum if kind is NumPyEinsum and trace.sums_ellipsis else kind
+    key, operation = (kind, expression, layouts, count, has_out), None
+    if keywords or (operation := trace.operations.get(key)) is None:
+        operation = new_operation(kind, expression, layouts, count, has_out, {**keywords, **_PLAIN_OPTIONS})
+        operation._spec.signature_of(layouts[: len(layouts) - has_out], layouts[-1] if has_out else None)
+        trace.operations[None if keywords else key] = operation
+    return operation
 
 
 def record_operation(
@@ -92,7 +106,7 @@ def record_map(
     keywords: Mapping[str, Any],
 ) -> Symbolic:
     """Operands are symbolic arrays, numbers or coordinates. An expression may leave out the terms of the scalars."""
-    keywords = _for_the_operation(trace.options, keywords)
+    keywords = for_the_operation(trace.options, keywords)
     described: list[Any] = [
         (ScalarOperand(x.dtype, x.is_weak) if is_scalar else _layout(x)) if isinstance(x, Symbolic) else x
         for x, is_scalar in zip(operands, are_scalars, strict=True)
@@ -127,7 +141,7 @@ def check_options(program: Options, given: Mapping[str, Any]) -> None:
             raise UntraceableError(f"a call in it has {name}={value}", "give that option to the whole program")
 
 
-def _for_the_operation(options: Options, keywords: Mapping[str, Any]) -> dict[str, Any]:
+def for_the_operation(options: Options, keywords: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in keywords.items() if name in _PLAIN_OPTIONS}
     check_options(options, parse_options(given))
     return {name: value for name, value in keywords.items() if name not in given and name not in _LEFT_TO_THE_PROGRAM}

@@ -16,6 +16,7 @@ from tensorops.api.tracing.structure import Leaf, Structure, check_hashable, fla
 from tensorops.api.tracing.trace import ProgramTrace, UntraceableError
 from tensorops.api.tracing.tracer import TracedArray
 from tensorops.base import dtypes
+from tensorops.base.block_structure import BlockStructure
 from tensorops.base.errors import InvalidValueError, TensorOpsError
 from tensorops.base.layout import ANYWHERE, HOST, packed_layout
 from tensorops.base.options import Options
@@ -185,7 +186,7 @@ def _check_returned(result: Structure, has_arrays: bool) -> None:
         raise InvalidValueError("the function returns no array, so there is nothing to compute")
 
 
-_FIXED_RESULTS = (int, float, complex, str, bytes, type(None), np.generic, np.dtype, range, slice, Enum)
+_FIXED_RESULTS = (int, float, complex, str, bytes, type(None), np.generic, np.dtype, range, slice, Enum, BlockStructure)
 
 
 def _at_the_users_line(error: Exception) -> Exception:

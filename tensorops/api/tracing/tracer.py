@@ -167,7 +167,7 @@ class TracedArray(Traceable):
         return self
 
     def _written_to(self, out: Any, result: "TracedArray", casting: str = "unsafe") -> "TracedArray":
-        return result if out is None else _traced_out(out)._assigned(result._array, casting)
+        return result if out is None else traced_out(out)._assigned(result._array, casting)
 
     # The protocols of NumPy and of tensorops
 
@@ -226,7 +226,7 @@ class TracedArray(Traceable):
         kind, (*operands, c), out = invocation.source, invocation.inputs, invocation.out
         if invocation.stream is not None:
             raise UntraceableError("a call in it names a stream", "give the stream to the whole program")
-        target = None if out is None else self._read(_traced_out(out))
+        target = None if out is None else self._read(traced_out(out))
         if kind is Map:
             are_scalars = [isinstance(x, TracedArray) and x._is_scalar for x in operands]
             operands = [x if isinstance(x, Coordinate) else self._read(x) for x in operands]
@@ -399,7 +399,7 @@ class TracedArray(Traceable):
         raise UnknownAttributeError(f"it uses .{name} of an array", _WHAT_WORKS)
 
 
-def _traced_out(out: Any) -> TracedArray:
+def traced_out(out: Any) -> TracedArray:
     if not isinstance(out, TracedArray):
         raise UntraceableError(
             "it writes to an array that is not traced", "start a sum from 0, or from np.zeros_like(x)"

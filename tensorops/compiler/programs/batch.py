@@ -3,8 +3,9 @@
 from collections.abc import Collection
 from dataclasses import replace
 
+from tensorops.base.errors import InvalidTypeError
 from tensorops.ir.builder import Rewriter, with_operands
-from tensorops.ir.computation import Computation, Cut, Node, Operand, Padding, Reshape, Value, Window
+from tensorops.ir.computation import BlockProduct, Computation, Cut, Node, Operand, Padding, Reshape, Value, Window
 from tensorops.ir.modes import ModeTable
 from tensorops.scalar.specialising import conversion
 
@@ -45,6 +46,8 @@ def _along(node: Node, batch: int) -> Node:
     match node:
         case Window() | Padding():
             return replace(node, cuts=(Cut(batch, 0, 1, batch), *node.cuts))
+        case BlockProduct():
+            raise InvalidTypeError("a step on BlockTensors cannot be batched; give the tensors a batch mode instead")
         case Reshape():
             return replace(node, order=(batch, *node.order))
     return node

@@ -10,7 +10,19 @@ from tensorops.base import dtypes
 from tensorops.compiler.programs.networks import FindPath, add_in_pairs, is_network, network_of
 from tensorops.compiler.programs.reduction_gradients import ReductionGradients, multiplied_in_halves
 from tensorops.ir.builder import ORDINARY, Rewriter, conjugations, function_of, with_operands
-from tensorops.ir.computation import Computation, Cut, Einsum, Node, Operand, Padding, Reshape, Sum, Value, Window
+from tensorops.ir.computation import (
+    BlockProduct,
+    Computation,
+    Cut,
+    Einsum,
+    Node,
+    Operand,
+    Padding,
+    Reshape,
+    Sum,
+    Value,
+    Window,
+)
 from tensorops.ir.modes import ModeTable
 from tensorops.scalar.derivatives import gradient_function
 from tensorops.scalar.operators import BinaryOperator
@@ -108,6 +120,9 @@ class _Differentiator(Rewriter):
                 return self.window(gradient, cuts, modes)
             case Reshape(_, order):
                 return self.reshape(gradient, kept, order)
+            case BlockProduct(operands, table):
+                others = [operand for n, operand in enumerate(operands) if n != position]
+                return self.block_product(table.gradient(position), [*others, gradient], modes)
             case Sum(terms):
                 return self.sum([(terms[position].coefficient.conjugate(), gradient)], kept, node.dtype)
         assert isinstance(node, Einsum)

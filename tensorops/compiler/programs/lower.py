@@ -22,6 +22,7 @@ from tensorops.compiler.schedule import (
 from tensorops.compiler.target import Target
 from tensorops.ir.builder import function_of
 from tensorops.ir.computation import (
+    BlockProduct,
     Computation,
     Cut,
     Einsum,
@@ -36,6 +37,7 @@ from tensorops.ir.computation import (
 )
 from tensorops.paths.slicing import Slicing
 from tensorops.paths.tree import Network
+from tensorops.problem.blocks import BlockProblem
 from tensorops.scalar.formula import Constant, Factor, Product
 
 _COPY = Product((Factor(0),)).body
@@ -131,6 +133,9 @@ class _ProgramLowering(Lowering):
             case Padding(_, cuts):
                 zeros = make_step([output], output, Constant(0, node.result.dtype), node.result.dtype, False)
                 return zeros, _copy(inputs[0], _part_of(output, cuts, inputs[0]))
+            case BlockProduct(_, table):
+                problem = BlockProblem.of(table, [view.layout for view in (*inputs, output)], node.result.dtype)
+                return (Step(problem, tuple(inputs), output, False),)
             case Sliced():
                 return (self._loop_step(node, inputs, output),)
             case Sum():

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorops.base import dtypes
 from tensorops.base.options import Engine
-from tensorops.engines.cpu import products
+from tensorops.engines.cpu import blocks, products
 from tensorops.engines.cpu.blas import WithBlasThreads
 from tensorops.engines.cpu.products import EinsumLoops, Matmul, PackedTensors
 from tensorops.engines.cpu.script import PRIVATE, SHARED, Script
@@ -18,6 +18,7 @@ from tensorops.engines.cpu.tiled import Method, ScratchBytes, ScriptWriter, Tile
 from tensorops.engines.cpu.tiling import Tiler, TileShape
 from tensorops.engines.cpu_costs import LONGEST_PLAIN_SUM
 from tensorops.engines.decision import Decision, Request
+from tensorops.problem.blocks import BlockProblem
 from tensorops.problem.problem import Problem
 from tensorops.runtime.executable import Executable, Launch, Scalars
 from tensorops.runtime.host import Host
@@ -64,6 +65,8 @@ def versions() -> dict[str, str]:
 
 
 def candidates(problem: Problem, request: Request) -> list[Decision]:
+    if isinstance(problem, BlockProblem):
+        return [blocks.decision(problem, request)]
     host, tiler = cast(Host, request.device), Tiler(problem)
     lower_bound = _lower_bound(problem, host)
     brief = (request.brief or (request.hurried and lower_bound < _FULL_SEARCH_SECONDS)) and request.wanted is None
@@ -120,6 +123,8 @@ def _lower_bound(problem: Problem, host: Host) -> float:
 
 
 def build(problem: Problem, decision: Decision, request: Request) -> Executable:
+    if isinstance(problem, BlockProblem):
+        return blocks.build(problem, request)
     method, block, threads, scratch, blas_may_use_threads, one_blas_thread = decision.configuration
     tiled = Tiled(ScriptWriter(problem, block, method), threads, scratch)
     executable = _WithOwnScratch(tiled) if request.workspace_limit < tiled.workspace_bytes <= _LEAST_SCRATCH else tiled

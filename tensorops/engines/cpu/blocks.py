@@ -1,0 +1,214 @@
+"""A table of block products on the CPU. Blocks are merged into the largest matrices in which none is absent.
+
+Filling a gap with zeros would be simpler, but would waste work and let NaNs through. Small matrices are packed
+together, and those of one shape are multiplied in one call. Large ones go one at a time, which needs less memory.
+"""
+
+import itertools
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from tensorops.base.block_structure import keys_of
+from tensorops.base.options import Engine
+from tensorops.engines.cpu.blas import WithBlasThreads
+from tensorops.engines.cpu.block_copies import BlockCopies, Places
+from tensorops.engines.decision import Decision, Request
+from tensorops.problem.blocks import BlockProblem, BlockTable, LabelledBlocks
+from tensorops.runtime.arrays import host_view
+from tensorops.runtime.executable import Executable, Launch, Scalars
+
+_ROUND_ELEMENTS = 2**16
+"""Matrices are packed, multiplied and unpacked together until they hold so many elements."""
+
+
+def decision(problem: BlockProblem, request: Request) -> Decision:
+    rates = request.device.rates
+    seconds = 3 * problem.traffic / rates.bytes_per_second + problem.flops / rates.matrix_flops[problem.dtype]
+    return Decision(Engine.CPU, "blocks", (), "merged blocks", rates.launch_seconds + seconds)
+
+
+def build(problem: BlockProblem, request: Request) -> Executable:
+    if len(problem.inputs) == 1:
+        return _MovedBlocks(problem)
+    return WithBlasThreads(_MergedProducts(problem), False, request.options.deterministic)
+
+
+def _flat_views(problem: BlockProblem, pointers: Sequence[int]) -> list[np.ndarray]:
+    return [
+        host_view(pointer, (tensor.structure.size,), (sum(access.strides) or access.dtype.itemsize,), access.dtype)
+        for pointer, tensor, access in zip(pointers, problem.table.tensors, problem.tensors, strict=True)
+    ]
+
+
+def _places(tensor: LabelledBlocks, modes: Sequence[int], blocks: np.ndarray) -> Places:
+    return Places(tensor.structure.starts[blocks], tensor.strides(modes)[blocks])
+
+
+def _repeats(numbers: np.ndarray) -> np.ndarray:
+    """Mark each number that has come before."""
+    marks = np.ones(len(numbers), bool)
+    marks[np.unique(numbers, return_index=True)[1]] = False
+    return marks
+
+
+class _MovedBlocks:
+    """One factor: a permutation, a diagonal, a sum, or the same blocks within another structure."""
+
+    workspace_bytes = 0
+
+    def __init__(self, problem: BlockProblem) -> None:
+        self._problem, table = problem, problem.table
+        chosen = np.flatnonzero(table.extents.prod(1))
+        shapes, blocks = table.extents[chosen], [numbers[chosen] for numbers in table.products]
+        sums = len(table.modes) > len(set(table.result.modes))
+        source, target = (_places(tensor, table.modes, own) for tensor, own in zip(table.tensors, blocks, strict=True))
+        self._copies = BlockCopies(shapes, source, target, np.full(len(chosen), sums))
+        self._clears = sums or shapes.prod(1).sum() < table.result.structure.size
+
+    def launcher(self, pointers: Sequence[int], scalars: Scalars, workspace: int, stream: int) -> Launch:
+        return partial(self._run, *_flat_views(self._problem, pointers))
+
+    def _run(self, source: np.ndarray, target: np.ndarray) -> None:
+        if self._clears:
+            target.fill(0)
+        self._copies(source, target)
+        if self._problem.table.conjugated[0]:
+            np.conjugate(target, out=target)
+
+
+def _numbered(*columns: np.ndarray) -> np.ndarray:
+    """Number the distinct rows of these columns from 0, in sorted order."""
+    order = np.lexsort(columns[::-1])
+    is_new = np.zeros(len(order), bool)
+    for column in columns:
+        is_new[1:] |= np.diff(column[order]) != 0
+    numbers = np.empty(len(order), np.int64)
+    numbers[order] = is_new.cumsum()
+    return numbers
+
+
+def _set_hashes(groups: np.ndarray, members: np.ndarray) -> np.ndarray:
+    """For each product, a 64-bit hash of the members of all the products in its group."""
+    mixed = members.astype(np.uint64) + np.uint64(1)
+    for multiplier in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
+        mixed *= np.uint64(multiplier)
+        mixed ^= mixed >> np.uint64(31)
+    sums = np.zeros(groups.max() + 1, np.uint64)
+    np.add.at(sums, groups, mixed)
+    return sums[groups]
+
+
+class _MatrixSide:
+    """The rows, the columns or the inner positions of the merged matrices. Each is made of some blocks' own."""
+
+    def __init__(self, tensor: LabelledBlocks, modes: list[int], blocks: np.ndarray) -> None:
+        self.modes, self.shapes = modes, tensor.shapes(modes)[blocks]
+        counts = [len(tensor.structure.sections[axis]) for axis in tensor.axes(modes)]
+        self.keys, self.sizes = keys_of(counts, tensor.coordinates(modes))[0][blocks], self.shapes.prod(1)
+
+    def lay_out(self, matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return where each product starts along this side of its matrix, and each matrix's length."""
+        pieces = _numbered(matrices, self.keys)
+        owners, sizes = np.empty((2, pieces.max() + 1), np.int64)
+        owners[pieces], sizes[pieces] = matrices, self.sizes
+        lengths = np.bincount(owners, sizes).astype(np.int64)
+        return (sizes.cumsum() - sizes - (lengths.cumsum() - lengths)[owners])[pieces], lengths
+
+    def strides(self, step: np.ndarray) -> np.ndarray:
+        """The strides of the modes in each product, if the side itself has this one."""
+        return step[:, None] * self.sizes[:, None] // self.shapes.cumprod(1)
+
+
+class _Round:
+    """Some merged products, whose three kinds of matrices lie in three parts of the workspace."""
+
+    def __init__(self, copies: Sequence[BlockCopies], sizes: list[int], calls: list[list[int]]) -> None:
+        """Each of the `calls` has a count of matrices, their rows, inner positions and columns, and three starts."""
+        self.copies, self.ends, self.calls = copies, list(itertools.accumulate(sizes)), calls
+
+
+class _MergedProducts:
+    def __init__(self, problem: BlockProblem) -> None:
+        self._problem, table = problem, problem.table
+        blocks = [numbers[np.flatnonzero(table.extents.prod(1))] for numbers in table.products]
+        self._rounds = _rounds(table, blocks) if len(blocks[0]) else []
+        self._clears = table.result.structure.sizes[np.unique(blocks[2])].sum() < table.result.structure.size
+        self._elements = max((one.ends[2] for one in self._rounds), default=0)
+        self.workspace_bytes = self._elements * problem.dtype.itemsize
+
+    def launcher(self, pointers: Sequence[int], scalars: Scalars, workspace: int, stream: int) -> Launch:
+        dtype = self._problem.dtype
+        scratch = host_view(workspace, (self._elements,), (dtype.itemsize,), dtype) if self._elements else np.empty(0)
+        return partial(self._run, _flat_views(self._problem, pointers), scratch)
+
+    def _run(self, arrays: Sequence[np.ndarray], scratch: np.ndarray) -> None:
+        if self._clears:
+            arrays[2].fill(0)
+        for one in self._rounds:
+            a, b, d = scratch[: one.ends[0]], scratch[one.ends[0] : one.ends[1]], scratch[one.ends[1] : one.ends[2]]
+            for copy, array, packed, conjugated in zip(
+                one.copies, arrays, (a, b), self._problem.table.conjugated, strict=False
+            ):
+                copy(array, packed)
+                if conjugated:
+                    np.conjugate(packed, out=packed)
+            for count, m, k, n, i, j, at in one.calls:
+                left, right = (
+                    a[i : i + count * m * k].reshape(count, m, k),
+                    b[j : j + count * k * n].reshape(count, k, n),
+                )
+                (np.matmul if k > 1 else np.multiply)(left, right, d[at : at + count * m * n].reshape(count, m, n))
+            one.copies[2](d, arrays[2])
+
+
+def _rounds(table: BlockTable, blocks: Sequence[np.ndarray]) -> list[_Round]:
+    # The result's fastest mode goes along the columns, where unpacking finds it contiguous.
+    left, right, result = table.tensors
+    batch = _MatrixSide(
+        result, [mode for mode in result.modes if mode in left.modes and mode in right.modes], blocks[2]
+    )
+    rows = _MatrixSide(result, [mode for mode in result.modes if mode not in right.modes], blocks[2])
+    columns = _MatrixSide(result, [mode for mode in result.modes if mode not in left.modes], blocks[2])
+    inner = _MatrixSide(left, [mode for mode in left.modes if mode not in result.modes], blocks[0])
+
+    # Left blocks merge if they meet the same right ones, and then such groups merge if they have the same rows.
+    column_sets = _set_hashes(blocks[0], columns.keys)
+    row_sets = _set_hashes(_numbered(batch.keys, inner.keys, column_sets), rows.keys)
+    matrices = _numbered(batch.keys, column_sets, row_sets)
+    starts, lengths = zip(*(side.lay_out(matrices) for side in (batch, rows, inner, columns)), strict=True)
+    count, m, k, n = lengths
+
+    order = np.lexsort((n, k, m))
+    sizes = np.stack([count * m * k, count * k * n, count * m * n])[:, order]
+    positions, total = sizes.cumsum(1) - sizes, sizes.sum(0)
+    rounds = _numbered((total.cumsum() - total) // _ROUND_ELEMENTS)
+    firsts = rounds.searchsorted(np.arange(rounds[-1] + 2))
+    positions -= positions[:, firsts[rounds]]
+    ranks = order.argsort()[matrices]
+
+    def copies(position: int, down: int, across: int) -> list[BlockCopies]:
+        """For each round, the copies of one tensor's blocks, each once for each matrix that has it."""
+        sides, width, height = (batch, rows, inner, columns), lengths[across][matrices], lengths[down][matrices]
+        own = [(batch, width * height), (sides[down], width), (sides[across], np.ones_like(width))]
+        chosen = np.unique(ranks * (blocks[position].max() + 1) + blocks[position], return_index=True)[1]
+        shapes = np.concatenate([side.shapes for side, _ in own], 1)[chosen]
+        strides = np.concatenate([side.strides(step) for side, step in own], 1)
+        packed = Places(positions[position, ranks] + starts[down] * width + starts[across], strides).only(chosen)
+        stored = _places(
+            table.tensors[position], [mode for side, _ in own for mode in side.modes], blocks[position][chosen]
+        )
+        source, target = (packed, stored) if position == 2 else (stored, packed)
+        adds = _repeats(blocks[2][chosen]) if position == 2 else np.zeros(len(chosen), bool)
+        parts = itertools.starmap(slice, itertools.pairwise(ranks[chosen].searchsorted(firsts)))
+        return [BlockCopies(shapes[part], source.only(part), target.only(part), adds[part]) for part in parts]
+
+    shapes = np.stack([m, k, n])[:, order]
+    heads = np.flatnonzero(np.diff(np.vstack([shapes, rounds]), prepend=-1).any(0))
+    calls = np.vstack([np.add.reduceat(count[order], heads), shapes[:, heads], positions[:, heads]]).T.tolist()
+    ends = heads.searchsorted(firsts)
+    return [
+        _Round(own, np.add.reduceat(sizes, firsts[:-1], 1)[:, number].tolist(), calls[ends[number] : ends[number + 1]])
+        for number, own in enumerate(zip(copies(0, 1, 2), copies(1, 2, 3), copies(2, 1, 3), strict=True))
+    ]

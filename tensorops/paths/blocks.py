@@ -1,0 +1,136 @@
+"""The path of a block-sparse network, by what its blocks really cost, and the tables of its steps."""
+
+import heapq
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorops.paths.tree import Path
+from tensorops.problem.blocks import BlockTable, LabelledBlocks, reached, shared_keys
+
+_POINTS_AN_ELEMENT, _POINTS_A_BLOCK = 8, 64
+"""Moving an element, and finding a block, take as long as so many multiply-adds."""
+_MOST_PAIRS_WEIGHED = 400
+"""The search is exact until it has weighed so many steps. Then it takes the cheapest step each time."""
+
+
+class BlockStep(NamedTuple):
+    table: BlockTable
+    sources: tuple[int, ...]
+    """Its factors. The operands are numbered first, and then the steps' results."""
+
+
+def _kept(factors: Sequence[LabelledBlocks], others: Sequence[Sequence[int]]) -> tuple[int, ...]:
+    """The modes that others need, in the larger factor's order. The smaller one's take the place of the summed ones."""
+    needed = set().union(*others)
+    large, *small = (one.modes for one in sorted(factors, key=lambda one: -one.structure.size))
+    place = next((axis for axis, mode in enumerate(large) if mode not in needed), len(large))
+    new = (mode for modes in small for mode in modes if mode not in large)
+    return tuple(mode for mode in dict.fromkeys((*large[:place], *new, *large[place:])) if mode in needed)
+
+
+def _cost(first: LabelledBlocks, second: LabelledBlocks) -> float:
+    """The multiply-adds of a step, which need no list of its products, and the reading of its factors."""
+    keys = shared_keys(first, second)
+    distinct, numbers = np.unique(np.concatenate(keys), return_inverse=True)
+    own = second.shapes([mode for mode in second.modes if mode not in first.modes]).prod(1)
+    ahead = np.bincount(numbers[len(keys[0]) :], own, len(distinct))[numbers[: len(keys[0])]]
+    reading = sum(_POINTS_AN_ELEMENT * x.structure.size + _POINTS_A_BLOCK * len(x.structure) for x in (first, second))
+    return float(ahead @ first.structure.sizes) + reading
+
+
+class _BlockPathSearch:
+    """Dijkstra's search among the ways to group the operands. A group is a set of bits, one for each operand."""
+
+    def __init__(self, operands: Sequence[LabelledBlocks], output: tuple[int, ...]) -> None:
+        self._output, self._tensors = output, {1 << n: operand for n, operand in enumerate(operands)}
+        self._costs: dict[tuple[int, int], float] = {}
+
+    def _steps(self, groups: tuple[int, ...]) -> Iterator[tuple[float, tuple[int, int]]]:
+        """Outer products are weighed only if no two tensors share a mode."""
+        pairs = list(itertools.combinations(range(len(groups)), 2))
+        modes = [set(self._tensors[group].modes) for group in groups]
+        for i, j in [(i, j) for i, j in pairs if modes[i] & modes[j]] or pairs:
+            key = min(groups[i], groups[j]), max(groups[i], groups[j])
+            if key not in self._costs:
+                self._costs[key] = _cost(self._tensors[key[0]], self._tensors[key[1]])
+            yield self._costs[key], (i, j)
+
+    def _after(self, groups: tuple[int, ...], step: tuple[int, ...]) -> tuple[int, ...]:
+        rest, joined = [group for n, group in enumerate(groups) if n not in step], sum(groups[n] for n in step)
+        if joined not in self._tensors and rest:
+            factors = [self._tensors[groups[n]] for n in step]
+            others = [self._output, *(self._tensors[group].modes for group in rest)]
+            self._tensors[joined] = reached(factors, _kept(factors, others))
+        return (*rest, joined)
+
+    def path(self) -> Path:
+        start = tuple(self._tensors)
+        waiting: list[tuple[float, Path, tuple[int, ...]]] = [
+            (cost, (step,), start) for cost, step in self._steps(start)
+        ]
+        heapq.heapify(waiting)
+        seen = set[frozenset[int]]()
+        while True:
+            cost, path, before = heapq.heappop(waiting)
+            groups = self._after(before, path[-1])
+            if len(groups) == 1:
+                return path
+            if frozenset(groups) not in seen:
+                seen.add(frozenset(groups))
+                if len(self._costs) + len(seen) > _MOST_PAIRS_WEIGHED:
+                    waiting.clear()
+                for more, step in self._steps(groups):
+                    heapq.heappush(waiting, (cost + more, (*path, step), groups))
+
+
+def block_steps(
+    operands: Sequence[LabelledBlocks], conjugated: Sequence[bool], output: tuple[int, ...], path: Path | None
+) -> list[BlockStep]:
+    """Return the steps along this path or, without one, along the best. The last one gives the result."""
+    tensors, flags, steps = list(operands), list(conjugated), list[BlockStep]()
+
+    def add(sources: tuple[int, ...], modes: tuple[int, ...]) -> int:
+        factors = tuple(tensors[source] for source in sources)
+        tensors.append(reached(factors, modes))
+        steps.append(BlockStep(BlockTable(factors, tuple(flags[source] for source in sources), tensors[-1]), sources))
+        flags.append(False)
+        return len(tensors) - 1
+
+    pool = list(range(len(operands)))
+    for n, operand in enumerate(operands if len(operands) > 1 else ()):
+        # A diagonal, or a sum within one operand, is a step of its own.
+        modes = _kept([operand], [output, *(other.modes for m, other in enumerate(operands) if m != n)])
+        pool[n] = n if modes == operand.modes else add((n,), modes)
+    if path is None:
+        path = (
+            _BlockPathSearch([tensors[n] for n in pool], output).path() if len(pool) > 2 else (tuple(range(len(pool))),)
+        )
+    for step in path:
+        taken, pool = [pool[n] for n in sorted(step)], [x for n, x in enumerate(pool) if n not in step]
+        while len(taken) > 1:
+            sources, taken = tuple(taken[:2]), taken[2:]
+            others = [output, *(tensors[n].modes for n in (*pool, *taken))]
+            taken.insert(0, add(sources, _kept([tensors[n] for n in sources], others) if pool or taken else output))
+        pool += taken
+    if len(operands) == 1:
+        add((0,), output)
+    return _without_unread_blocks(steps, len(operands))
+
+
+def _without_unread_blocks(steps: list[BlockStep], operands: int) -> list[BlockStep]:
+    """Go back from the result, and keep only those blocks of each intermediate that its reader multiplies."""
+    for number in reversed(range(len(steps))):
+        table, sources = steps[number]
+        factors = list(table.factors)
+        for position, source in enumerate(sources):
+            read = np.unique(table.products[position]) if source >= operands else ()
+            if source >= operands and len(read) < len(factors[position].structure):
+                factors[position], writer = factors[position].only(read), steps[source - operands]  # type: ignore[arg-type]
+                pruned = BlockTable(writer.table.factors, writer.table.conjugated, factors[position])
+                steps[source - operands] = writer._replace(table=pruned)
+        if tuple(factors) != table.factors:
+            steps[number] = BlockStep(BlockTable(tuple(factors), table.conjugated, table.result), sources)
+    return steps

@@ -1,0 +1,177 @@
+"""One step of a block-sparse contraction: a table of the products of blocks, which runs as one group.
+
+Blocks are matched by sorting, so the cost grows with the products, and not with all the pairs of blocks.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorops.base import limits
+from tensorops.base.block_structure import BlockStructure, keys_of, ranges
+from tensorops.base.dtypes import DType
+from tensorops.base.forking import cached_property
+from tensorops.base.layout import Layout
+from tensorops.problem.problem import Access, Problem
+from tensorops.scalar.formula import SCALING, Factor, Product
+from tensorops.scalar.stored_text import digest
+
+
+class LabelledBlocks(NamedTuple):
+    """A structure with a mode for each axis. A mode that repeats takes a diagonal."""
+
+    modes: tuple[int, ...]
+    structure: BlockStructure
+
+    def axes(self, modes: Sequence[int]) -> list[int]:
+        return [self.modes.index(mode) for mode in modes]
+
+    def coordinates(self, modes: Sequence[int]) -> np.ndarray:
+        return self.structure.coordinates[:, self.axes(modes)]
+
+    def shapes(self, modes: Sequence[int]) -> np.ndarray:
+        return self.structure.shapes[:, self.axes(modes)]
+
+    def strides(self, modes: Sequence[int]) -> np.ndarray:
+        """For each block, its stride along each of these modes, which is 0 for one that it lacks."""
+        picks = np.array([[own == mode for mode in modes] for own in self.modes], np.int64)
+        return self.structure.strides @ picks.reshape(len(self.modes), len(modes))
+
+    def on_diagonal(self) -> np.ndarray:
+        """The numbers of the blocks that the diagonal passes through."""
+        return np.flatnonzero((self.coordinates(self.modes) == self.structure.coordinates).all(1))
+
+    def only(self, blocks: np.ndarray) -> "LabelledBlocks":
+        return self._replace(structure=BlockStructure.of(self.structure.sections, self.structure.coordinates[blocks]))
+
+
+def shared_keys(first: LabelledBlocks, second: LabelledBlocks) -> list[np.ndarray]:
+    """Number the blocks of both, so that two have the same number if they agree along the modes that both have."""
+    shared = [mode for mode in dict.fromkeys(first.modes) if mode in second.modes]
+    counts = [len(first.structure.sections[axis]) for axis in first.axes(shared)]
+    return keys_of(counts, first.coordinates(shared), second.coordinates(shared))
+
+
+@lru_cache(maxsize=64)
+def matches(first: LabelledBlocks, second: LabelledBlocks) -> tuple[np.ndarray, np.ndarray]:
+    """Return the pairs of blocks that meet, as the numbers of the first's and of the second's."""
+    own, others = first.on_diagonal(), second.on_diagonal()
+    own_keys, other_keys = shared_keys(first, second)
+    others = others[other_keys[others].argsort(kind="stable")]
+    starts, ends = (other_keys[others].searchsorted(own_keys[own], side) for side in ("left", "right"))
+    limits.BLOCK_PRODUCTS.check(int((ends - starts).sum()), "a step")
+    return own.repeat(ends - starts), others[ranges(starts, ends - starts)]
+
+
+def _along(
+    modes: Sequence[int], tensors: Sequence[LabelledBlocks], blocks: Sequence[np.ndarray], field: str
+) -> np.ndarray:
+    """For each product of these blocks, its "coordinates" or its "shapes" along the modes."""
+    columns = np.empty((len(blocks[0]), len(modes)), np.int64)
+    for tensor, numbers in zip(tensors, blocks, strict=True):
+        places = [place for place, mode in enumerate(modes) if mode in tensor.modes]
+        columns[:, places] = getattr(tensor, field)([modes[place] for place in places])[numbers]
+    return columns
+
+
+def reached(factors: Sequence[LabelledBlocks], modes: tuple[int, ...]) -> LabelledBlocks:
+    """The result of one factor or two, with exactly the blocks that some product reaches."""
+    sections = {mode: own for one in factors for mode, own in zip(one.modes, one.structure.sections, strict=True)}
+    blocks = matches(*factors) if len(factors) == 2 else (factors[0].on_diagonal(),)
+    coordinates = _along(modes, factors, blocks, "coordinates")
+    return LabelledBlocks(modes, BlockStructure.of([sections[mode] for mode in modes], coordinates))
+
+
+@dataclass(frozen=True)
+class BlockTable:
+    """result = the sum of the products of one factor's blocks or two factors', over the modes that the result lacks.
+
+    The result may have any blocks: those that no product reaches are zero, and other products are not computed.
+    With two factors, no mode repeats within a tensor, and each mode is in two tensors at least.
+    """
+
+    factors: tuple[LabelledBlocks, ...]
+    conjugated: tuple[bool, ...]
+    result: LabelledBlocks
+
+    @property
+    def tensors(self) -> tuple[LabelledBlocks, ...]:
+        return (*self.factors, self.result)
+
+    @cached_property
+    def modes(self) -> list[int]:
+        """The result's first, and then the summed ones."""
+        return list(dict.fromkeys(mode for tensor in (self.result, *self.factors) for mode in tensor.modes))
+
+    @cached_property
+    def products(self) -> tuple[np.ndarray, ...]:
+        """For each tensor, the number of its block in each product. They are sorted by the result's block."""
+        if len(self.factors) == 1:
+            return matches(self.result, self.factors[0])[::-1]
+        pairs = matches(*self.factors)
+        targets = self.result.structure.find(_along(self.result.modes, self.factors, pairs, "coordinates"))
+        order = targets.argsort(kind="stable")[np.count_nonzero(targets < 0) :]
+        return pairs[0][order], pairs[1][order], targets[order]
+
+    @cached_property
+    def extents(self) -> np.ndarray:
+        """For each product, its extent along each of the `modes`."""
+        return _along(self.modes, self.tensors, self.products, "shapes")
+
+    @cached_property
+    def points(self) -> int:
+        """The terms of all the products."""
+        return int(self.extents.prod(1, dtype=float).sum())
+
+    @property
+    def dense_points(self) -> int:
+        extents = {mode: n for one in self.tensors for mode, n in zip(one.modes, one.structure.shape, strict=True)}
+        return math.prod(extents.values())
+
+    def flops(self, dtype: DType, points: int | None = None) -> int:
+        sums = len(self.modes) > len(set(self.result.modes))
+        each = len(self.factors) - 1 + sums
+        return each * (self.points if points is None else points) * (4 if dtype.kind == "c" else 1)
+
+    def gradient(self, position: int) -> "BlockTable":
+        """The table of one factor's gradient. Its factors are the other one, if any, and the result's gradient."""
+        own, others = self.conjugated[position], [n for n in range(len(self.factors)) if n != position]
+        conjugated = (*(self.conjugated[n] == own for n in others), own)
+        return BlockTable((*(self.factors[n] for n in others), self.result), conjugated, self.factors[position])
+
+    @cached_property
+    def text(self) -> str:
+        """What identifies it in stored files, whatever the names of the modes."""
+        tensors = [([self.modes.index(mode) for mode in one.modes], one.structure.fields) for one in self.tensors]
+        return f"blocks {digest(f'{tensors} {list(self.conjugated)}')[:32]}"
+
+
+@dataclass(frozen=True)
+class BlockProblem(Problem):
+    """A table on flat arrays. As a `Problem` it has one mode for each array, and only describes their memory."""
+
+    table: BlockTable
+
+    product = None
+    summed_factors = ()
+
+    @classmethod
+    def of(cls, table: BlockTable, layouts: Sequence[Layout], dtype: DType) -> "BlockProblem":
+        """The `layouts` are those of the factors and of the result. An array of one element has no axis."""
+        sizes = [tensor.structure.size for tensor in (table.result, *table.factors)]
+        *inputs, output = (
+            Access(
+                x.dtype, tuple(sum(x.strides) * (n == (place + 1) % len(sizes)) for n in range(len(sizes))), x.alignment
+            )
+            for place, x in enumerate(layouts)
+        )
+        body = Product(tuple(map(Factor, range(len(inputs))))).body
+        return cls(tuple(sizes), 1, tuple(inputs), output, body, SCALING, dtype, table)
+
+    @property
+    def flops(self) -> int:
+        return self.table.flops(self.dtype)

@@ -1,0 +1,225 @@
+"""Einsums, operations and programs on block-sparse tensors, against their dense forms."""
+
+import asyncio
+import copy
+import functools
+import pickle
+
+import numpy as np
+import pytest
+
+import tensorops as to
+from tensorops.ir.interpreter import interpret, run_with_numpy
+from tests.support.block_tensors import DTYPES, dense, pattern, random_blocks, random_network, values
+
+I, J, K = [2, 3], [4, 1, 2], [1, 0, 2]  # noqa: E741
+assert_equal = functools.partial(np.testing.assert_array_equal, strict=True)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(5)
+
+
+@pytest.fixture
+def pair(rng):
+    a = to.BlockTensor([I, J], {(0, 0): values(rng, (2, 4)), (1, 2): values(rng, (3, 2))})
+    return a, to.BlockTensor([J, K], {(0, 2): values(rng, (4, 2)), (1, 0): [[1]], (2, 0): values(rng, (2, 1))})
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_random_networks(seed):
+    rng, dtype = np.random.default_rng(seed), DTYPES[seed % 4]
+    expression, operands = random_network(rng, dtype, 14 if seed % 5 == 0 else 4)
+    conj = [n for n in range(len(operands)) if rng.random() < 0.3]
+    result = to.contract(expression, *operands, conj=conj)
+    factors = [dense(x).conj() if n in conj else dense(x) for n, x in enumerate(operands)]
+    assert_equal(dense(result), np.einsum(expression, *factors, optimize=True))
+    if not expression.endswith(">"):
+        assert_equal(pattern(result) > 0, np.einsum(expression, *map(pattern, operands)) > 0)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_dense_operands_are_cut_as_the_others(seed):
+    rng = np.random.default_rng(seed)
+    expression, (first, *others) = random_network(rng, np.float32)
+    others = [np.array(dense(x), DTYPES[seed % 4], order="F") for x in others]
+    assert_equal(dense(to.einsum(expression, first, *others)), np.einsum(expression, dense(first), *others))
+
+
+@pytest.mark.parametrize("share", [0.3, 0.9])
+def test_large_blocks_among_small_ones(rng, share):
+    cuts = {"a": [90, 3, 120, 1], "b": [2, 1], "c": [70, 130, 2], "d": [1, 150, 40], "e": [1, 3]}
+    a, b = (random_blocks(rng, [cuts[x] for x in term], np.complex64, share) for term in ("cbae", "dbc"))
+    assert_equal(
+        dense(to.einsum("cbae,dbc->ebda", a, b)), np.einsum("cbae,dbc->ebda", dense(a), dense(b), optimize=True)
+    )
+
+
+def test_other_spellings(pair):
+    a, b = pair
+    product = dense(a) @ dense(b)
+    assert_equal(dense(to.einsum(a, [0, 1], b, [1, 2])), product)
+    assert_equal(dense(to.einsum("...j,jk", a, b)), product)
+    assert_equal(dense(to.ncon([a, b], [[-1, 1], [1, -2]])), product)
+    assert_equal(dense(to.einsum("ij,j,->ij", a, [3], 2)), 6 * dense(a))
+    assert_equal(dense(to.permute("ij->ji", a, alpha=2, op_a="abs")), 2 * abs(dense(a)).T)
+    assert_equal(dense(to.contract("ij,jk->ik", a, b, dtype="float32")), product.astype(np.float32))
+    assert type(to.einsum("ij,ij", a, a)) is np.float64
+
+
+def test_an_absent_block_hides_nans():
+    a = to.BlockTensor([[1, 1], [1, 1]], {(0, 0): [[1]], (1, 0): [[2]], (1, 1): [[3]]})
+    x = to.BlockTensor([[1, 1]], {(0,): [5], (1,): [np.nan]})
+    assert_equal(to.einsum("ij,j", a, x).data, np.array([5, np.nan]))
+
+
+def test_scalars_and_addends(rng, pair):
+    a, b = pair
+    product, c = dense(a) @ dense(b), to.BlockTensor([I, K], {(1, 2): values(rng, (3, 2), np.complex64)})
+    result = to.contract("ij,jk->ik", a, b, alpha=2, beta=0.5, c=c)
+    assert_equal(dense(result), 2 * product + 0.5 * dense(c))
+    assert list(result.blocks) == [(0, 2), (1, 0), (1, 2)]
+    out = random_blocks(rng, [I, K], share=1)
+    before = dense(out)
+    assert to.contract("ij,jk->ik", a, b, alpha=-1, beta=1, out=out) is out
+    assert_equal(dense(out), before - product)
+    out.data[:] = np.nan
+    assert to.einsum("ij,jk->ik", a, b, out=out) is out
+    assert_equal(dense(out), product)
+    total = np.array(3.0)
+    to.contract("ij,ij->", a, a, beta=2, out=total)
+    assert total == 6 + (a.data**2).sum()
+
+
+def test_out_may_be_an_operand(rng):
+    a = random_blocks(rng, [J, J], share=1)
+    square = dense(a) @ dense(a)
+    assert_equal(dense(to.einsum("ij,jk->ik", a, a, out=a)), square)
+
+
+def test_an_out_that_lacks_a_block_is_not_written(pair):
+    out = to.BlockTensor([I, K], {(0, 2): np.full((2, 2), 7)})
+    with pytest.raises(ValueError, match=r"out lacks block \(1, 0\)"):
+        to.einsum("ij,jk->ik", *pair, out=out)
+    assert (out.data == 7).all()
+
+
+@pytest.mark.parametrize(
+    ("call", "kind", "message"),
+    [
+        (lambda a, b: to.einsum("ij,ik", a, b), ValueError, r"'i' is cut into \[2, 3\] in operand 0.*\[4, 1, 2\]"),
+        (lambda a, b: to.einsum("ij,j", a, np.ones(6)), ValueError, r"extent 6.*\[4, 1, 2\]"),
+        (lambda a, b: to.einsum("i,jk", a, b), ValueError, "operand 0"),
+        (lambda a, b: to.einsum("ij,jk", a, b, out=a), ValueError, "out has the sections"),
+        (lambda a, b: to.einsum("ij,jk", a, b, out=np.ones((5, 3))), TypeError, "BlockTensors"),
+        (lambda a, b: to.contract("ij,jk", a, b, semiring="max_plus"), TypeError, "semiring"),
+        (lambda a, b: to.contract("ij,jk", a, b, dtype="float16"), TypeError, "float16"),
+        (lambda a, b: to.contract("ij,jk", a, b, alpha=1j), TypeError, "complex"),
+        (lambda a, b: to.permute("ij->ji", a, op_a="exp"), TypeError, "does not keep zero"),
+        (lambda a, b: to.Contraction("ij,jk", a, b).execute(a), ValueError, "takes 2 operand"),
+        (lambda a, b: to.Contraction("ij,jk", a, b).execute(b, a, alpha=2), ValueError, "but the program is for"),
+    ],
+)
+def test_bad_calls(pair, call, kind, message):
+    with pytest.raises(kind, match=message) as caught:
+        call(*pair)
+    assert isinstance(caught.value, to.TensorOpsError)
+
+
+def test_lifecycle(pair, tmp_path):
+    a, b = pair
+    product = dense(a) @ dense(b)
+    with to.Contraction("ij,jk->ik", a, b, autotune="measure") as op:
+        assert isinstance(op, to.Contraction)
+        assert "2 and 3 blocks give 2 in 2 products, with 44 flops against 210 if dense" in str(op.explain())
+        op.save_plan(tmp_path / "plan.json")
+        op.load_plan(tmp_path / "plan.json")
+        for same in (op, copy.copy(op), pickle.loads(pickle.dumps(op))):
+            assert_equal(dense(out := same.execute(a, b)), product)
+            assert_equal(dense(asyncio.run(same.execute_async(a, b, alpha=3))), 3 * product)
+        add = op.bind(a, b, beta=1, out=out)
+        add(), add()
+        assert_equal(dense(out), 3 * product)
+    for call in (add, lambda: op.execute(a, b), lambda: op.execute(a, b, alpha=3)):
+        with pytest.raises(RuntimeError, match="closed"):
+            call()
+    with pytest.raises(ValueError, match="plan"):
+        to.Contraction("ij,jk->ik", a, b + random_blocks(np.random.default_rng(0), [J, K], share=1)).load_plan(
+            tmp_path / "plan.json"
+        )
+
+
+def test_constants_are_copied(pair):
+    a, b = pair
+    product, op = dense(a) @ dense(b), to.Contraction("ij,jk->ik", a, b, constants=0)
+    a.data[:] = 0
+    assert_equal(dense(op.execute(b)), product)
+
+
+def test_awaiting_the_functions(pair):
+    product = dense(pair[0]) @ dense(pair[1])
+    assert_equal(dense(asyncio.run(to.einsum_async("ij,jk", *pair))), product)
+    assert_equal(dense(asyncio.run(to.contract_async("ij,jk", *pair, alpha=2.0))), 2 * product)
+
+
+def test_the_path_follows_the_blocks_and_skips_what_is_not_read():
+    """Dense, the last two would go first. Here the first has one block, and only one block of its product is read."""
+    many, few = [10] * 20, [10]
+    ones = np.ones((10, 10))
+    a = to.BlockTensor([many, many], {(0, 0): ones})
+    b = to.BlockTensor([many, many], {(i, j): ones for i in range(20) for j in range(20)})
+    c = to.BlockTensor([many, few], {(j, 0): ones for j in range(15)})
+    text = str(to.Contraction("ij,jk,kl->il", a, b, c).explain())
+    assert "1 and 400 blocks give 15 in 15 products" in text
+    given = str(to.Contraction("ij,jk,kl->il", a, b, c, optimize=[(1, 2), (0, 1)]).explain())
+    assert "400 and 15 blocks give 1 in 15 products" in given
+
+
+def shifted(h, x, shift):
+    y = to.einsum("ij,jk->ik", h, x)
+    y = to.contract("ij,kj->ik", y, x, alpha=shift, beta=shift, c=h) - h.transpose().conj() / 2
+    return {"y": y, "norm": to.einsum("ij,ij", y.conj(), y), "dense": y.to_dense() + 1}
+
+
+def test_programs(rng):
+    h, x = (random_blocks(rng, [J, J], np.complex128) for _ in range(2))
+    y = 0.5 * (dense(h) @ dense(x) @ dense(x).T + dense(h) - dense(h).T.conj())
+    program = to.Program(shifted, h, x, 1.0, constants=0)
+    for result in (shifted(h, x, 0.5), to.compile(shifted)(h, x, 0.5), program.execute(x, 0.5)):
+        assert_equal(dense(result["y"]), y)
+        assert_equal(result["dense"], y + 1)
+        assert result["norm"] == np.vdot(y, y)
+
+
+def test_the_interpreter_knows_block_products(rng):
+    a = random_blocks(rng, [J, J, I], np.complex128)
+    spec = to.Contraction("iik,jlk->lj", a, a, conj=1)._spec
+    (result,) = interpret(spec.traced, [a.data] * 2, functools.partial(run_with_numpy, spec.table.extents, ()))
+    assert_equal(result, to.contract("iik,jlk->lj", a, a, conj=1).data)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_gradients_through_the_data(seed):
+    torch = pytest.importorskip("torch")
+    rng, dtype = np.random.default_rng(seed), DTYPES[1 + seed % 2 * 2]
+    expression, operands = random_network(rng, dtype)
+    flats = [torch.tensor(x.data, requires_grad=True) for x in operands]
+    tensors = [x.with_data(flat) for x, flat in zip(operands, flats, strict=True)]
+    result = to.contract(
+        expression, *tensors[:-1], tensors[-1].to_dense() if seed % 3 and tensors[1:] else tensors[-1], conj=0
+    )
+    result = result.to_dense() if isinstance(result, to.BlockTensor) else result
+    wholes = [torch.tensor(dense(x), requires_grad=True) for x in operands]
+    weights = torch.tensor(values(rng, result.shape, dtype))
+    found = torch.autograd.grad(result, flats, weights)
+    wanted = torch.autograd.grad(torch.einsum(expression, wholes[0].conj(), *wholes[1:]), wholes, weights)
+    for x, own, whole in zip(operands, found, wanted, strict=True):
+        stored = dense(x.with_data(np.ones(x.data.size)))
+        assert_equal(dense(x.with_data(own.numpy())), np.asarray(whole.resolve_conj().numpy() * stored))
+
+
+def test_a_batch_of_data_is_refused(pair):
+    torch = pytest.importorskip("torch")
+    with pytest.raises(TypeError, match="batch mode"):
+        torch.vmap(lambda flat: to.einsum("ij->", pair[0].with_data(flat)))(torch.ones(3, pair[0].data.size))
