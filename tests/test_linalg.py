@@ -63,11 +63,45 @@ def test_truncation(backend):
         ({"cutoff": 0.1}, 3),
         ({"cutoff": 0.1, "max_extent": 1}, 1),
         ({"cutoff": 1}, 1),
+        ({"max_discarded": 0}, 4),
+        ({"max_discarded": 0.012}, 3),
+        ({"max_discarded": 0.013, "cutoff": 0.1}, 2),
+        ({"max_discarded": 1}, 1),
     ]:
-        u, s, v = map(backend.get, to.linalg.svd("bij->bix,bxj", a, **keywords))
+        u, s, v, share = map(backend.get, to.linalg.svd("bij->bix,bxj", a, return_discarded=True, **keywords))
+        squares = np.array([[64, 16, 1, 1e-4], [1e4, 0.25, 0, 0]])
+        np.testing.assert_allclose(share, squares[:, kept:].sum(1) / squares.sum(1), atol=1e-15)
         assert (u.shape, v.shape) == ((2, 4, kept), (2, kept, 4))
         assert_near(s, np.array([[8, 4, 1, 0.01], [100, 0.5, 0, 0]])[:, :kept], float)
     assert to.linalg.svd("ij->ix,xj", a[1], cutoff=0.01)[1].shape == (1,)
+
+
+@pytest.mark.parametrize(("size", "kept", "share"), [(1, 3, 0.25), (1e30, 3, 0.25), (1e-30, 3, 0.25), (0, 1, 0)])
+def test_the_discarded_share_may_equal_its_limit_at_any_scale(backend, size, kept, share):
+    a = backend.put(np.eye(4, dtype="float32") * size)
+    _, s, _, discarded = to.linalg.svd("ij->ix,xj", a, max_discarded=0.25, return_discarded=True)
+    assert (len(s), discarded.shape, discarded.dtype, float(discarded)) == (kept, (), "float32", share)
+
+
+@pytest.mark.parametrize(("absorb", "power"), [("left", 1), ("right", 0), ("both", 0.5)])
+def test_absorb(backend, absorb, power):
+    a = backend.put(operand("bij", "complex128"))
+    u, s, v = map(backend.get, to.linalg.svd("bij->xib,bxj", a, max_extent=2))
+    out = [backend.put(np.zeros_like(x)) for x in (u, s, v, s[:, 0])]
+    to.linalg.svd("bij->xib,bxj", a, max_extent=2, absorb=absorb, return_discarded=True, out=out)
+    share = 1 - (s**2).sum(1) / (abs(backend.get(a)) ** 2).sum((1, 2))
+    for actual, right in zip(out, [u * s.T[:, None] ** power, s, v * s[..., None] ** (1 - power), share], strict=True):
+        assert_near(backend.get(actual), right, float)
+
+
+def test_jax_follows_absorb_and_the_discarded_share():
+    jax = pytest.importorskip("jax")
+
+    def loss(a):
+        u, _, _, share = to.linalg.svd("ij->ix,xj", a, max_extent=1, absorb="left", return_discarded=True)
+        return (u**2).sum() + 25 * share
+
+    np.testing.assert_allclose(jax.jit(jax.grad(loss))(np.diag([2, 1.0])), np.diag([4 - 4, 8]), atol=1e-5)
 
 
 @pytest.mark.parametrize("batch", [(), (3,)], ids=["one", "batch"])
@@ -139,13 +173,15 @@ def test_a_wrong_out_leaves_the_others_untouched():
         (to.linalg.svd, "ijk->ix,xj", {}, "'k' is in neither result"),
         (to.linalg.svd, "ijk->ikx,xj", {"max_extent": 0}, "max_extent=0"),
         (to.linalg.svd, "ijk->ikx,xj", {"cutoff": 2}, "cutoff=2"),
+        (to.linalg.svd, "ijk->ikx,xj", {"max_discarded": -1}, "max_discarded=-1"),
+        (to.linalg.svd, "ijk->ikx,xj", {"absorb": "up"}, "'left', 'right', 'both'"),
         (to.linalg.qr, "ij->ix,xj", {}, "3 axes, but 2 label"),
         (to.linalg.eigh, "ijk->x,ix", {}, r"rows \['i'\] number 4 and its columns \['j', 'k'\] 30"),
         (to.linalg.eigh, "ijk->jx,ix", {}, "'j' of the eigenvalues is not in the vectors"),
         (to.linalg.eigh, "ijk->x,ix", {"part": "left"}, "'lower', 'upper'"),
         (to.linalg.inv, "ijk->ijk", {}, "must trade places"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_errors(function, expr, keywords, message):
     with pytest.raises(ValueError, match=f"^'{expr}': .*{message}") as raised:
@@ -245,7 +281,7 @@ def test_a_known_expression_is_checked_against_each_operand():
 
 
 def test_the_readings_of_expressions_are_bounded(monkeypatch):
-    monkeypatch.setattr(to.linalg, "_FORMS_KEPT", 3)
+    monkeypatch.setattr(to.linalg.forms, "_FORMS_KEPT", 3)
     for label in range(2, 10):
         to.linalg.inv(np.eye(2), [0, label], [label, 0])
-    assert len(to.linalg._forms) <= 3
+    assert len(to.linalg.forms._forms) <= 3
