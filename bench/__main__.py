@@ -9,12 +9,13 @@ import tempfile
 from pathlib import Path
 
 import tensorops as to
-from bench import catalogue, compare, load, memory, overhead, paths, planning, suites
+from bench import blocks, catalogue, compare, load, memory, overhead, paths, planning, suites
 from bench.compiled import suite as compiled
 from bench.programs import suite as programs
 from tensorops.base.sizes import parse_size
 
 LISTS_OF_CASES = ["networks", "slicing", "catalogue", "load", "gradients", "backward", "jax", "programs", "compiled"]
+LISTS_OF_CASES += ["blocks"]
 ALL_SUITES = [*suites.NAMES, "overhead", "memory", "planning", "paths", *LISTS_OF_CASES]
 NETWORK_PEERS = ["cuquantum", "cuquantum-known", "torch", "graph"]
 
@@ -63,7 +64,9 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
             parser.error(f"{', '.join(sorted(unknown))}: not one of {', '.join(known)}")
     for name in {"overhead", "networks", "slicing"}.intersection(arguments.suites) if arguments.device == "cpu" else ():
         parser.error(f"the {name} suite needs --device cuda")
-    tables = [name for name in arguments.suites if name in [*suites.NAMES, "networks"]]
+    if "blocks" in arguments.suites and arguments.device != "cpu":
+        parser.error("the blocks suite needs --device cpu")
+    tables = [name for name in arguments.suites if name in [*suites.NAMES, "networks", "blocks"]]
     if tables and not any(suites.load(name, arguments.only) for name in tables):
         parser.error(f"no case matches {', '.join(arguments.only)}")
     if "load" in arguments.suites and not load.chosen(arguments.only):
@@ -106,6 +109,8 @@ def main(argv: list[str] | None = None) -> int:
             figures["programs"] = programs.run(arguments)
         if "compiled" in arguments.suites:
             figures["compiled"] = compiled.run(arguments)
+        if "blocks" in arguments.suites:
+            figures["blocks"] = blocks.run(arguments)
         if set(arguments.suites) & set(suites.NAMES):
             figures |= compare.run(arguments)
     if arguments.json:

@@ -101,5 +101,5 @@ def matches(name: str, patterns: list[str]) -> bool:
 
 def load(name: str, patterns: list[str]) -> list:
     table = json.loads((Path(__file__).parent / "suites" / f"{name}.json").read_text())
-    kind = Network if name == "networks" else Case
+    kind = {"networks": Network, "blocks": dict}.get(name, Case)
     return [kind(**case) for case in table["cases"] if matches(case["name"], patterns)]

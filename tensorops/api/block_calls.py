@@ -26,10 +26,11 @@ from tensorops.base.errors import InvalidTypeError, InvalidValueError, concernin
 from tensorops.base.options import Options, parse_memory_limit
 from tensorops.base.spec import TensorSpec
 from tensorops.ir.notation import Subscripts, spell, split_arguments
+from tensorops.paths.tree import Path
 from tensorops.runtime.arrays import as_operand, layout_of, library_of
 from tensorops.runtime.recording import open_traces, traceable_among
 
-_EXPRESSIONS_KEPT = 128
+_EXPRESSIONS_KEPT, _PATHS_KEPT = 128, 256
 _OPTIONS = set(vars(Options()))
 
 _functions = BoundedCache[CompiledFunction](_EXPRESSIONS_KEPT)
@@ -41,6 +42,9 @@ moved = CompiledFunction(record_move, None, {})
 class _Recording:
     """The function that is traced for one expression and its keywords."""
 
+    paths: BoundedCache[Path] | None = None
+    """Only functions reuse paths. An operation's plan file must not depend on the calls before it."""
+
     def __init__(self, kind: Any, expression: str | Subscripts, keywords: Mapping[str, Any]) -> None:
         self.__name__, self.options = spell(expression), {name: x for name, x in keywords.items() if name in _OPTIONS}
         self.memory_limit = keywords.get("memory_limit")
@@ -48,7 +52,7 @@ class _Recording:
 
     def __call__(self, operands: Sequence[Any], scalars: Sequence[Any], out: Like | None) -> Any:
         tracer: Any = traceable_among(*map(flat, operands))
-        return record_blocks(tracer, *self._call, operands, scalars, out)
+        return record_blocks(tracer, *self._call, operands, scalars, out, self.paths)
 
 
 def _program_arguments(inputs: Sequence[Any], scalars: Sequence[Any], out: Any) -> tuple[Any, ...]:
@@ -64,6 +68,7 @@ def _program_for(
     settings = hashable_keywords(keywords)
     if settings is None or (function := _functions.get((kind, expression, settings))) is None:
         recording = _Recording(kind, expression, keywords)
+        recording.paths = BoundedCache(_PATHS_KEPT)
         function = CompiledFunction(recording, recording.memory_limit, recording.options)
         function = function if settings is None else _functions.add((kind, expression, settings), function)
     leaves: list[Any] = []

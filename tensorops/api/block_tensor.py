@@ -15,7 +15,7 @@ from tensorops.base.dtypes import DType
 from tensorops.base.errors import InvalidTypeError, InvalidValueError
 from tensorops.base.forking import import_module
 from tensorops.base.layout import HOST
-from tensorops.runtime.recording import Traceable, is_tensor
+from tensorops.runtime.recording import Traceable, is_tensor, traceable_among
 
 Coordinates = tuple[int, ...]
 
@@ -220,7 +220,7 @@ class BlockTensor:
             )
         if other.sections != self.sections:
             raise InvalidValueError(f"the sections {self.sections} and {other.sections} differ")
-        if _kind_of(self.data) != _kind_of(other.data):
+        if _kind_of(self.data) != _kind_of(other.data) and traceable_among(self.data, other.data) is None:
             raise InvalidValueError(
                 f"one tensor's data is {_kind_of(self.data)}, and the other's {_kind_of(other.data)}"
             )

@@ -3,7 +3,7 @@
 import heapq
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from tensorops.problem.blocks import BlockTable, LabelledBlocks, reached, shared
 
 _POINTS_AN_ELEMENT, _POINTS_A_BLOCK = 8, 64
 """Moving an element, and finding a block, take as long as so many multiply-adds."""
+_LONG_SECTION = 16
 _MOST_PAIRS_WEIGHED = 400
 """The search is exact until it has weighed so many steps. Then it takes the cheapest step each time."""
 
@@ -23,12 +24,19 @@ class BlockStep(NamedTuple):
 
 
 def _kept(factors: Sequence[LabelledBlocks], others: Sequence[Sequence[int]]) -> tuple[int, ...]:
-    """The modes that others need, in the larger factor's order. The smaller one's take the place of the summed ones."""
+    """The modes that others need, in an order that gives copies long runs.
+
+    It is the larger factor's, with the smaller one's modes in the place of the summed ones, and the short modes first.
+    """
     needed = set().union(*others)
     large, *small = (one.modes for one in sorted(factors, key=lambda one: -one.structure.size))
     place = next((axis for axis, mode in enumerate(large) if mode not in needed), len(large))
     new = (mode for modes in small for mode in modes if mode not in large)
-    return tuple(mode for mode in dict.fromkeys((*large[:place], *new, *large[place:])) if mode in needed)
+    kept = [mode for mode in dict.fromkeys((*large[:place], *new, *large[place:])) if mode in needed]
+    longest = {
+        m: max(own, default=0) for one in factors for m, own in zip(one.modes, one.structure.sections, strict=True)
+    }
+    return tuple(sorted(kept, key=lambda mode: min(_LONG_SECTION, longest[mode])))
 
 
 def _cost(first: LabelledBlocks, second: LabelledBlocks) -> float:
@@ -86,10 +94,15 @@ class _BlockPathSearch:
                     heapq.heappush(waiting, (cost + more, (*path, step), groups))
 
 
+def size_class(operands: Sequence[LabelledBlocks]) -> tuple[Any, ...]:
+    """Networks of one class have about the same blocks and elements, and so the same good paths."""
+    return tuple([(x.modes, len(x.structure).bit_length(), x.structure.size.bit_length()) for x in operands])
+
+
 def block_steps(
     operands: Sequence[LabelledBlocks], conjugated: Sequence[bool], output: tuple[int, ...], path: Path | None
-) -> list[BlockStep]:
-    """Return the steps along this path or, without one, along the best. The last one gives the result."""
+) -> tuple[list[BlockStep], Path]:
+    """Return the steps along this path or, without one, along the best, and that path. The last gives the result."""
     tensors, flags, steps = list(operands), list(conjugated), list[BlockStep]()
 
     def add(sources: tuple[int, ...], modes: tuple[int, ...]) -> int:
@@ -103,7 +116,7 @@ def block_steps(
     for n, operand in enumerate(operands if len(operands) > 1 else ()):
         # A diagonal, or a sum within one operand, is a step of its own.
         modes = _kept([operand], [output, *(other.modes for m, other in enumerate(operands) if m != n)])
-        pool[n] = n if modes == operand.modes else add((n,), modes)
+        pool[n] = n if len(modes) == len(operand.modes) else add((n,), modes)
     if path is None:
         path = (
             _BlockPathSearch([tensors[n] for n in pool], output).path() if len(pool) > 2 else (tuple(range(len(pool))),)
@@ -117,7 +130,7 @@ def block_steps(
         pool += taken
     if len(operands) == 1:
         add((0,), output)
-    return _without_unread_blocks(steps, len(operands))
+    return _without_unread_blocks(steps, len(operands)), path
 
 
 def _without_unread_blocks(steps: list[BlockStep], operands: int) -> list[BlockStep]:

@@ -68,6 +68,27 @@ def test_other_spellings(pair):
     assert type(to.einsum("ij,ij", a, a)) is np.float64
 
 
+VIEWS = {
+    "broadcast": lambda x: np.broadcast_to(x[:1], x.shape),
+    "reversed": lambda x: np.repeat(x, 2)[::-2],
+    "swapped": lambda x: x.astype(x.dtype.newbyteorder()),
+    "unaligned": lambda x: np.frombuffer(b"\0" + x.tobytes(), x.dtype, offset=1),
+    "conjugate": lambda x: pytest.importorskip("torch").tensor(x).conj(),
+    "negative": lambda x: pytest.importorskip("torch").tensor(x).conj().imag,
+}
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_data_may_be_any_view(rng, view):
+    a = random_blocks(rng, [[40, 1, 2]] * 2, np.complex128, share=1)
+    a.data[0] = 1 + 2j
+    a = a.with_data(VIEWS[view](a.data))
+    whole = dense(a.with_data(np.array(a.data.tolist())))
+    for expression in ("ij->ji", "ij,jk->ik", "ij,jk,kl->il"):
+        count = expression.count(",") + 1
+        assert_equal(dense(to.einsum(expression, *[a] * count)), np.einsum(expression, *[whole] * count))
+
+
 def test_an_absent_block_hides_nans():
     a = to.BlockTensor([[1, 1], [1, 1]], {(0, 0): [[1]], (1, 0): [[2]], (1, 1): [[3]]})
     x = to.BlockTensor([[1, 1]], {(0,): [5], (1,): [np.nan]})
@@ -190,6 +211,12 @@ def test_programs(rng):
         assert_equal(dense(result["y"]), y)
         assert_equal(result["dense"], y + 1)
         assert result["norm"] == np.vdot(y, y)
+
+
+def test_a_program_captures_tensors(rng):
+    h, x = (random_blocks(rng, [J, J]) for _ in range(2))
+    result = to.Program(lambda x, s: h + s * to.einsum("ij,jk", h, x), x, 1.0).execute(x, 3.0)
+    assert_equal(dense(result), dense(h) + 3 * dense(h) @ dense(x))
 
 
 def test_the_interpreter_knows_block_products(rng):

@@ -17,13 +17,15 @@ from tensorops.api.tracing.trace import ProgramTrace
 from tensorops.api.tracing.tracer import TracedArray, traced_out
 from tensorops.base import limits
 from tensorops.base.block_structure import BlockStructure
+from tensorops.base.bounded_cache import BoundedCache
 from tensorops.base.dtypes import DType
 from tensorops.base.equation import Equation
 from tensorops.base.errors import InvalidTypeError, InvalidValueError
 from tensorops.base.layout import HOST, packed_layout
 from tensorops.ir.notation import Subscripts
-from tensorops.paths.blocks import block_steps
+from tensorops.paths.blocks import block_steps, size_class
 from tensorops.paths.optimize import Given
+from tensorops.paths.tree import Path
 from tensorops.problem.blocks import BlockTable, LabelledBlocks
 from tensorops.scalar.operators import UnaryOperator
 
@@ -66,8 +68,12 @@ def record_blocks(
     inputs: Sequence[Any],
     scalars: Sequence[Any],
     out: Any,
+    paths: BoundedCache[Path] | None = None,
 ) -> Any:
-    """The last of the `inputs` is C if there are two `scalars`. `out` is a traced tensor, a `Like`, or None."""
+    """The last of the `inputs` is C if there are two `scalars`. `out` is a traced tensor, a `Like`, or None.
+
+    `paths` holds those of earlier calls of the same expression, by size class.
+    """
     trace, count = tracer._trace, len(inputs) + 1 - len(scalars)
     keywords, arrays = for_the_operation(trace.options, keywords), [tracer._as_array(flat(x)) for x in inputs]
     if keywords.get("semiring") is not None:
@@ -92,7 +98,11 @@ def record_blocks(
     values = [trace.astype(trace.reshaped(x, (math.prod(x.shape),)), dtype) for x in arrays[:count]]
     conjugated = spec.parameters.get("conj", ()) if dtype.kind == "c" else ()
     path = spec.optimize.path if isinstance(spec.optimize, Given) and count > 1 else None
-    steps = block_steps(operands, [n in conjugated for n in range(count)], tuple(equation.output), path)
+    paths = None if path or trace.options.deterministic else paths
+    path = path if paths is None else paths.get(size_class(operands))
+    steps, path = block_steps(operands, [n in conjugated for n in range(count)], tuple(equation.output), path)
+    if paths is not None:
+        paths.add(size_class(operands), path)
     last = steps[-1].table
     structure = _structure_of_result(last.result.structure, addends, target)
     if structure != last.result.structure:

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from tensorops.api.block_tensor import BlockTensor
 from tensorops.api.einsum import NumPyEinsum, einsum
 from tensorops.api.map_form import Coordinate
 from tensorops.api.mapping import Map
@@ -250,7 +251,7 @@ class TracedArray(Traceable):
 
     __add__, __radd__, __iadd__ = _operators(operator.add)
     __sub__, __rsub__, __isub__ = _operators(operator.sub)
-    __mul__, __rmul__, __imul__ = _operators(operator.mul)
+    __rmul__, __imul__ = _operators(operator.mul)[1:]
     __truediv__, __rtruediv__, __itruediv__ = _operators(operator.truediv)
     __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(operator.floordiv)
     __mod__, __rmod__, __imod__ = _operators(operator.mod)
@@ -265,6 +266,9 @@ class TracedArray(Traceable):
     __gt__, __ge__ = _operator(operator.gt), _operator(operator.ge)
     __pos__, __neg__ = _operator(operator.pos), _operator(operator.neg)
     __abs__, __invert__ = _operator(operator.abs), _operator(operator.invert)
+
+    def __mul__(self, other: Any) -> Any:
+        return NotImplemented if isinstance(other, BlockTensor) else self._elementwise(operator.mul, self, other)
 
     def __matmul__(self, other: Any) -> "TracedArray":
         return self.__array_ufunc__(np.matmul, "__call__", self, other)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from tensorops.base.dtypes import DType
 from tensorops.base.layout import Layout, alignment_of, packed_layout, reshaped_strides
 from tensorops.compiler.lower import Lowering
 from tensorops.compiler.programs.nodes import count_readers, is_view
@@ -37,8 +38,9 @@ from tensorops.ir.computation import (
 )
 from tensorops.paths.slicing import Slicing
 from tensorops.paths.tree import Network
-from tensorops.problem.blocks import BlockProblem
+from tensorops.problem.blocks import BlockProblem, BlockTable
 from tensorops.scalar.formula import Constant, Factor, Product
+from tensorops.scalar.operators import UnaryOperator
 
 _COPY = Product((Factor(0),)).body
 
@@ -134,8 +136,7 @@ class _ProgramLowering(Lowering):
                 zeros = make_step([output], output, Constant(0, node.result.dtype), node.result.dtype, False)
                 return zeros, _copy(inputs[0], _part_of(output, cuts, inputs[0]))
             case BlockProduct(_, table):
-                problem = BlockProblem.of(table, [view.layout for view in (*inputs, output)], node.result.dtype)
-                return (Step(problem, tuple(inputs), output, False),)
+                return _block_steps(table, inputs, output, node.result.dtype)
             case Sliced():
                 return (self._loop_step(node, inputs, output),)
             case Sum():
@@ -164,6 +165,19 @@ class _ProgramLowering(Lowering):
         network = Network((), frozenset(body.outputs[0].dimensions), target.extents)
         schedule = _ProgramLowering(body, layouts, target, Slicing(network, dict(node.lengths))).schedule()
         return LoopStep(schedule.steps[-1].problem, tuple(inputs), output, False, schedule=schedule)
+
+
+def _block_steps(table: BlockTable, inputs: Sequence[TensorView], output: TensorView, dtype: DType) -> Sequence[Step]:
+    """PyTorch may have left a conjugation or a negation of an input pending."""
+    pending = [view.layout.pending for view in inputs]
+    conjugated = tuple([own != ("conj" in names) for own, names in zip(table.conjugated, pending, strict=True)])
+    table = table if conjugated == table.conjugated else replace(table, conjugated=conjugated)
+    step = Step(
+        BlockProblem.of(table, [view.layout for view in (*inputs, output)], dtype), tuple(inputs), output, False
+    )
+    if sum("neg" in names for names in pending) % 2:
+        return step, make_step([output], output, Product((Factor(0, UnaryOperator.NEG),)).body, dtype, False)
+    return (step,)
 
 
 def _copy(source: TensorView, target: TensorView) -> Step:

@@ -6,7 +6,7 @@ import numpy as np
 
 from tensorops.base.block_structure import ranges
 
-LARGE_BLOCK = 512
+LARGE_BLOCK = 1024
 """From so many elements, a strided copy of its own is quicker than indices, which would also take too much memory."""
 
 
@@ -31,7 +31,7 @@ def _indices(shapes: np.ndarray, *places: Places) -> list[np.ndarray]:
 
 
 def box(array: np.ndarray, start: int, shape: list[int], strides: list[int]) -> np.ndarray:
-    (step,) = array.strides
+    step = array.strides[0] if len(array) > 1 else 0
     if array.flags.c_contiguous:  # This way is several times quicker.
         return np.ndarray(shape, array.dtype, array, start * step, [stride * step for stride in strides])
     return np.lib.stride_tricks.as_strided(array[start:], shape, [stride * step for stride in strides])

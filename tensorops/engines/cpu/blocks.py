@@ -37,7 +37,7 @@ def build(problem: BlockProblem, request: Request) -> Executable:
 
 def _flat_views(problem: BlockProblem, pointers: Sequence[int]) -> list[np.ndarray]:
     return [
-        host_view(pointer, (tensor.structure.size,), (sum(access.strides) or access.dtype.itemsize,), access.dtype)
+        host_view(pointer, (tensor.structure.size,), (sum(access.strides),), access.dtype)
         for pointer, tensor, access in zip(pointers, problem.table.tensors, problem.tensors, strict=True)
     ]
 
@@ -133,7 +133,8 @@ class _MergedProducts:
     def __init__(self, problem: BlockProblem) -> None:
         self._problem, table = problem, problem.table
         blocks = [numbers[np.flatnonzero(table.extents.prod(1))] for numbers in table.products]
-        self._rounds = _rounds(table, blocks) if len(blocks[0]) else []
+        self._transposed = _transposed(table)
+        self._rounds = _rounds(table, blocks, self._transposed) if len(blocks[0]) else []
         self._clears = table.result.structure.sizes[np.unique(blocks[2])].sum() < table.result.structure.size
         self._elements = max((one.ends[2] for one in self._rounds), default=0)
         self.workspace_bytes = self._elements * problem.dtype.itemsize
@@ -144,6 +145,7 @@ class _MergedProducts:
         return partial(self._run, _flat_views(self._problem, pointers), scratch)
 
     def _run(self, arrays: Sequence[np.ndarray], scratch: np.ndarray) -> None:
+        turned = self._transposed
         if self._clears:
             arrays[2].fill(0)
         for one in self._rounds:
@@ -155,23 +157,37 @@ class _MergedProducts:
                 if conjugated:
                     np.conjugate(packed, out=packed)
             for count, m, k, n, i, j, at in one.calls:
-                left, right = (
-                    a[i : i + count * m * k].reshape(count, m, k),
-                    b[j : j + count * k * n].reshape(count, k, n),
-                )
-                (np.matmul if k > 1 else np.multiply)(left, right, d[at : at + count * m * n].reshape(count, m, n))
+                left, right = _matrices(a, i, count, m, k, turned[0]), _matrices(b, j, count, k, n, turned[1])
+                (np.matmul if k > 1 else np.multiply)(left, right, _matrices(d, at, count, m, n, turned[2]))
             one.copies[2](d, arrays[2])
 
 
-def _rounds(table: BlockTable, blocks: Sequence[np.ndarray]) -> list[_Round]:
-    # The result's fastest mode goes along the columns, where unpacking finds it contiguous.
+def _transposed(table: BlockTable) -> list[bool]:
+    """For each tensor, whether its matrices are packed by columns. Its fastest mode then stays the fastest."""
     left, right, result = table.tensors
-    batch = _MatrixSide(
-        result, [mode for mode in result.modes if mode in left.modes and mode in right.modes], blocks[2]
-    )
-    rows = _MatrixSide(result, [mode for mode in result.modes if mode not in right.modes], blocks[2])
-    columns = _MatrixSide(result, [mode for mode in result.modes if mode not in left.modes], blocks[2])
-    inner = _MatrixSide(left, [mode for mode in left.modes if mode not in result.modes], blocks[0])
+    marks = []
+    for tensor, down, across in ((left, result, right), (right, left, result), (result, left, right)):
+        moving = [
+            mode for mode, own in zip(tensor.modes, tensor.structure.sections, strict=True) if max(own, default=0) > 1
+        ]
+        marks.append(bool(moving) and moving[-1] in down.modes and moving[-1] not in across.modes)
+    return marks
+
+
+def _matrices(packed: np.ndarray, start: int, count: int, height: int, width: int, transposed: bool) -> np.ndarray:
+    flat = packed[start : start + count * height * width]
+    return flat.reshape(count, width, height).transpose(0, 2, 1) if transposed else flat.reshape(count, height, width)
+
+
+def _rounds(table: BlockTable, blocks: Sequence[np.ndarray], transposed: Sequence[bool]) -> list[_Round]:
+    def side(*has: bool) -> _MatrixSide:
+        """Of the modes that just these tensors have, in the order of the largest one."""
+        own = max(itertools.compress(range(3), has), key=lambda position: table.tensors[position].structure.size)
+        modes = [mode for mode in table.tensors[own].modes if tuple(mode in x.modes for x in table.tensors) == has]
+        return _MatrixSide(table.tensors[own], modes, blocks[own])
+
+    batch, rows = side(True, True, True), side(True, False, True)
+    inner, columns = side(True, True, False), side(False, True, True)
 
     # Left blocks merge if they meet the same right ones, and then such groups merge if they have the same rows.
     column_sets = _set_hashes(blocks[0], columns.keys)
@@ -190,6 +206,7 @@ def _rounds(table: BlockTable, blocks: Sequence[np.ndarray]) -> list[_Round]:
 
     def copies(position: int, down: int, across: int) -> list[BlockCopies]:
         """For each round, the copies of one tensor's blocks, each once for each matrix that has it."""
+        down, across = (across, down) if transposed[position] else (down, across)
         sides, width, height = (batch, rows, inner, columns), lengths[across][matrices], lengths[down][matrices]
         own = [(batch, width * height), (sides[down], width), (sides[across], np.ones_like(width))]
         chosen = np.unique(ranks * (blocks[position].max() + 1) + blocks[position], return_index=True)[1]
