@@ -23,7 +23,7 @@ from tensorops.base.equation import Equation
 from tensorops.base.errors import InvalidTypeError, InvalidValueError, TensorOpsError, concerning
 from tensorops.base.layout import Layout, is_packed
 from tensorops.ir.notation import Subscripts, resolve, spell, split_arguments
-from tensorops.runtime.arrays import Call, check_items
+from tensorops.runtime.arrays import Call, check_items, symmray_for
 from tensorops.runtime.recording import (
     Invocation,
     NeedsFrameworkError,
@@ -120,10 +120,13 @@ def einsum(
     >>> to.einsum("ij,jk->ik", a, a).tolist()
     [[7, 10], [15, 22]]
     """
-    expression, operands = split_arguments(operands)
+    arguments = operands
+    expression, operands = split_arguments(arguments)
     is_bare = out is None and stream is None and not keywords
     if is_bare and (result := repeated_on_numpy(NumPyEinsum, expression, operands)) is not None:
         return result if result.ndim else result[()]
+    if is_bare and (symmray := symmray_for(operands)) is not None:
+        return symmray.einsum(*arguments)
     if has_blocks(operands):
         return block_calls().run(NumPyEinsum, expression, operands, UNSCALED, out, stream, keywords)
     if len(operands) == 1 and _is_list_of_tensors(operands[0]):

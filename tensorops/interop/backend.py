@@ -16,7 +16,7 @@ from tensorops.api.functions import contract
 from tensorops.api.signatures import Array, ForwardedKeywords, Operand, Result
 from tensorops.base.errors import InvalidTypeError, InvalidValueError
 from tensorops.ir.notation import Subscripts
-from tensorops.runtime.arrays import as_operand, library_of
+from tensorops.runtime.arrays import as_operand, library_of, symmray_for
 from tensorops.runtime.recording import is_tensor
 
 
@@ -68,6 +68,10 @@ def tensordot(
     """
     if "dims" in keywords:
         raise InvalidTypeError("tensordot takes axes=, as NumPy's does, for what torch.tensordot calls dims=")
+    operands: tuple[Any, Any] = a, b
+    is_bare = out is None and not keywords
+    if is_bare and not type(a) is type(b) is np.ndarray and (symmray := symmray_for(operands)) is not None:
+        return symmray.tensordot(a, b, axes)
     first, second = _shape_of(a, 0), _shape_of(b, 1)
     # torch.compile warns of caches, and traces the function inside anyway.
     pair = _paired if type(first) is not tuple or type(second) is not tuple else _cached_paired
@@ -77,8 +81,7 @@ def tensordot(
             raise InvalidValueError(
                 f"axis {one} of a has extent {first[one]}, but axis {other} of b has extent {second[other]}"
             )
-    operands: tuple[Any, Any] = a, b
-    if out is None and not keywords and (result := repeated_on_numpy(Contraction, subscripts, operands)) is not None:
+    if is_bare and (result := repeated_on_numpy(Contraction, subscripts, operands)) is not None:
         return result
     return contract(subscripts, *operands, out=out, **keywords)
 
@@ -114,6 +117,8 @@ def transpose(a: Operand[Array], axes: Iterable[int] | None = None) -> Array:
     order = list(range(rank))[::-1] if axes is None else _distinct_axes(_integers(axes, "a"), rank, "a")
     if len(order) != rank:
         raise InvalidValueError(f"axes={axes!r} names {len(order)} axes, but a has {rank}")
+    if (symmray := symmray_for((a,))) is not None:
+        return symmray.transpose(a, tuple(order))
     return _permuted(a, order)
 
 
@@ -142,7 +147,7 @@ def array(a: Operand[Array]) -> Array:
     >>> to.array([1, 2])
     array([1, 2])
     """
-    return cast(Any, a if is_tensor(a) or library_of(a) else np.asarray(as_operand(a, 0)))
+    return cast(Any, a if is_tensor(a) or library_of(a) or symmray_for((a,)) else np.asarray(as_operand(a, 0)))
 
 
 def _permuted(a: Any, order: list[int]) -> Any:

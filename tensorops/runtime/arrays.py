@@ -206,6 +206,15 @@ def library_of(array: Any) -> Library | None:
     return _BY_TYPE.get(kind)
 
 
+def symmray_for(operands: Sequence[Any]) -> Any:
+    """The symmray module if an operand is one of its arrays, whose charges and fermionic signs only it knows."""
+    if "symmray" in sys.modules:
+        for operand in operands:
+            if type(operand).__module__.startswith("symmray."):
+                return sys.modules["symmray"]
+    return None
+
+
 def as_operand(value: Any, position: int) -> Any:
     """Return an array as it is, and turn a list, a scalar or the like into one."""
     if library_of(value) is not None:

@@ -98,6 +98,35 @@ def test_a_quimb_circuit_amplitude():
     assert_agrees_on_our_engine(packages.circuit_amplitude(6, 4))
 
 
+@pytest.mark.parametrize("fermionic", [False, True])
+@pytest.mark.parametrize(("symmetry", "flat"), [("U1", False), ("Z2", False), ("Z2", True)])
+def test_symmray_keeps_its_charges_and_signs_under_quimb(symmetry, flat, fermionic):
+    symmray, qtn = pytest.importorskip("symmray"), pytest.importorskip("quimb.tensor")
+    edges = [(0, 1), (1, 2), (2, 3), (3, 0), (0, 2)]
+    state = symmray.TN_abelian_from_edges_rand(
+        symmetry, edges, bond_dim=4, phys_dim=2, seed=1, fermionic=fermionic, flat=flat
+    )
+    first, outer = state[0], state.outer_inds()
+
+    def results():
+        tensors = [
+            state.contract(output_inds=outer[::-1], optimize="greedy"),
+            state.contract(output_inds=outer[::-1], optimize="greedy", prefer_einsum=True),
+            first @ state[1],
+            qtn.tensor_contract(first, output_inds=first.inds),
+            qtn.tensor_contract(first, output_inds=first.inds[::-1]),
+        ]
+        assert {type(tensor.data) for tensor in tensors} == {type(first.data)}
+        return [state.make_norm().contract(optimize="greedy"), *(tensor.data.to_dense() for tensor in tensors)]
+
+    expected = results()
+    with qtn.contract_backend("tensorops"):
+        np.testing.assert_equal(results(), expected)
+    assert all(map(np.any, expected))
+    with pytest.raises(TypeError, match="symmray"):
+        to.tensordot(first.data, first.data.conj(), (0, 0), alpha=2)
+
+
 def test_pyscfs_ccsd_energy_of_water():
     pytest.importorskip("pyscf")
     assert_agrees_on_our_engine(packages.ccsd_energy("6-31g"))
