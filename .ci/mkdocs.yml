@@ -15,6 +15,7 @@ nav:
       - PyTorch, JAX and others: frameworks.md
       - PySCF: pyscf.md
       - Networks: networks.md
+      - Block-sparse tensors: blocks.md
       - Maps: map.md
       - Tuning: tuning.md
       - Streams, asyncio and threads: streams.md

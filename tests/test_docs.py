@@ -9,7 +9,7 @@ import tensorops as to
 
 ROOT = Path(__file__).parent.parent
 NEEDS_A_GPU = re.compile(r"""\bcupy\b|["']cuda\b|\.cuda\(""")
-OPTIONAL_IMPORT = re.compile(r"^(?:import|from) (torch|jax|quimb|pyscf)\b", re.MULTILINE)
+OPTIONAL_IMPORT = re.compile(r"^(?:import|from) (torch|jax|quimb|pyscf|symmray|tenpy)\b", re.MULTILINE)
 
 
 def need_of(block):
