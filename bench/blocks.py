@@ -26,7 +26,7 @@ Contender = tuple[Callable[[], Any], Callable[[Any], Blocks]]
 """A call, and what reads the blocks of its result."""
 
 
-def random_operands(sectors: Sectors, absent: list[list[int]]) -> Iterator[Blocks]:
+def _random_operands(sectors: Sectors, absent: list[list[int]]) -> Iterator[Blocks]:
     rng = np.random.default_rng(0)
     for term, flows, skipped in zip(TERMS, FLOWS, absent, strict=True):
         places = list(itertools.product(*(range(len(sectors[label])) for label in term)))
@@ -35,7 +35,17 @@ def random_operands(sectors: Sectors, absent: list[list[int]]) -> Iterator[Block
         yield {places[n]: rng.standard_normal(rows[n, :, 0]) for n in allowed}
 
 
-def _by_hand(tensordot: Callable, left: Any, first: Any, second: Any, right: Any, theta: Any) -> Any:
+def problem(case: dict) -> tuple[Sectors, list[Blocks]]:
+    sectors = {label: rows for labels, rows in case["sectors"].items() for label in labels}
+    return sectors, list(_random_operands(sectors, case["absent"]))
+
+
+def block_tensors(sectors: Sectors, operands: list[Blocks]) -> list[to.BlockTensor]:
+    cuts = [[[row[0] for row in sectors[label]] for label in term] for term in TERMS]
+    return list(map(to.BlockTensor, cuts, operands))
+
+
+def by_hand(tensordot: Callable, left: Any, first: Any, second: Any, right: Any, theta: Any) -> Any:
     """The usual order of the four steps, which leaves the result's modes in order."""
     theta = tensordot(left, theta, ((0,), (0,)))
     theta = tensordot(theta, first, ((0, 2), (0, 2)))
@@ -44,8 +54,7 @@ def _by_hand(tensordot: Callable, left: Any, first: Any, second: Any, right: Any
 
 
 def _ours(sectors: Sectors, operands: list[Blocks]) -> Contender:
-    cuts = [[[row[0] for row in sectors[label]] for label in term] for term in TERMS]
-    tensors = list(map(to.BlockTensor, cuts, operands))
+    tensors = block_tensors(sectors, operands)
     return lambda: to.einsum(EXPRESSION, *tensors), lambda result: result.blocks
 
 
@@ -63,7 +72,7 @@ def _symmray(sectors: Sectors, operands: list[Blocks], mode: str) -> Contender:
     def read(result: Any) -> Blocks:
         return {tuple(map(list.index, map(charges.get, OUTPUT), key)): x for key, x in result.blocks.items()}
 
-    return lambda: _by_hand(lambda a, b, axes: symmray.tensordot(a, b, axes, mode=mode), *arrays), read
+    return lambda: by_hand(lambda a, b, axes: symmray.tensordot(a, b, axes, mode=mode), *arrays), read
 
 
 def _tenpy(sectors: Sectors, operands: list[Blocks]) -> Contender:
@@ -79,7 +88,7 @@ def _tenpy(sectors: Sectors, operands: list[Blocks]) -> Contender:
         arrays.append(array := npc.zeros(legs))
         for where, block in blocks.items():
             array.get_block(np.array(where), insert=True)[...] = block
-    return lambda: _by_hand(npc.tensordot, *arrays), lambda result: {tuple(where): x for x, _, _, where in result}
+    return lambda: by_hand(npc.tensordot, *arrays), lambda result: {tuple(where): x for x, _, _, where in result}
 
 
 def _error(found: Blocks, expected: Blocks) -> float:
@@ -97,8 +106,7 @@ def _best(call: Callable) -> float:
 
 
 def _measure(case: dict) -> dict:
-    sectors = {label: rows for labels, rows in case["sectors"].items() for label in labels}
-    operands = list(random_operands(sectors, case["absent"]))
+    sectors, operands = problem(case)
     contenders = {"tensorops": _ours(sectors, operands)}
     if find_spec("symmray"):
         contenders |= {f"symmray {mode}": _symmray(sectors, operands, mode) for mode in ("fused", "blockwise")}

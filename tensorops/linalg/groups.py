@@ -42,7 +42,7 @@ def _components(count: int, first: Integers, second: Integers) -> Integers:
     return (np.cumsum(root == np.arange(count)) - 1)[root]
 
 
-class Side:
+class GroupedModes:
     """The rows or the columns of all groups. A band is one section of each of their modes, and a line is one index."""
 
     def __init__(
@@ -81,7 +81,7 @@ class Lines(NamedTuple):
 
 def find_groups(
     structure: BlockStructure, row_axes: list[int], column_axes: list[int], is_square: bool
-) -> tuple[Side, Side, Integers, Integers]:
+) -> tuple[GroupedModes, GroupedModes, Integers, Integers]:
     """The rows and the columns, and each block's band in both.
 
     If `is_square`, a row band and the same column band count as one, and bands without blocks are groups too.
@@ -99,5 +99,5 @@ def find_groups(
         nodes, columns_from = len(rows) + len(columns), len(rows)
     group = _components(nodes, row_of, column_of + columns_from)
     count = int(group.max(initial=-1)) + 1
-    row_side = Side(structure, row_axes, rows, group[: len(rows)], count)
-    return row_side, Side(structure, column_axes, columns, group[columns_from:], count), row_of, column_of
+    row_side = GroupedModes(structure, row_axes, rows, group[: len(rows)], count)
+    return row_side, GroupedModes(structure, column_axes, columns, group[columns_from:], count), row_of, column_of

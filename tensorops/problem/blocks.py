@@ -107,6 +107,10 @@ class BlockTable:
         """The result's first, and then the summed ones."""
         return list(dict.fromkeys(mode for tensor in (self.result, *self.factors) for mode in tensor.modes))
 
+    @property
+    def sums(self) -> bool:
+        return len(self.modes) > len(set(self.result.modes))
+
     @cached_property
     def products(self) -> tuple[np.ndarray, ...]:
         """For each tensor, the number of its block in each product. They are sorted by the result's block."""
@@ -133,8 +137,7 @@ class BlockTable:
         return math.prod(extents.values())
 
     def flops(self, dtype: DType, points: int | None = None) -> int:
-        sums = len(self.modes) > len(set(self.result.modes))
-        each = len(self.factors) - 1 + sums
+        each = len(self.factors) - 1 + self.sums
         return each * (self.points if points is None else points) * (4 if dtype.kind == "c" else 1)
 
     def gradient(self, position: int) -> "BlockTable":

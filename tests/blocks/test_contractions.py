@@ -89,6 +89,15 @@ def test_data_may_be_any_view(rng, view):
         assert_equal(dense(to.einsum(expression, *[a] * count)), np.einsum(expression, *[whole] * count))
 
 
+@pytest.mark.parametrize("sections", [[300] * 1000, [150_000] * 2], ids=["small", "large"])
+@pytest.mark.parametrize("expression", ["ij->", "ij->j", "ij,ij->", "ij,ik->jk"])
+def test_long_sums_keep_their_digits(sections, expression):
+    a = to.BlockTensor.from_dense(np.full((300_000, 2), 0.1, np.float32), [sections, [2]])
+    count = expression.count(",") + 1
+    exact = np.einsum(expression, *[dense(a).astype(np.float64)] * count)
+    np.testing.assert_allclose(dense(to.einsum(expression, *[a] * count)), exact, rtol=2**-22)
+
+
 def test_an_absent_block_hides_nans():
     a = to.BlockTensor([[1, 1], [1, 1]], {(0, 0): [[1]], (1, 0): [[2]], (1, 1): [[3]]})
     x = to.BlockTensor([[1, 1]], {(0,): [5], (1,): [np.nan]})

@@ -4,37 +4,42 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorops.base.block_structure import ranges
-
 LARGE_BLOCK = 1024
 """From so many elements, a strided copy of its own is quicker than indices, which would also take too much memory."""
 
 
 class Places(NamedTuple):
-    """Where some boxes lie in a flat array: each one's start, and its stride along each axis."""
+    """Where some boxes lie in a flat array: each one's start and its stride along each axis, in elements."""
 
     starts: np.ndarray
     strides: np.ndarray
+    step: int
+    """The array's own stride, in bytes."""
 
     def only(self, boxes: np.ndarray | slice) -> "Places":
-        return Places(self.starts[boxes], self.strides[boxes])
+        return Places(self.starts[boxes], self.strides[boxes], self.step)
 
 
 def _indices(shapes: np.ndarray, *places: Places) -> list[np.ndarray]:
-    """For each of the `places`, the index of every element of every box."""
+    """For each of the `places`, the index of every element of every box. Each axis in turn is spelled out."""
     boxes, indices = np.arange(len(shapes)), [one.starts for one in places]
-    for axis in np.flatnonzero((shapes > 1).any(0)):
-        counts = shapes[boxes, axis]
-        steps, boxes = ranges(np.zeros_like(counts), counts), boxes.repeat(counts)
-        indices = [own.repeat(counts) + steps * x.strides[boxes, axis] for own, x in zip(indices, places, strict=True)]
+    axes = np.flatnonzero((shapes > 1).any(0)).tolist()
+    for axis in axes:
+        counts = shapes[:, axis][boxes]
+        ends = counts.cumsum()
+        firsts, steps = ends - counts, np.arange(ends[-1])
+        for position, place in enumerate(places):
+            strides = place.strides[:, axis][boxes]
+            indices[position] = (indices[position] - firsts * strides).repeat(counts)
+            indices[position] += steps if (strides == 1).all() else steps * strides.repeat(counts)
+        boxes = boxes if axis == axes[-1] else boxes.repeat(counts)
     return indices
 
 
-def box(array: np.ndarray, start: int, shape: list[int], strides: list[int]) -> np.ndarray:
-    step = array.strides[0] if len(array) > 1 else 0
+def _box(array: np.ndarray, shape: list[int], start: int, strides: list[int]) -> np.ndarray:
     if array.flags.c_contiguous:  # This way is several times quicker.
-        return np.ndarray(shape, array.dtype, array, start * step, [stride * step for stride in strides])
-    return np.lib.stride_tricks.as_strided(array[start:], shape, [stride * step for stride in strides])
+        return np.ndarray(shape, array.dtype, array, start * array.itemsize, strides)
+    return np.lib.stride_tricks.as_strided(array[start:], shape, strides)
 
 
 class BlockCopies:
@@ -43,16 +48,11 @@ class BlockCopies:
     def __init__(self, shapes: np.ndarray, source: Places, target: Places, adds: np.ndarray) -> None:
         """A box that adds comes after any that overwrites the same elements."""
         is_large = shapes.prod(1) >= LARGE_BLOCK
-        self._large: list[Any] = [
-            (shape, *own, tuple(n for n, stride in enumerate(own[3]) if not stride and shape[n] > 1))
-            for shape, *own in zip(
-                *(
-                    x.tolist()
-                    for x in (shapes[is_large], *source.only(is_large), *target.only(is_large), adds[is_large])
-                ),
-                strict=True,
-            )
-        ]
+        self._large: list[Any] = []
+        if len(large := np.flatnonzero(is_large)):
+            columns = [shapes[large], np.where(target.strides[large], shapes[large], 1), adds[large]]
+            columns += [own for x in (source, target) for own in (x.starts[large], x.strides[large] * x.step)]
+            self._large = list(zip(*(column.tolist() for column in columns), strict=True))
         self._copied, self._added = (
             _indices(shapes[chosen], source.only(chosen), target.only(chosen)) if chosen.any() else None
             for chosen in (~is_large & ~adds, ~is_large & adds)
@@ -70,13 +70,13 @@ class BlockCopies:
             source.take(self._copied[0], out=target[self._run], mode="clip")
         elif self._copied:
             target[self._run or self._copied[1]] = source[self._copied[0]]
-        for shape, start, strides, target_start, target_strides, adds, summed in self._large:
-            values = box(source, start, shape, strides)
-            values = values.sum(summed, keepdims=True) if summed else values
-            place = box(target, target_start, list(values.shape), target_strides)
+        for shape, kept, adds, start, strides, target_start, target_strides in self._large:
+            values, place = _box(source, shape, start, strides), _box(target, kept, target_start, target_strides)
+            if kept != shape:
+                values = values.sum(tuple([axis for axis, n in enumerate(kept) if n == 1]), target.dtype, keepdims=True)
             if adds:
                 place += values
             else:
                 place[...] = values
         if self._added:
-            np.add.at(target, self._added[1], source[self._added[0]])
+            np.add.at(target, self._added[1], source[self._added[0]].astype(target.dtype, copy=False))

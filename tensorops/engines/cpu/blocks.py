@@ -10,10 +10,13 @@ from functools import partial
 
 import numpy as np
 
+from tensorops.base import dtypes
 from tensorops.base.block_structure import keys_of
+from tensorops.base.dtypes import DType
 from tensorops.base.options import Engine
 from tensorops.engines.cpu.blas import WithBlasThreads
 from tensorops.engines.cpu.block_copies import BlockCopies, Places
+from tensorops.engines.cpu_costs import LONGEST_PLAIN_SUM
 from tensorops.engines.decision import Decision, Request
 from tensorops.problem.blocks import BlockProblem, BlockTable, LabelledBlocks
 from tensorops.runtime.arrays import host_view
@@ -21,6 +24,7 @@ from tensorops.runtime.executable import Executable, Launch, Scalars
 
 _ROUND_ELEMENTS = 2**16
 """Matrices are packed, multiplied and unpacked together until they hold so many elements."""
+_LONGEST_SINGLE_SUM = 2**14
 
 
 def decision(problem: BlockProblem, request: Request) -> Decision:
@@ -42,8 +46,22 @@ def _flat_views(problem: BlockProblem, pointers: Sequence[int]) -> list[np.ndarr
     ]
 
 
-def _places(tensor: LabelledBlocks, modes: Sequence[int], blocks: np.ndarray) -> Places:
-    return Places(tensor.structure.starts[blocks], tensor.strides(modes)[blocks])
+def _places(problem: BlockProblem, position: int, modes: Sequence[int], blocks: np.ndarray) -> Places:
+    tensor = problem.table.tensors[position]
+    return Places(
+        tensor.structure.starts[blocks], tensor.strides(modes)[blocks], sum(problem.tensors[position].strides)
+    )
+
+
+def _scratch(workspace: int, nbytes: int, dtype: DType) -> np.ndarray:
+    return host_view(workspace, (nbytes // dtype.itemsize,), (dtype.itemsize,), dtype) if nbytes else np.empty(0)
+
+
+def _dtype_of_sums(problem: BlockProblem, longest: int) -> DType:
+    """Sums of more terms than this would lose digits in single precision."""
+    table = problem.table
+    terms = np.bincount(table.products[-1], table.extents[:, len(set(table.result.modes)) :].prod(1))
+    return dtypes.promote([problem.dtype, dtypes.FLOAT64]) if terms.max(initial=0) > longest else problem.dtype
 
 
 def _repeats(numbers: np.ndarray) -> np.ndarray:
@@ -56,26 +74,31 @@ def _repeats(numbers: np.ndarray) -> np.ndarray:
 class _MovedBlocks:
     """One factor: a permutation, a diagonal, a sum, or the same blocks within another structure."""
 
-    workspace_bytes = 0
-
     def __init__(self, problem: BlockProblem) -> None:
         self._problem, table = problem, problem.table
         chosen = np.flatnonzero(table.extents.prod(1))
         shapes, blocks = table.extents[chosen], [numbers[chosen] for numbers in table.products]
-        sums = len(table.modes) > len(set(table.result.modes))
-        source, target = (_places(tensor, table.modes, own) for tensor, own in zip(table.tensors, blocks, strict=True))
-        self._copies = BlockCopies(shapes, source, target, np.full(len(chosen), sums))
-        self._clears = sums or shapes.prod(1).sum() < table.result.structure.size
+        source, target = (_places(problem, position, table.modes, own) for position, own in enumerate(blocks))
+        self._dtype, self.workspace_bytes = _dtype_of_sums(problem, LONGEST_PLAIN_SUM), 0
+        if self._dtype != problem.dtype:
+            target = target._replace(step=self._dtype.itemsize)
+            self.workspace_bytes = table.result.structure.size * self._dtype.itemsize
+        self._copies = BlockCopies(shapes, source, target, np.full(len(chosen), table.sums))
+        self._clears = table.sums or shapes.prod(1).sum() < table.result.structure.size
 
     def launcher(self, pointers: Sequence[int], scalars: Scalars, workspace: int, stream: int) -> Launch:
-        return partial(self._run, *_flat_views(self._problem, pointers))
+        source, target = _flat_views(self._problem, pointers)
+        totals = _scratch(workspace, self.workspace_bytes, self._dtype) if self.workspace_bytes else target
+        return partial(self._run, source, totals, target)
 
-    def _run(self, source: np.ndarray, target: np.ndarray) -> None:
+    def _run(self, source: np.ndarray, totals: np.ndarray, target: np.ndarray) -> None:
         if self._clears:
-            target.fill(0)
-        self._copies(source, target)
+            totals.fill(0)
+        self._copies(source, totals)
         if self._problem.table.conjugated[0]:
-            np.conjugate(target, out=target)
+            np.conjugate(totals, out=target)
+        elif totals is not target:
+            target[...] = totals
 
 
 def _numbered(*columns: np.ndarray) -> np.ndarray:
@@ -134,14 +157,13 @@ class _MergedProducts:
         self._problem, table = problem, problem.table
         blocks = [numbers[np.flatnonzero(table.extents.prod(1))] for numbers in table.products]
         self._transposed = _transposed(table)
-        self._rounds = _rounds(table, blocks, self._transposed) if len(blocks[0]) else []
+        self._dtype = _dtype_of_sums(problem, _LONGEST_SINGLE_SUM)
+        self._rounds = _rounds(problem, blocks, self._transposed, self._dtype) if len(blocks[0]) else []
         self._clears = table.result.structure.sizes[np.unique(blocks[2])].sum() < table.result.structure.size
-        self._elements = max((one.ends[2] for one in self._rounds), default=0)
-        self.workspace_bytes = self._elements * problem.dtype.itemsize
+        self.workspace_bytes = max((one.ends[2] for one in self._rounds), default=0) * self._dtype.itemsize
 
     def launcher(self, pointers: Sequence[int], scalars: Scalars, workspace: int, stream: int) -> Launch:
-        dtype = self._problem.dtype
-        scratch = host_view(workspace, (self._elements,), (dtype.itemsize,), dtype) if self._elements else np.empty(0)
+        scratch = _scratch(workspace, self.workspace_bytes, self._dtype)
         return partial(self._run, _flat_views(self._problem, pointers), scratch)
 
     def _run(self, arrays: Sequence[np.ndarray], scratch: np.ndarray) -> None:
@@ -179,7 +201,11 @@ def _matrices(packed: np.ndarray, start: int, count: int, height: int, width: in
     return flat.reshape(count, width, height).transpose(0, 2, 1) if transposed else flat.reshape(count, height, width)
 
 
-def _rounds(table: BlockTable, blocks: Sequence[np.ndarray], transposed: Sequence[bool]) -> list[_Round]:
+def _rounds(
+    problem: BlockProblem, blocks: Sequence[np.ndarray], transposed: Sequence[bool], dtype: DType
+) -> list[_Round]:
+    table = problem.table
+
     def side(*has: bool) -> _MatrixSide:
         """Of the modes that just these tensors have, in the order of the largest one."""
         own = max(itertools.compress(range(3), has), key=lambda position: table.tensors[position].structure.size)
@@ -212,10 +238,9 @@ def _rounds(table: BlockTable, blocks: Sequence[np.ndarray], transposed: Sequenc
         chosen = np.unique(ranks * (blocks[position].max() + 1) + blocks[position], return_index=True)[1]
         shapes = np.concatenate([side.shapes for side, _ in own], 1)[chosen]
         strides = np.concatenate([side.strides(step) for side, step in own], 1)
-        packed = Places(positions[position, ranks] + starts[down] * width + starts[across], strides).only(chosen)
-        stored = _places(
-            table.tensors[position], [mode for side, _ in own for mode in side.modes], blocks[position][chosen]
-        )
+        offsets = positions[position, ranks] + starts[down] * width + starts[across]
+        packed = Places(offsets, strides, dtype.itemsize).only(chosen)
+        stored = _places(problem, position, [mode for side, _ in own for mode in side.modes], blocks[position][chosen])
         source, target = (packed, stored) if position == 2 else (stored, packed)
         adds = _repeats(blocks[2][chosen]) if position == 2 else np.zeros(len(chosen), bool)
         parts = itertools.starmap(slice, itertools.pairwise(ranks[chosen].searchsorted(firsts)))
