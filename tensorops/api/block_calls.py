@@ -16,19 +16,17 @@ from tensorops.api.lifecycle import checking_arguments, while_open
 from tensorops.api.program import Program
 from tensorops.api.signatures import Stream
 from tensorops.api.spec_builder import settled_options
-from tensorops.api.tracing.blocks import Like, flat, record_blocks, record_move
+from tensorops.api.tracing.blocks import BlockCall, BlockExpression, Like, flat, move_blocks
 from tensorops.api.tracing.function import trace_function
 from tensorops.api.tracing.structure import flatten, is_scalar
 from tensorops.api.tracing.trace import UntraceableError
-from tensorops.api.tracing.tracer import TracedArray
 from tensorops.base.bounded_cache import BoundedCache
 from tensorops.base.errors import InvalidTypeError, InvalidValueError, concerning
 from tensorops.base.options import Options, parse_memory_limit
 from tensorops.base.spec import TensorSpec
 from tensorops.ir.notation import Subscripts, spell, split_arguments
-from tensorops.paths.tree import Path
-from tensorops.runtime.arrays import as_operand, layout_of, library_of
-from tensorops.runtime.recording import open_traces, traceable_among
+from tensorops.runtime.arrays import as_operand, layout_of
+from tensorops.runtime.recording import open_traces
 
 _EXPRESSIONS_KEPT, _PATHS_KEPT = 128, 256
 _OPTIONS = set(vars(Options()))
@@ -36,79 +34,80 @@ _OPTIONS = set(vars(Options()))
 _functions = BoundedCache[CompiledFunction](_EXPRESSIONS_KEPT)
 compiled_functions.add(_functions)
 
-moved = CompiledFunction(record_move, None, {})
+moved = CompiledFunction(move_blocks, None, {})
 
 
-class _Recording:
-    """The function that is traced for one expression and its keywords."""
-
-    paths: BoundedCache[Path] | None = None
-    """Only functions reuse paths. An operation's plan file must not depend on the calls before it."""
-
-    def __init__(self, kind: Any, expression: str | Subscripts, keywords: Mapping[str, Any]) -> None:
-        self.__name__, self.options = spell(expression), {name: x for name, x in keywords.items() if name in _OPTIONS}
-        self.memory_limit = keywords.get("memory_limit")
-        self._call = kind, expression, {name: x for name, x in keywords.items() if name not in _OPTIONS}
-
-    def __call__(self, operands: Sequence[Any], scalars: Sequence[Any], out: Like | None) -> Any:
-        tracer: Any = traceable_among(*map(flat, operands))
-        return record_blocks(tracer, *self._call, operands, scalars, out, self.paths)
+def _split(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The options of the program, and the keywords of the call in it."""
+    options = {name: value for name, value in keywords.items() if name in _OPTIONS}
+    return options, {name: value for name, value in keywords.items() if name not in options}
 
 
-def _program_arguments(inputs: Sequence[Any], scalars: Sequence[Any], out: Any) -> tuple[Any, ...]:
-    """A program is traced anew for each integer, so any scalar but 1 becomes a float."""
-    arrays = [x if isinstance(x, BlockTensor) or library_of(x) else as_operand(x, n) for n, x in enumerate(inputs)]
-    numbers = [float(x) if isinstance(x, int) and x != 1 else x for x in scalars]
-    return tuple(arrays), tuple(numbers), None if out is None else Like.of(out)
+def _with_addend(expression: str | Subscripts, call: BlockCall) -> BlockCall:
+    """A C that is given stays even if beta is 0, so that the result's blocks do not depend on a scalar's value."""
+    if call.c is None and len(with_addend(expression, (), call.alpha, call.beta, None, call.out)[1]) == 2:
+        return call._replace(c=call.out)
+    return call._replace(beta=0) if call.c is None else call
+
+
+def _arguments(call: BlockCall) -> BlockCall:
+    """Those of the program. That is traced anew for each integer, so integers become floats where they can."""
+    operands = tuple([x if isinstance(x, BlockTensor) else as_operand(x, n) for n, x in enumerate(call.operands)])
+    alpha, beta = (float(x) if isinstance(x, int) and 1 != abs(x) < 2**53 else x for x in (call.alpha, call.beta))
+    return BlockCall(
+        operands, alpha, 0 if call.c is None else beta, call.c, None if call.out is None else Like.of(call.out)
+    )
 
 
 def _program_for(
-    kind: Any, expression: str | Subscripts, keywords: Mapping[str, Any], arguments: tuple[Any, ...]
+    kind: Any, expression: str | Subscripts, keywords: Mapping[str, Any], arguments: BlockCall
 ) -> tuple[Program, list[Any]]:
     settings = hashable_keywords(keywords)
     if settings is None or (function := _functions.get((kind, expression, settings))) is None:
-        recording = _Recording(kind, expression, keywords)
-        recording.paths = BoundedCache(_PATHS_KEPT)
-        function = CompiledFunction(recording, recording.memory_limit, recording.options)
+        options, own = _split(keywords)
+        traced = BlockExpression(kind, expression, own)
+        traced.paths = BoundedCache(_PATHS_KEPT)
+        function = CompiledFunction(traced, own.get("memory_limit"), options)
         function = function if settings is None else _functions.add((kind, expression, settings), function)
     leaves: list[Any] = []
     return function._program_for(arguments, {}, flatten(arguments, leaves), leaves), leaves
 
 
-def run(
-    kind: Any,
-    expression: str | Subscripts,
-    inputs: Sequence[Any],
-    scalars: Sequence[Any],
-    out: Any,
-    stream: Stream,
-    keywords: Mapping[str, Any],
-) -> Any:
-    """Run or record a function's call. The last of the `inputs` is C if there are two `scalars`."""
+def run(kind: Any, expression: str | Subscripts, keywords: Mapping[str, Any], stream: Stream, **fields: Any) -> Any:
+    """Run or record a function's call, which has these `fields` of a `BlockCall`."""
     with concerning(spell(expression)):
-        if open_traces and isinstance(tracer := traceable_among(*map(flat, (*inputs, out)), *scalars), TracedArray):
+        call = _with_addend(expression, BlockCall(**fields))
+        if open_traces and call.tracer() is not None:
             if stream is not None:
                 raise UntraceableError("a call in it names a stream", "give the stream to the whole program")
-            return record_blocks(tracer, kind, expression, keywords, inputs, scalars, out)
-        program, leaves = _program_for(kind, expression, keywords, _program_arguments(inputs, scalars, out))
-        result = program._execute_leaves(leaves, None if out is None else [flat(out)], stream)
-        return result if out is None else out
+            return BlockExpression(kind, expression, keywords)(*call)
+        program, leaves = _program_for(kind, expression, keywords, _arguments(call))
+        result = program._execute_leaves(leaves, None if call.out is None else [flat(call.out)], stream)
+        return result if call.out is None else call.out
 
 
 async def run_async(
-    kind: Any,
-    expression: str | Subscripts,
-    inputs: Sequence[Any],
-    scalars: Sequence[Any],
-    out: Any,
-    stream: Stream,
-    keywords: Mapping[str, Any],
+    kind: Any, expression: str | Subscripts, keywords: Mapping[str, Any], stream: Stream, **fields: Any
 ) -> Any:
-    arguments = _program_arguments(inputs, scalars, out)
-    result = await _program_for(kind, expression, keywords, arguments)[0].execute_async(
-        *arguments, out=out, stream=stream
-    )
-    return result if out is None else out
+    call = _with_addend(expression, BlockCall(**fields))
+    program, _ = _program_for(kind, expression, keywords, arguments := _arguments(call))
+    result = await program.execute_async(*arguments, out=call.out, stream=stream)
+    return result if call.out is None else call.out
+
+
+def _check_structure(given: Any, planned: Any, position: int) -> None:
+    if isinstance(planned, BlockTensor) and isinstance(given, BlockTensor) and given.structure != planned.structure:
+        if given.sections != planned.sections:
+            raise InvalidValueError(f"operand {position} has the sections {given.sections}, not {planned.sections}")
+        where = min(set(given.blocks) ^ set(planned.blocks))
+        verb = "has" if where in given.structure.numbers else "lacks"
+        raise InvalidValueError(f"operand {position} {verb} block {where}, unlike the one that the operation is for")
+
+
+def _constant(operand: Any, position: int) -> Any:
+    if getattr(flat(operand), "requires_grad", False):
+        raise InvalidTypeError(f"operand {position} requires a gradient, which a constant cannot get; detach it")
+    return copy.deepcopy(operand)
 
 
 def _described(tensor: Any) -> Any:
@@ -131,40 +130,39 @@ class BlockContraction(Program, Contraction):
     ) -> None:
         expression, operands = split_arguments((expr, *operands))
         with concerning(spell(expression)):
-            arrays, _, self._like = _program_arguments(operands, (), out)
-            fixed = positions_in("constants", () if constants is None else constants, len(arrays))
-            self._constants = {n: copy.deepcopy(arrays[n]) for n in fixed}
-            self._recording, self._operands = (
-                _Recording(Contraction, expression, keywords),
-                tuple(map(_described, arrays)),
-            )
-            self._options, self._variants = settled_options(self._recording.options), dict[Any, Program]()
-            self._trace(self, (arrays, (1,), self._like))
+            call, (options, own) = _arguments(BlockCall(operands, out=out)), _split(keywords)
+            fixed = positions_in("constants", () if constants is None else constants, len(operands))
+            self._constants = {n: _constant(call.operands[n], n) for n in fixed}
+            self._planned_call = call._replace(operands=tuple(map(_described, call.operands)))
+            limit = parse_memory_limit(own.get("memory_limit"))
+            self._tracing = BlockExpression(Contraction, expression, own), settled_options(options), limit
+            self._variants: dict[Any, Program] = {}
+            self._trace(self, call)
 
-    def _trace(self, program: Program, arguments: Sequence[Any]) -> Program:
-        limit = parse_memory_limit(self._recording.memory_limit)
-        program._adopt(trace_function(self._recording, arguments, {}, (), self._options, limit))
+    def _trace(self, program: Program, arguments: BlockCall) -> Program:
+        function, options, limit = self._tracing
+        program._adopt(trace_function(function, arguments, {}, (), options, limit))
         return program
 
     @while_open
-    def _variant(self, operands: Sequence[Any], alpha: Any, beta: Any, c: Any, out: Any) -> tuple[Program, Any]:
+    def _variant(self, operands: Sequence[Any], alpha: Any, beta: Any, c: Any, out: Any) -> tuple[Program, BlockCall]:
         """Return the program of a call, and that program's arguments."""
-        count, given = len(self._operands), iter(operands)
-        if len(operands) != count - len(self._constants):
-            raise InvalidValueError(
-                f"the operation takes {count - len(self._constants)} operand(s), not {len(operands)}"
-            )
-        operands = [self._constants[n] if n in self._constants else next(given) for n in range(count)]
-        inputs, scalars, like = _program_arguments(*with_addend(self._expression, operands, alpha, beta, c, out), out)
-        like = like or self._like
-        if like == self._like and len(scalars) == 1 and type(scalars[0]) is int:
-            return self, (inputs, scalars, like)
+        planned, given = self._planned_call, iter(operands)
+        if len(operands) != (count := len(planned.operands) - len(self._constants)):
+            raise InvalidValueError(f"the operation takes {count} operand(s), not {len(operands)}")
+        operands = [self._constants[n] if n in self._constants else next(given) for n in range(len(planned.operands))]
+        for position, operand in enumerate(operands):
+            _check_structure(operand, planned.operands[position], position)
+        call = _arguments(_with_addend(self._expression, BlockCall(tuple(operands), alpha, beta, c, out)))
+        call = call._replace(out=call.out or planned.out)
+        if call.out == planned.out and not call.is_scaled:
+            return self, call
         leaves: list[Any] = []
-        structure = flatten((inputs[count:], scalars, like), leaves)
+        structure = flatten(call[1:], leaves)
         if (key := (structure, *[x.dtype for x in leaves if not is_scalar(x)])) not in self._variants:
-            described = (*self._operands, *inputs[count:]), scalars, like
-            self._variants.setdefault(key, self._trace(Program.__new__(Program), described))
-        return self._variants[key], (inputs, scalars, like)
+            program = self._trace(Program.__new__(Program), call._replace(operands=planned.operands))
+            self._variants.setdefault(key, program)
+        return self._variants[key], call
 
     @checking_arguments
     def execute(  # type: ignore[override]
@@ -200,7 +198,7 @@ class BlockContraction(Program, Contraction):
 
     def __reduce__(self) -> tuple[Any, ...]:
         restore, arguments, public = super().__reduce__()
-        own = {name: vars(self)[name] for name in ("_like", "_constants", "_recording", "_operands", "_options")}
+        own = {name: vars(self)[name] for name in ("_constants", "_planned_call", "_tracing")}
         return restore, arguments, (public or {}) | own | {"_variants": {}}
 
     def synchronize(self) -> None:

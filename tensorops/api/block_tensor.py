@@ -115,7 +115,8 @@ class BlockTensor:
                 f"the dense array has shape {tuple(dense.shape)}, but the sections add up to {tuple(map(sum, cuts))}"
             )
         nonzero = dense != 0
-        nonzero = nonzero.cpu().numpy() if is_tensor(dense) else np.asarray(getattr(nonzero, "get", lambda: nonzero)())
+        if not isinstance(dense, np.ndarray):
+            nonzero = nonzero.cpu().numpy() if is_tensor(dense) else nonzero.get()
         filled = [np.flatnonzero(own) for own in cuts]
         for axis, own in enumerate(cuts if nonzero.size else ()):
             nonzero = np.logical_or.reduceat(nonzero, np.cumsum([0, *own])[filled[axis]], axis)
@@ -215,7 +216,7 @@ class BlockTensor:
     def _combined(self, other: Any, combine: Any) -> BlockTensor:
         if not isinstance(other, BlockTensor):
             raise InvalidTypeError(
-                f"a BlockTensor can be added only to another, since a {type(other).__name__} would fill its absent "
+                f"a BlockTensor can be added only to another, since this {type(other).__name__} would fill its absent "
                 "blocks; use to_dense or from_dense"
             )
         if other.sections != self.sections:
@@ -281,7 +282,7 @@ class _Blocks(Mapping[Coordinates, Any]):
         return iter(self._structure.numbers)
 
     def __getitem__(self, where: Coordinates) -> Any:
-        structure, number = self._structure, self._structure.numbers[where]
+        structure, number = self._structure, self._structure.numbers[where if isinstance(where, tuple) else (where,)]
         start, stop = structure.offsets[number : number + 2].tolist()
         return self._data[start:stop].reshape(tuple(structure.shapes[number].tolist()))
 

@@ -100,9 +100,6 @@ class Contraction(Operation):
     _backward: Any = None
     """The backward pass, which `interop` plans when a gradient is first needed."""
 
-    def __new__(cls, /, *arguments: Any, **_: Any) -> Self:
-        return object.__new__(block_calls().BlockContraction if cls is Contraction and has_blocks(arguments) else cls)
-
     def __init__(
         self,
         expr: Description,
@@ -132,6 +129,11 @@ class Contraction(Operation):
             super().__init__(builder.spec(Product(tuple(factors)).node, out, dtype, options))
             if fixed:
                 self._copy_constants({position: builder.arguments[position] for position in fixed})
+
+    def __new__(cls, /, *arguments: Any, **_: Any) -> Self:
+        return object.__new__(block_calls().BlockContraction if cls is Contraction and has_blocks(arguments) else cls)
+
+    __new__.__wrapped__ = __init__  # type: ignore[attr-defined]  # `help` then shows the constructor's signature.
 
     def __copy__(self) -> Self:
         other = super().__copy__()

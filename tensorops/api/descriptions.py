@@ -28,7 +28,7 @@ CLASSES: dict[str, Any] = {
     "trinary": ElementwiseTrinary,
     "map": Map,
 }
-"""Keyed by the names that users' files hold."""
+"""Keyed by the names that users' files hold. A block-sparse contraction is a program too, and must be found as one."""
 
 Description = dict[str, Any]
 

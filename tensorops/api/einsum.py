@@ -128,7 +128,7 @@ def einsum(
     if is_bare and (symmray := symmray_for(operands)) is not None:
         return symmray.einsum(*arguments)
     if has_blocks(operands):
-        return block_calls().run(NumPyEinsum, expression, operands, UNSCALED, out, stream, keywords)
+        return block_calls().run(NumPyEinsum, expression, keywords, stream, operands=operands, out=out)
     if len(operands) == 1 and _is_list_of_tensors(operands[0]):
         operands = tuple(operands[0])  # type: ignore[arg-type]
     try:
@@ -191,7 +191,7 @@ async def einsum_async(
     expression, operands = split_arguments(operands)
     with concerning(spell(expression)):
         if has_blocks(operands):
-            return await block_calls().run_async(NumPyEinsum, expression, operands, UNSCALED, out, stream, keywords)
+            return await block_calls().run_async(NumPyEinsum, expression, keywords, stream, operands=operands, out=out)
         operation, call = _prepare(expression, operands, out, keywords)
         return _returned(await operation._run_async(call, stream), out)
 

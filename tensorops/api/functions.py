@@ -205,9 +205,10 @@ async def contract_async(
     """
     expression, operands = split_arguments(operands)
     with concerning(spell(expression)):
-        inputs, scalars = with_addend(expression, operands, alpha, beta, c, out)
         if has_blocks(operands):
-            return await block_calls().run_async(Contraction, expression, inputs, scalars, out, stream, keywords)
+            fields = {"operands": operands, "alpha": alpha, "beta": beta, "c": c, "out": out}
+            return await block_calls().run_async(Contraction, expression, keywords, stream, **fields)
+        inputs, scalars = with_addend(expression, operands, alpha, beta, c, out)
         call = Call(inputs, out)
         operation = operation_for(Contraction, expression, call, len(operands), keywords)
         return await operation._run_async(operation._accept(call, scalars), stream)
@@ -491,9 +492,8 @@ def _run(
     expression, operands = split_arguments(arguments)
     inputs: Sequence[Any] = operands
     if has_blocks(operands) and kind in (Contraction, Permutation):
-        if kind is Contraction:
-            inputs, scalars = with_addend(expression, operands, scalars[0], scalars[1], c, out)
-        return block_calls().run(kind, expression, inputs, scalars, out, stream, keywords)
+        named = dict(zip(kind._scalar_names, scalars, strict=True))
+        return block_calls().run(kind, expression, keywords, stream, operands=operands, c=c, out=out, **named)
     if open_traces and (tracer := traceable_among(*operands, *scalars, c, out)) is not None:
         with concerning(spell(expression)):
             return tracer._record(Invocation(kind, expression, keywords, (*operands, c), scalars, out, stream))

@@ -1,7 +1,6 @@
 """Which blocks a block-sparse tensor stores, and where each lies in its flat data."""
 
 import math
-import reprlib
 import weakref
 from collections.abc import Sequence
 from typing import Any, Self
@@ -50,12 +49,6 @@ class BlockStructure:
             _interned[key] = known = cls(cuts, coordinates, is_dense, key)
         return known  # type: ignore[return-value]
 
-    @classmethod
-    def dense(cls, sections: Sections) -> Self:
-        """All the blocks of a dense array."""
-        counts = list(map(len, sections))
-        return cls.of(sections, np.indices(counts).reshape(len(counts), math.prod(counts)).T, is_dense=True)
-
     def __len__(self) -> int:
         return len(self.coordinates)
 
@@ -69,7 +62,7 @@ class BlockStructure:
         return BlockStructure.of, self.fields
 
     def __repr__(self) -> str:
-        return f"<{len(self):,} blocks in the sections {reprlib.repr(list(map(list, self.sections)))}>"
+        return f"<{len(self):,} blocks, {self.size:,} elements>"
 
     @property
     def fields(self) -> tuple[Any, ...]:

@@ -10,6 +10,7 @@ from typing import Any, SupportsIndex, Unpack, cast
 
 import numpy as np
 
+from tensorops.api.block_tensor import has_blocks
 from tensorops.api.contraction import Contraction
 from tensorops.api.function_cache import repeated_on_numpy
 from tensorops.api.functions import contract
@@ -147,7 +148,8 @@ def array(a: Operand[Array]) -> Array:
     >>> to.array([1, 2])
     array([1, 2])
     """
-    return cast(Any, a if is_tensor(a) or library_of(a) or symmray_for((a,)) else np.asarray(as_operand(a, 0)))
+    is_array = is_tensor(a) or library_of(a) or has_blocks((a,)) or symmray_for((a,))
+    return cast(Any, a if is_array else np.asarray(as_operand(a, 0)))
 
 
 def _permuted(a: Any, order: list[int]) -> Any:

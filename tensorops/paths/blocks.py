@@ -2,19 +2,27 @@
 
 import heapq
 import itertools
+import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorops.paths.tree import Path
+from tensorops.base.layout import HOST
+from tensorops.paths.cost_model import PathCostModel
+from tensorops.paths.optimize import Finder, Optimize
+from tensorops.paths.search import Budget, find_path
+from tensorops.paths.tree import Network, Path
 from tensorops.problem.blocks import BlockTable, LabelledBlocks, reached, shared_keys
+from tensorops.runtime.device import get_device
 
 _POINTS_AN_ELEMENT, _POINTS_A_BLOCK = 8, 64
 """Moving an element, and finding a block, take as long as so many multiply-adds."""
 _LONG_SECTION = 16
-_MOST_PAIRS_WEIGHED = 400
-"""The search is exact until it has weighed so many steps. Then it takes the cheapest step each time."""
+_MOST_FOR_EXACT_SEARCH = 6
+_COST_MODEL, _BUDGET = PathCostModel(8, 8e-10, 1e-10, 1e-4, 0.0, True), Budget(2.0, 100, repeatable=True)
+"""A plan file does not hold the path, so the search must end alike on every machine."""
 
 
 class BlockStep(NamedTuple):
@@ -88,8 +96,6 @@ class _BlockPathSearch:
                 return path
             if frozenset(groups) not in seen:
                 seen.add(frozenset(groups))
-                if len(self._costs) + len(seen) > _MOST_PAIRS_WEIGHED:
-                    waiting.clear()
                 for more, step in self._steps(groups):
                     heapq.heappush(waiting, (cost + more, (*path, step), groups))
 
@@ -99,10 +105,38 @@ def size_class(operands: Sequence[LabelledBlocks]) -> tuple[Any, ...]:
     return tuple([(x.modes, len(x.structure).bit_length(), x.structure.size.bit_length()) for x in operands])
 
 
+def _shared_modes(operands: Sequence[LabelledBlocks], output: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """For each operand, the modes that another operand or the result has too."""
+    uses = Counter(mode for modes in (output, *(set(one.modes) for one in operands)) for mode in modes)
+    return [_kept([one], [[mode for mode in one.modes if uses[mode] > 1]]) for one in operands]
+
+
+def _dense_network(operands: Sequence[LabelledBlocks], output: tuple[int, ...]) -> Network:
+    """A mode's extent is the norm of its sections that are in use. That gives a block-diagonal matrix its true size."""
+    extents: dict[int, int] = {}
+    for modes, structure in operands:
+        for mode, own, used in zip(modes, structure.sections, structure.coordinates.T, strict=True):
+            norm = math.ceil(math.hypot(*(own[section] for section in np.unique(used))))
+            extents[mode] = max(extents.get(mode, 1), norm)
+    terms = tuple([frozenset(one.modes) for one in operands])
+    return Network(terms, frozenset(output), tuple([extents.get(n, 1) for n in range(1 + max(extents, default=0))]))
+
+
+def block_path(operands: Sequence[LabelledBlocks], output: tuple[int, ...], optimize: Optimize) -> Path:
+    """A few operands are searched by their blocks. Otherwise a finder is given a dense network of a similar cost."""
+    if len(operands) <= 2:
+        return (tuple(range(len(operands))),)
+    if optimize is Finder.AUTO and len(operands) <= _MOST_FOR_EXACT_SEARCH:
+        shared = zip(operands, _shared_modes(operands, output), strict=True)
+        summed = [one if len(modes) == len(one.modes) else reached([one], modes) for one, modes in shared]
+        return _BlockPathSearch(summed, output).path()
+    return find_path(_dense_network(operands, output), optimize, get_device(HOST), _COST_MODEL, math.inf, _BUDGET, None)
+
+
 def block_steps(
-    operands: Sequence[LabelledBlocks], conjugated: Sequence[bool], output: tuple[int, ...], path: Path | None
-) -> tuple[list[BlockStep], Path]:
-    """Return the steps along this path or, without one, along the best, and that path. The last gives the result."""
+    operands: Sequence[LabelledBlocks], conjugated: Sequence[bool], output: tuple[int, ...], path: Path
+) -> list[BlockStep]:
+    """The last step gives the result."""
     tensors, flags, steps = list(operands), list(conjugated), list[BlockStep]()
 
     def add(sources: tuple[int, ...], modes: tuple[int, ...]) -> int:
@@ -112,25 +146,17 @@ def block_steps(
         flags.append(False)
         return len(tensors) - 1
 
-    pool = list(range(len(operands)))
-    for n, operand in enumerate(operands if len(operands) > 1 else ()):
-        # A diagonal, or a sum within one operand, is a step of its own.
-        modes = _kept([operand], [output, *(other.modes for m, other in enumerate(operands) if m != n)])
-        pool[n] = n if len(modes) == len(operand.modes) else add((n,), modes)
-    if path is None:
-        path = (
-            _BlockPathSearch([tensors[n] for n in pool], output).path() if len(pool) > 2 else (tuple(range(len(pool))),)
-        )
-    for step in path:
-        taken, pool = [pool[n] for n in sorted(step)], [x for n, x in enumerate(pool) if n not in step]
-        while len(taken) > 1:
-            sources, taken = tuple(taken[:2]), taken[2:]
-            others = [output, *(tensors[n].modes for n in (*pool, *taken))]
-            taken.insert(0, add(sources, _kept([tensors[n] for n in sources], others) if pool or taken else output))
-        pool += taken
     if len(operands) == 1:
         add((0,), output)
-    return _without_unread_blocks(steps, len(operands)), path
+        return steps
+    # A diagonal, or a sum within one operand, is a step of its own.
+    shared = enumerate(_shared_modes(operands, output))
+    pool = [n if len(modes) == len(operands[n].modes) else add((n,), modes) for n, modes in shared]
+    for step in (step for step in path if len(step) == 2):
+        sources, pool = tuple([pool[n] for n in sorted(step)]), [x for n, x in enumerate(pool) if n not in step]
+        others = [output, *(tensors[n].modes for n in pool)]
+        pool.append(add(sources, _kept([tensors[n] for n in sources], others) if pool else output))
+    return _without_unread_blocks(steps, len(operands))
 
 
 def _without_unread_blocks(steps: list[BlockStep], operands: int) -> list[BlockStep]:

@@ -4,7 +4,7 @@ Blocks are matched by sorting, so the cost grows with the products, and not with
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -84,6 +84,24 @@ def reached(factors: Sequence[LabelledBlocks], modes: tuple[int, ...]) -> Labell
     blocks = matches(*factors) if len(factors) == 2 else (factors[0].on_diagonal(),)
     coordinates = _along(modes, factors, blocks, "coordinates")
     return LabelledBlocks(modes, BlockStructure.of([sections[mode] for mode in modes], coordinates))
+
+
+def dense_blocks(
+    modes: tuple[int, ...], cuts: Mapping[int, Sequence[int]], others: Sequence[LabelledBlocks]
+) -> LabelledBlocks:
+    """The blocks of a dense operand. It has only those that meet one of the `others`, which leaves it the fewest."""
+    distinct = list(dict.fromkeys(modes))
+    choices = [(math.prod(len(cuts[mode]) for mode in distinct), list[int](), np.zeros((1, 0), np.int64))]
+    for other in others:
+        if len(shared := [mode for mode in distinct if mode in other.modes]) > 1:
+            met = reached([other], tuple(shared)).structure.coordinates
+            choices.append((len(met) * math.prod(len(cuts[m]) for m in distinct if m not in shared), shared, met))
+    count, shared, met = min(choices, key=lambda choice: choice[0])
+    limits.BLOCKS.check(count, "a dense operand that is cut as the others are")
+    free = [mode for mode in distinct if mode not in shared]
+    rows, *places = np.indices([len(met), *(len(cuts[mode]) for mode in free)]).reshape(1 + len(free), count)
+    coordinates = np.column_stack([met[rows], *places])[:, [[*shared, *free].index(mode) for mode in modes]]
+    return LabelledBlocks(modes, BlockStructure.of([cuts[mode] for mode in modes], coordinates, is_dense=True))
 
 
 @dataclass(frozen=True)
@@ -166,11 +184,9 @@ class BlockProblem(Problem):
     def of(cls, table: BlockTable, layouts: Sequence[Layout], dtype: DType) -> "BlockProblem":
         """The `layouts` are those of the factors and of the result. An array of one element has no axis."""
         sizes = [tensor.structure.size for tensor in (table.result, *table.factors)]
-        *inputs, output = (
-            Access(
-                x.dtype, tuple(sum(x.strides) * (n == (place + 1) % len(sizes)) for n in range(len(sizes))), x.alignment
-            )
-            for place, x in enumerate(layouts)
+        output, *inputs = (
+            Access(x.dtype, tuple([sum(x.strides) * (mode == own) for mode in range(len(sizes))]), x.alignment)
+            for own, x in enumerate([layouts[-1], *layouts[:-1]])
         )
         body = Product(tuple(map(Factor, range(len(inputs))))).body
         return cls(tuple(sizes), 1, tuple(inputs), output, body, SCALING, dtype, table)

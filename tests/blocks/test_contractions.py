@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import functools
+import inspect
 import pickle
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 
 import tensorops as to
 from tensorops.ir.interpreter import interpret, run_with_numpy
+from tests.support import networks
 from tests.support.block_tensors import DTYPES, dense, pattern, random_blocks, random_network, values
 
 I, J, K = [2, 3], [4, 1, 2], [1, 0, 2]  # noqa: E741
@@ -65,6 +67,7 @@ def test_other_spellings(pair):
     assert_equal(dense(to.einsum("ij,j,->ij", a, [3], 2)), 6 * dense(a))
     assert_equal(dense(to.permute("ij->ji", a, alpha=2, op_a="abs")), 2 * abs(dense(a)).T)
     assert_equal(dense(to.contract("ij,jk->ik", a, b, dtype="float32")), product.astype(np.float32))
+    assert_equal(dense(to.tensordot(to.array(a), b, 1)), product)
     assert type(to.einsum("ij,ij", a, a)) is np.float64
 
 
@@ -148,7 +151,9 @@ def test_an_out_that_lacks_a_block_is_not_written(pair):
         (lambda a, b: to.contract("ij,jk", a, b, alpha=1j), TypeError, "complex"),
         (lambda a, b: to.permute("ij->ji", a, op_a="exp"), TypeError, "does not keep zero"),
         (lambda a, b: to.Contraction("ij,jk", a, b).execute(a), ValueError, "takes 2 operand"),
-        (lambda a, b: to.Contraction("ij,jk", a, b).execute(b, a, alpha=2), ValueError, "but the program is for"),
+        (lambda a, b: to.Contraction("ij,jk", a, b).execute(b, a, alpha=2), ValueError, "operand 0 has the sections"),
+        (lambda a, b: to.Contraction("ij->", a).execute(to.BlockTensor([I, J], {})), ValueError, r"lacks block \(0, 0"),
+        (lambda a, b: to.contract("ij,jk", a, b, alpha=10**400), ValueError, "alpha"),
     ],
 )
 def test_bad_calls(pair, call, kind, message):
@@ -206,6 +211,25 @@ def test_the_path_follows_the_blocks_and_skips_what_is_not_read():
     assert "400 and 15 blocks give 1 in 15 products" in given
 
 
+@pytest.mark.parametrize("optimize", ["auto", "greedy"])
+def test_a_large_network_gets_as_good_a_path_as_a_dense_one(rng, optimize):
+    arrays, terms, output = networks.grid(rng, 7, 3)
+    whole = to.Contraction(*networks.interleaved(arrays, terms, output), optimize=optimize, deterministic=True)
+    tensors = [to.BlockTensor.from_dense(x, [[n] for n in x.shape]) for x in arrays]
+    op = to.Contraction(*networks.interleaved(tensors, terms, output), optimize=optimize)
+    assert op.explain().flops < 3 * whole.explain().flops
+    np.testing.assert_allclose(op.execute(*tensors), whole.execute(*arrays), rtol=1e-9)
+
+
+def test_a_dense_operand_has_only_the_blocks_that_are_met():
+    diagonal = to.BlockTensor([[1] * 4000] * 2, {(n, n): [[1]] for n in range(4000)})
+    assert to.einsum("ij,ji->", diagonal, np.arange(4000.0) + np.zeros((4000, 1))) == 4000 * 3999 / 2
+
+
+def test_the_class_keeps_its_signature():
+    assert list(inspect.signature(to.Contraction).parameters)[:3] == ["expr", "operands", "conj"]
+
+
 def shifted(h, x, shift):
     y = to.einsum("ij,jk->ik", h, x)
     y = to.contract("ij,kj->ik", y, x, alpha=shift, beta=shift, c=h) - h.transpose().conj() / 2
@@ -253,6 +277,17 @@ def test_gradients_through_the_data(seed):
     for x, own, whole in zip(operands, found, wanted, strict=True):
         stored = dense(x.with_data(np.ones(x.data.size)))
         assert_equal(dense(x.with_data(own.numpy())), np.asarray(whole.resolve_conj().numpy() * stored))
+
+
+def test_no_gradient_is_lost_silently(pair):
+    torch = pytest.importorskip("torch")
+    a = pair[0].with_data(torch.tensor(pair[0].data))
+    c = to.BlockTensor([I, J], {(0, 1): torch.ones(2, 1, requires_grad=True)})
+    result = to.contract("ij->ij", a, beta=0, c=c)
+    assert list(result.blocks) == [(0, 0), (0, 1), (1, 2)]
+    assert torch.autograd.grad(result.data.sum(), c.data)[0].tolist() == [0, 0]
+    with pytest.raises(TypeError, match="a constant cannot get"):
+        to.Contraction("ij,ij", a, c, constants=1)
 
 
 def test_a_batch_of_data_is_refused(pair):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -15,19 +16,19 @@ from tensorops.api.tracing.arrays import Symbolic
 from tensorops.api.tracing.calls import checked_operation, for_the_operation, record_call
 from tensorops.api.tracing.trace import ProgramTrace
 from tensorops.api.tracing.tracer import TracedArray, traced_out
-from tensorops.base import limits
 from tensorops.base.block_structure import BlockStructure
 from tensorops.base.bounded_cache import BoundedCache
 from tensorops.base.dtypes import DType
 from tensorops.base.equation import Equation
 from tensorops.base.errors import InvalidTypeError, InvalidValueError
 from tensorops.base.layout import HOST, packed_layout
-from tensorops.ir.notation import Subscripts
-from tensorops.paths.blocks import block_steps, size_class
-from tensorops.paths.optimize import Given
+from tensorops.ir.notation import Subscripts, spell
+from tensorops.paths.blocks import BlockStep, block_path, block_steps, size_class
+from tensorops.paths.optimize import Finder
 from tensorops.paths.tree import Path
-from tensorops.problem.blocks import BlockTable, LabelledBlocks
-from tensorops.scalar.operators import UnaryOperator
+from tensorops.plans.operation_spec import OperationSpec
+from tensorops.problem.blocks import BlockTable, LabelledBlocks, dense_blocks
+from tensorops.runtime.recording import traceable_among
 
 Cuts = dict[int, tuple[int, ...]]
 """Each mode's sections."""
@@ -53,79 +54,117 @@ def flat(tensor: Any) -> Any:
     return tensor.data if isinstance(tensor, BlockTensor) else tensor
 
 
-def record_move(tensor: BlockTensor, structure: BlockStructure, order: Sequence[int]) -> BlockTensor:
+def move_blocks(tensor: BlockTensor, structure: BlockStructure, order: Sequence[int]) -> BlockTensor:
     """Copy the blocks into another structure, whose modes are the tensor's in this order."""
     data, source = tensor.data, LabelledBlocks(tuple(range(tensor.ndim)), tensor.structure)
     table = BlockTable((source,), (False,), LabelledBlocks(tuple(order), structure))
     return BlockTensor.from_flat(structure, data._new(data._trace.block_product(table, [data._array])))
 
 
-def record_blocks(
-    tracer: TracedArray,
-    kind: Any,
-    expression: str | Subscripts,
-    keywords: Mapping[str, Any],
-    inputs: Sequence[Any],
-    scalars: Sequence[Any],
-    out: Any,
-    paths: BoundedCache[Path] | None = None,
-) -> Any:
-    """The last of the `inputs` is C if there are two `scalars`. `out` is a traced tensor, a `Like`, or None.
+class BlockCall(NamedTuple):
+    """The tensors and the scalars of a call. Without C, `beta` is ignored."""
 
-    `paths` holds those of earlier calls of the same expression, by size class.
-    """
-    trace, count = tracer._trace, len(inputs) + 1 - len(scalars)
-    keywords, arrays = for_the_operation(trace.options, keywords), [tracer._as_array(flat(x)) for x in inputs]
-    if keywords.get("semiring") is not None:
-        raise InvalidTypeError("a semiring does not take a BlockTensor, whose absent blocks are ordinary zeros")
-    addends = list(map(Like.of, inputs[count:]))
-    target = out if out is None or isinstance(out, Like) else Like.of(out)
-    # The dense operation checks and types the call. With every extent 1, the dense form may have any size.
-    kinds = [
-        (x.ndim if isinstance(x, BlockTensor) else len(own.shape), own.dtype)
-        for x, own in zip(inputs, arrays, strict=True)
-    ]
-    kinds += [target[1:]] if target else []
-    layouts = tuple([packed_layout((1,) * ndim, dtype, HOST) for ndim, dtype in kinds])
-    spec = checked_operation(trace, kind, expression, layouts, count, bool(target), keywords)._spec
-    equation, dtype = spec.equation, checked_dtype(spec.typed.dtype)
+    operands: tuple[Any, ...]
+    alpha: Any = 1
+    beta: Any = 0
+    c: Any = None
+    out: Any = None
+    """In a trace, a traced tensor or a `Like`."""
 
-    cuts = _cuts_of(equation, inputs[:count], arrays)
-    operands = [
-        _operand(x, own, term, cuts, n)
-        for n, (x, own, term) in enumerate(zip(inputs, arrays, equation.inputs, strict=False))
-    ]
-    values = [trace.astype(trace.reshaped(x, (math.prod(x.shape),)), dtype) for x in arrays[:count]]
-    conjugated = spec.parameters.get("conj", ()) if dtype.kind == "c" else ()
-    path = spec.optimize.path if isinstance(spec.optimize, Given) and count > 1 else None
-    paths = None if path or trace.options.deterministic else paths
-    path = path if paths is None else paths.get(size_class(operands))
-    steps, path = block_steps(operands, [n in conjugated for n in range(count)], tuple(equation.output), path)
-    if paths is not None:
-        paths.add(size_class(operands), path)
-    last = steps[-1].table
-    structure = _structure_of_result(last.result.structure, addends, target)
+    @property
+    def is_scaled(self) -> bool:
+        return self.c is not None or type(self.alpha) is not int or self.alpha != 1
+
+    def tracer(self) -> Any:
+        return traceable_among(*map(flat, (*self.operands, *self[1:])))
+
+
+class BlockExpression:
+    """Records the calls of one expression and its keywords. It is the function that a program traces."""
+
+    paths: BoundedCache[Path] | None = None
+    """Those of earlier calls, by size class. An operation has none, as its plan file must not depend on others."""
+
+    def __init__(self, kind: Any, expression: str | Subscripts, keywords: Mapping[str, Any]) -> None:
+        self.__name__, self._kind, self._expression, self._keywords = spell(expression), kind, expression, keywords
+
+    def __call__(self, operands: tuple[Any, ...], *others: Any) -> Any:
+        call = BlockCall(operands, *others)
+        tracer, out = call.tracer(), call.out
+        trace, arrays = tracer._trace, [tracer._as_array(flat(x)) for x in operands]
+        addend = None if call.c is None else Like.of(call.c)
+        target = out if out is None or isinstance(out, Like) else Like.of(out)
+        spec = self._dense_spec(trace, operands, arrays, addend, target)
+        steps = self._steps(spec, _labelled(spec.equation, operands, arrays), trace.options.deterministic)
+        structure = _structure_of_result(steps[-1].table.result.structure, addend, target)
+        total = _total(trace, steps, [trace.astype(x, spec.typed.dtype) for x in arrays], structure)
+
+        dtype = checked_dtype(spec.typed.result_dtype)
+        scalars = [tracer._read(x) if isinstance(x, TracedArray) else x for x in (call.alpha, call.beta)]
+        if operator := self._operator(total.dtype):
+            total = record_call(
+                trace, Permutation, "i->i", [total], scalars[:1], None, None, operator | {"dtype": dtype}
+            )
+        elif call.is_scaled:
+            c = addend and _widened(trace, tracer._as_array(flat(call.c)), addend.structure, structure)
+            total = record_call(
+                trace, Contraction, "i->i", [total], scalars[: 2 if c else 1], c, None, {"dtype": dtype}
+            )
+        total = trace.astype(total, dtype)
+
+        if out is not None and out is not target:
+            traced_out(flat(out))._assigned(trace.reshaped(total, flat(out).shape))
+            return out
+        if spec.equation.output or (target and target.structure is not None):
+            return BlockTensor.from_flat(structure, tracer._new(total))
+        return tracer._new(trace.reshaped(total, ()))
+
+    def _dense_spec(
+        self, trace: ProgramTrace, operands: Sequence[Any], arrays: Sequence[Symbolic], c: Like | None, out: Like | None
+    ) -> OperationSpec:
+        """The dense operation checks and types the call. With every extent 1, the dense form may have any size."""
+        if self._keywords.get("semiring") is not None:
+            raise InvalidTypeError("a semiring does not take a BlockTensor, whose absent blocks are ordinary zeros")
+        ranks = [len((x if isinstance(x, BlockTensor) else own).shape) for x, own in zip(operands, arrays, strict=True)]
+        layouts = [packed_layout((1,) * rank, own.dtype, HOST) for rank, own in zip(ranks, arrays, strict=True)]
+        layouts += [packed_layout((1,) * one.ndim, one.dtype, HOST) for one in (c, out) if one]
+        keywords = for_the_operation(trace.options, self._keywords)
+        operation = checked_operation(
+            trace, self._kind, self._expression, tuple(layouts), len(operands), out is not None, keywords
+        )
+        checked_dtype(operation._spec.typed.dtype)
+        return operation._spec
+
+    def _steps(self, spec: OperationSpec, operands: Sequence[LabelledBlocks], deterministic: bool) -> list[BlockStep]:
+        output, key, paths = tuple(spec.equation.output), size_class(operands), None if deterministic else self.paths
+        if paths is None or (path := paths.get(key)) is None:
+            path = block_path(operands, output, spec.optimize or Finder.AUTO)
+            path = path if paths is None else paths.add(key, path)
+        conjugated = spec.parameters.get("conj", ()) if spec.typed.dtype.kind == "c" else ()
+        return block_steps(operands, [n in conjugated for n in range(len(operands))], output, path)
+
+    def _operator(self, dtype: DType) -> dict[str, Any]:
+        """A permutation's operator as a keyword, if it has one."""
+        if (operator := self._keywords.get("op_a")) is None:
+            return {}
+        with np.errstate(all="ignore"):
+            if permute("i->i", np.zeros(1, dtype), op_a=operator, device=HOST)[0] != 0:
+                raise InvalidTypeError(f"op_a={operator!r} does not keep zero, so it would fill the absent blocks")
+        return {"op_a": operator}
+
+
+def _total(
+    trace: ProgramTrace, steps: Sequence[BlockStep], arrays: Sequence[Symbolic], structure: BlockStructure
+) -> Symbolic:
+    """Add the steps' nodes. The last one writes this `structure`."""
+    values, (last, sources) = [trace.reshaped(x, (math.prod(x.shape),)) for x in arrays], steps[-1]
     if structure != last.result.structure:
-        steps[-1] = steps[-1]._replace(
-            table=BlockTable(last.factors, last.conjugated, last.result._replace(structure=structure))
-        )
-    if steps[-1].table.points:
-        for table, sources in steps:
-            values.append(trace.block_product(table, [values[source] for source in sources]))
-    else:
-        values.append(
-            reduce(partial(trace.elementwise, np.add), [_zeros_from(trace, x, structure.size) for x in values])
-        )
-
-    addend = _widened(trace, arrays[-1], addends[0].structure, structure) if addends else None
-    numbers = [tracer._read(x) if isinstance(x, TracedArray) else x for x in scalars]
-    result = _finished(trace, values[-1], numbers, addend, checked_dtype(spec.typed.result_dtype), keywords.get("op_a"))
-    if out is not None and not isinstance(out, Like):
-        traced_out(flat(out))._assigned(trace.reshaped(result, flat(out).shape))
-        return out
-    if equation.output or (target and target.structure is not None):
-        return BlockTensor.from_flat(structure, tracer._new(result))
-    return tracer._new(trace.reshaped(result, ()))
+        last = replace(last, result=last.result._replace(structure=structure))
+    if not last.points:
+        return reduce(partial(trace.elementwise, np.add), [_zeros_from(trace, x, structure.size) for x in values])
+    for table, own in (*steps[:-1], (last, sources)):
+        values.append(trace.block_product(table, [values[source] for source in own]))
+    return values[-1]
 
 
 def _cuts_of(equation: Equation, operands: Sequence[Any], arrays: Sequence[Symbolic]) -> Cuts:
@@ -143,43 +182,42 @@ def _cuts_of(equation: Equation, operands: Sequence[Any], arrays: Sequence[Symbo
         for mode, extent in () if isinstance(operand, BlockTensor) else zip(term, array.shape, strict=True):
             if mode not in first and cuts.get(mode, (1,)) == (1,):
                 cuts[mode] = (extent,)
-    for mode in equation.output:
-        if mode not in cuts:
-            raise InvalidValueError(f"no operand has the label {equation.labels[mode]!r}, so it has no sections")
     return cuts
 
 
-def _operand(tensor: Any, array: Symbolic, term: Sequence[int], cuts: Cuts, position: int) -> LabelledBlocks:
+def _labelled(equation: Equation, operands: Sequence[Any], arrays: Sequence[Symbolic]) -> list[LabelledBlocks]:
     """A dense operand is cut where it lies, and loses the axes along which it broadcasts."""
-    if isinstance(tensor, BlockTensor):
-        return LabelledBlocks(tuple(term), tensor.structure)
-    modes = []
-    for axis, (mode, extent) in enumerate(zip(term, array.shape, strict=True)):
-        if extent == sum(cuts[mode]):
-            modes.append(mode)
-        elif extent != 1:
-            raise InvalidValueError(
-                f"axis {axis} of operand {position} has extent {extent}, but its label is cut into {list(cuts[mode])}"
-            )
-    limits.BLOCKS.check(math.prod(len(cuts[mode]) for mode in modes), f"operand {position}, cut as the others are,")
-    return LabelledBlocks(tuple(modes), BlockStructure.dense(tuple([cuts[mode] for mode in modes])))
+    cuts, terms = _cuts_of(equation, operands, arrays), list(map(tuple, equation.inputs))
+    found = {n: LabelledBlocks(terms[n], x.structure) for n, x in enumerate(operands) if isinstance(x, BlockTensor)}
+    sparse = list(found.values())
+    for position in sorted(set(range(len(operands))) - set(found)):
+        modes = []
+        for axis, (mode, extent) in enumerate(zip(terms[position], arrays[position].shape, strict=True)):
+            if extent == sum(cuts[mode]):
+                modes.append(mode)
+            elif extent != 1:
+                raise InvalidValueError(
+                    f"axis {axis} of operand {position} has extent {extent}, but its sections are {list(cuts[mode])}"
+                )
+        found[position] = dense_blocks(tuple(modes), cuts, sparse)
+    return [found[position] for position in range(len(operands))]
 
 
-def _structure_of_result(reached: BlockStructure, addends: Sequence[Like], out: Like | None) -> BlockStructure:
+def _structure_of_result(reached: BlockStructure, c: Like | None, out: Like | None) -> BlockStructure:
     """The blocks that the products reach and those of C, or else those of `out`. A scalar always has its one block."""
     whole = BlockStructure.of((), [()])
-    own = [whole if one.structure is None else one.structure for one in (*addends, *([out] if out else []))]
-    for name, structure in zip(["c"] * len(addends) + ["out"], own, strict=False):
+    given = {name: whole if x.structure is None else x.structure for name, x in (("c", c), ("out", out)) if x}
+    for name, structure in given.items():
         if structure.sections != reached.sections:
             raise InvalidValueError(
                 f"{name} has the sections {structure.sections}, but the result has {reached.sections}"
             )
-    needed = reached | own[0] if addends else reached
+    needed = reached | given.get("c", reached)
     if out is None:
         return needed if needed.sections else whole
-    if len(lacking := needed.coordinates[(own[-1].find(needed.coordinates) < 0) & (needed.sizes > 0)]):
+    if len(lacking := needed.coordinates[(given["out"].find(needed.coordinates) < 0) & (needed.sizes > 0)]):
         raise InvalidValueError(f"out lacks block {tuple(lacking[0].tolist())}, which the result has")
-    return own[-1]
+    return given["out"]
 
 
 def _zeros_from(trace: ProgramTrace, array: Symbolic, size: int) -> Symbolic:
@@ -195,18 +233,3 @@ def _widened(trace: ProgramTrace, array: Symbolic, own: BlockStructure | None, s
     return trace.block_product(
         BlockTable((LabelledBlocks(modes, own),), (False,), LabelledBlocks(modes, structure)), [array]
     )
-
-
-def _finished(
-    trace: ProgramTrace, total: Symbolic, scalars: Sequence[Any], addend: Symbolic | None, dtype: DType, operator: Any
-) -> Symbolic:
-    """Apply the scalars, and a permutation's operator, to the flat data."""
-    if operator not in (None, UnaryOperator.IDENTITY):
-        with np.errstate(all="ignore"):
-            at_zero = permute("i->i", np.zeros(1, total.dtype), op_a=operator, device=HOST)[0]
-        if at_zero != 0:
-            raise InvalidTypeError(f"op_a={operator!r} does not keep zero, so it would fill the absent blocks")
-        return record_call(trace, Permutation, "i->i", [total], scalars, None, None, {"op_a": operator, "dtype": dtype})
-    if addend is None and type(scalars[0]) is int and scalars[0] == 1:
-        return trace.astype(total, dtype)
-    return record_call(trace, Contraction, "i->i", [total], scalars, addend, None, {"dtype": dtype})

@@ -4,8 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-LARGE_BLOCK = 1024
-"""From so many elements, a strided copy of its own is quicker than indices, which would also take too much memory."""
+
+def least_large_box(elements: int) -> int:
+    """From this size, a box gets a strided copy of its own. Indices are quicker, but take 16 bytes an element."""
+    return 1024 if elements < 2**20 else 256
 
 
 class Places(NamedTuple):
@@ -45,9 +47,9 @@ def _box(array: np.ndarray, shape: list[int], start: int, strides: list[int]) ->
 class BlockCopies:
     """Copies boxes, or adds those that are marked. Along an axis on which the target does not move, it sums."""
 
-    def __init__(self, shapes: np.ndarray, source: Places, target: Places, adds: np.ndarray) -> None:
+    def __init__(self, shapes: np.ndarray, source: Places, target: Places, adds: np.ndarray, least_large: int) -> None:
         """A box that adds comes after any that overwrites the same elements."""
-        is_large = shapes.prod(1) >= LARGE_BLOCK
+        is_large = shapes.prod(1) >= least_large
         self._large: list[Any] = []
         if len(large := np.flatnonzero(is_large)):
             columns = [shapes[large], np.where(target.strides[large], shapes[large], 1), adds[large]]

@@ -15,7 +15,7 @@ from tensorops.base.block_structure import keys_of
 from tensorops.base.dtypes import DType
 from tensorops.base.options import Engine
 from tensorops.engines.cpu.blas import WithBlasThreads
-from tensorops.engines.cpu.block_copies import BlockCopies, Places
+from tensorops.engines.cpu.block_copies import BlockCopies, Places, least_large_box
 from tensorops.engines.cpu_costs import LONGEST_PLAIN_SUM
 from tensorops.engines.decision import Decision, Request
 from tensorops.problem.blocks import BlockProblem, BlockTable, LabelledBlocks
@@ -25,6 +25,8 @@ from tensorops.runtime.executable import Executable, Launch, Scalars
 _ROUND_ELEMENTS = 2**16
 """Matrices are packed, multiplied and unpacked together until they hold so many elements."""
 _LONGEST_SINGLE_SUM = 2**14
+_ROWS, _INNER, _COLUMNS = 1, 2, 3
+"""The places of a product's sides, which follow its batch."""
 
 
 def decision(problem: BlockProblem, request: Request) -> Decision:
@@ -83,7 +85,9 @@ class _MovedBlocks:
         if self._dtype != problem.dtype:
             target = target._replace(step=self._dtype.itemsize)
             self.workspace_bytes = table.result.structure.size * self._dtype.itemsize
-        self._copies = BlockCopies(shapes, source, target, np.full(len(chosen), table.sums))
+        self._copies = BlockCopies(
+            shapes, source, target, np.full(len(chosen), table.sums), least_large_box(max(problem.extents))
+        )
         self._clears = table.sums or shapes.prod(1).sum() < table.result.structure.size
 
     def launcher(self, pointers: Sequence[int], scalars: Scalars, workspace: int, stream: int) -> Launch:
@@ -204,7 +208,7 @@ def _matrices(packed: np.ndarray, start: int, count: int, height: int, width: in
 def _rounds(
     problem: BlockProblem, blocks: Sequence[np.ndarray], transposed: Sequence[bool], dtype: DType
 ) -> list[_Round]:
-    table = problem.table
+    table, least = problem.table, least_large_box(max(problem.extents))
 
     def side(*has: bool) -> _MatrixSide:
         """Of the modes that just these tensors have, in the order of the largest one."""
@@ -244,7 +248,7 @@ def _rounds(
         source, target = (packed, stored) if position == 2 else (stored, packed)
         adds = _repeats(blocks[2][chosen]) if position == 2 else np.zeros(len(chosen), bool)
         parts = itertools.starmap(slice, itertools.pairwise(ranks[chosen].searchsorted(firsts)))
-        return [BlockCopies(shapes[part], source.only(part), target.only(part), adds[part]) for part in parts]
+        return [BlockCopies(shapes[part], source.only(part), target.only(part), adds[part], least) for part in parts]
 
     shapes = np.stack([m, k, n])[:, order]
     heads = np.flatnonzero(np.diff(np.vstack([shapes, rounds]), prepend=-1).any(0))
@@ -252,5 +256,7 @@ def _rounds(
     ends = heads.searchsorted(firsts)
     return [
         _Round(own, np.add.reduceat(sizes, firsts[:-1], 1)[:, number].tolist(), calls[ends[number] : ends[number + 1]])
-        for number, own in enumerate(zip(copies(0, 1, 2), copies(1, 2, 3), copies(2, 1, 3), strict=True))
+        for number, own in enumerate(
+            zip(copies(0, _ROWS, _INNER), copies(1, _INNER, _COLUMNS), copies(2, _ROWS, _COLUMNS), strict=True)
+        )
     ]
