@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,7 +10,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from tensorops.api.block_tensor import block_calls, has_blocks
+from tensorops.api.block_tensor import BlockTensor, block_calls, has_blocks
 from tensorops.api.contraction import Contraction
 from tensorops.api.function_cache import operation_for, repeated_on_numpy
 from tensorops.api.lifecycle import Operation
@@ -125,9 +126,9 @@ def einsum(
     is_bare = out is None and stream is None and not keywords
     if is_bare and (result := repeated_on_numpy(NumPyEinsum, expression, operands)) is not None:
         return result if result.ndim else result[()]
-    if is_bare and (symmray := symmray_for(operands)) is not None:
+    if is_bare and "symmray" in sys.modules and (symmray := symmray_for(operands)) is not None:
         return symmray.einsum(*arguments)
-    if has_blocks(operands):
+    if BlockTensor in map(type, operands):
         return block_calls().run(NumPyEinsum, expression, keywords, stream, operands=operands, out=out)
     if len(operands) == 1 and _is_list_of_tensors(operands[0]):
         operands = tuple(operands[0])  # type: ignore[arg-type]

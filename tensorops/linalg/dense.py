@@ -32,7 +32,7 @@ class DenseOperand:
 
     def svd(self, truncation: Truncation) -> tuple[Any, ...]:
         u, s, v = self._matrices.svd()
-        kept = truncation.count(s, self.xp, self.context.as_integer)
+        kept = truncation.count(s, self.xp, self.context.as_integer) if truncation.has_limits else s.shape[-1]
         share = [discarded_share(s, kept, self.xp)] if truncation.return_discarded else []
         if kept < s.shape[-1]:
             u, s, v = u[..., :kept], s[..., :kept], v[..., :kept, :]
