@@ -4,6 +4,7 @@ import itertools
 import statistics
 from argparse import Namespace
 from collections.abc import Callable, Iterator
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -123,6 +124,8 @@ def _measure(case: dict) -> dict:
 
 
 def run(arguments: Namespace) -> list[dict]:
+    if arguments.device == "cuda":
+        return import_module("bench.blocks_gpu").run(arguments)
     if not (find_spec("symmray") or find_spec("tenpy")):
         raise SystemExit("the blocks suite needs symmray or physics-tenpy, against which it checks the results")
     print("\nblock-sparse contractions on the CPU, in float64", flush=True)

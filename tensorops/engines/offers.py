@@ -4,7 +4,7 @@ from functools import cache
 from types import ModuleType
 
 from tensorops.base.forking import import_module
-from tensorops.base.options import Engine
+from tensorops.base.options import Autotune, Engine
 from tensorops.engines.candidate import ADAPTED_FAMILY, Candidate
 from tensorops.engines.decision import Decision, DeclinedError, Request
 from tensorops.problem.blocks import BlockProblem
@@ -26,10 +26,24 @@ def engines_for(request: Request) -> list[Engine]:
 
 def list_decisions(engine: Engine, problem: Problem, request: Request) -> list[Decision]:
     """Return what the engine offers for the problem, or raise DeclinedError."""
-    if isinstance(problem, BlockProblem) and engine is not Engine.CPU:
-        raise DeclinedError("only the CPU engine computes with BlockTensors")
+    if isinstance(problem, BlockProblem):
+        _check_takes_blocks(engine, request)
     offered = engine_module(engine).candidates(problem, request)
     return [one.as_decision() if isinstance(one, Candidate) else one for one in offered]
+
+
+def _check_takes_blocks(engine: Engine, request: Request) -> None:
+    """This comes before the engine's import, so that an untimed plan loads no library that it cannot choose."""
+    options = request.options
+    if engine is Engine.GEMM:
+        raise DeclinedError("it takes no BlockTensors")
+    may_time = options.autotune in (Autotune.MEASURE, Autotune.INCREMENTAL) and not options.deterministic
+    if (
+        engine is Engine.CUTENSOR
+        and (request.hurried or not may_time)
+        and not (options.required_engine or request.wanted)
+    ):
+        raise DeclinedError("its block-sparse contraction runs only if it is named, or wins a timing")
 
 
 def build_decision(problem: Problem, decision: Decision, request: Request) -> Executable:

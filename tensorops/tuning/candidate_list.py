@@ -41,7 +41,8 @@ class CandidateList:
         self._compiling: dict[Decision, Future[Selection | None]] = {}
         self._already_built: dict[Decision, Selection] = {}
         while self.unasked:
-            if avoid_compiling and self.unasked[0] is Engine.KERNELS and any(not d.compiles for d in self.decisions):
+            is_served = any(not (decision.compiles or decision.needs_timing) for decision in self.decisions)
+            if avoid_compiling and self.unasked[0] is Engine.KERNELS and is_served:
                 break
             self._ask_next_engine()
         self.decisions.sort(key=lambda decision: (avoid_compiling and decision.compiles, decision.seconds))

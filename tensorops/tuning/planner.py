@@ -17,7 +17,6 @@ from tensorops.base.options import Autotune, Engine, Options, Workspace
 from tensorops.base.sizes import Share
 from tensorops.engines.decision import Decision, Request
 from tensorops.engines.offers import engines_for
-from tensorops.problem.blocks import BlockProblem
 from tensorops.problem.problem import Problem
 from tensorops.runtime.device import Device
 from tensorops.runtime.executable import Executable
@@ -149,8 +148,6 @@ class Planner:
         """Build the `given` decision or, without one, the stored decision. Return None if neither applies."""
         if given is not None:
             return self._build_saved(problem, request, given, rival, "an earlier decision")
-        if isinstance(problem, BlockProblem):  # A structure seldom returns, and its key takes long to write.
-            return None
         if not uses_store(request.options) or (entry := store.recall(problem, request)) is None:
             return None
         budget = request.options.tune_seconds

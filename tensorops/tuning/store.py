@@ -8,6 +8,7 @@ from typing import Any, Generic, Self, TypeVar
 from tensorops.base.forking import import_module
 from tensorops.engines.decision import Request
 from tensorops.engines.offers import engine_module, engines_for
+from tensorops.problem.blocks import BlockProblem
 from tensorops.problem.problem import Problem
 from tensorops.runtime.files import CacheFolder
 from tensorops.tuning import store_keys
@@ -81,9 +82,12 @@ def write(subject: str, request: Request, fields: Mapping[str, object]) -> None:
 
 
 def recall(problem: Problem, request: Request) -> StoreEntry[SavedDecision] | None:
+    if isinstance(problem, BlockProblem):  # A structure seldom returns, and its key takes long to write.
+        return None
     subject = store_keys.problem_text(problem)
     return read(subject, request, lambda x: SavedDecision.from_file(str(x["engine"]), str(x["candidate"])))
 
 
 def remember(problem: Problem, request: Request, decision: SavedDecision) -> None:
-    write(store_keys.problem_text(problem), request, {"engine": decision.engine, "candidate": decision.candidate})
+    if not isinstance(problem, BlockProblem):
+        write(store_keys.problem_text(problem), request, {"engine": decision.engine, "candidate": decision.candidate})

@@ -11,8 +11,9 @@ import pytest
 
 import tensorops as to
 from tensorops.ir.interpreter import interpret, run_with_numpy
+from tests.blocks.devices import dense, on
 from tests.support import networks
-from tests.support.block_tensors import DTYPES, dense, pattern, random_blocks, random_network, values
+from tests.support.block_tensors import DTYPES, pattern, random_blocks, random_network, values
 
 I, J, K = [2, 3], [4, 1, 2], [1, 0, 2]  # noqa: E741
 assert_equal = functools.partial(np.testing.assert_array_equal, strict=True)
@@ -30,11 +31,11 @@ def pair(rng):
 
 
 @pytest.mark.parametrize("seed", range(150))
-def test_random_networks(seed):
+def test_random_networks(backend, seed):
     rng, dtype = np.random.default_rng(seed), DTYPES[seed % 4]
     expression, operands = random_network(rng, dtype, 14 if seed % 5 == 0 else 4)
     conj = [n for n in range(len(operands)) if rng.random() < 0.3]
-    result = to.contract(expression, *operands, conj=conj)
+    result = to.contract(expression, *on(backend, *operands), conj=conj)
     factors = [dense(x).conj() if n in conj else dense(x) for n, x in enumerate(operands)]
     assert_equal(dense(result), np.einsum(expression, *factors, optimize=True))
     if not expression.endswith(">"):
@@ -42,19 +43,21 @@ def test_random_networks(seed):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_dense_operands_are_cut_as_the_others(seed):
+def test_dense_operands_are_cut_as_the_others(backend, seed):
     rng = np.random.default_rng(seed)
     expression, (first, *others) = random_network(rng, np.float32)
     others = [np.array(dense(x), DTYPES[seed % 4], order="F") for x in others]
-    assert_equal(dense(to.einsum(expression, first, *others)), np.einsum(expression, dense(first), *others))
+    result = to.einsum(expression, *on(backend, first, *others))
+    assert_equal(dense(result), np.einsum(expression, dense(first), *others))
 
 
 @pytest.mark.parametrize("share", [0.3, 0.9])
-def test_large_blocks_among_small_ones(rng, share):
+def test_large_blocks_among_small_ones(backend, rng, share):
     cuts = {"a": [90, 3, 120, 1], "b": [2, 1], "c": [70, 130, 2], "d": [1, 150, 40], "e": [1, 3]}
     a, b = (random_blocks(rng, [cuts[x] for x in term], np.complex64, share) for term in ("cbae", "dbc"))
     assert_equal(
-        dense(to.einsum("cbae,dbc->ebda", a, b)), np.einsum("cbae,dbc->ebda", dense(a), dense(b), optimize=True)
+        dense(to.einsum("cbae,dbc->ebda", *on(backend, a, b))),
+        np.einsum("cbae,dbc->ebda", dense(a), dense(b), optimize=True),
     )
 
 
@@ -82,11 +85,14 @@ VIEWS = {
 
 
 @pytest.mark.parametrize("view", VIEWS)
-def test_data_may_be_any_view(rng, view):
+def test_data_may_be_any_view(backend, rng, view):
+    if backend.device != "cpu" and view in ("swapped", "conjugate", "negative"):
+        pytest.skip("CuPy has no such view")
     a = random_blocks(rng, [[40, 1, 2]] * 2, np.complex128, share=1)
     a.data[0] = 1 + 2j
     a = a.with_data(VIEWS[view](a.data))
     whole = dense(a.with_data(np.array(a.data.tolist())))
+    (a,) = on(backend, a)
     for expression in ("ij->ji", "ij,jk->ik", "ij,jk,kl->il"):
         count = expression.count(",") + 1
         assert_equal(dense(to.einsum(expression, *[a] * count)), np.einsum(expression, *[whole] * count))
@@ -94,39 +100,38 @@ def test_data_may_be_any_view(rng, view):
 
 @pytest.mark.parametrize("sections", [[300] * 1000, [150_000] * 2], ids=["small", "large"])
 @pytest.mark.parametrize("expression", ["ij->", "ij->j", "ij,ij->", "ij,ik->jk"])
-def test_long_sums_keep_their_digits(sections, expression):
+def test_long_sums_keep_their_digits(backend, sections, expression):
     a = to.BlockTensor.from_dense(np.full((300_000, 2), 0.1, np.float32), [sections, [2]])
     count = expression.count(",") + 1
     exact = np.einsum(expression, *[dense(a).astype(np.float64)] * count)
-    np.testing.assert_allclose(dense(to.einsum(expression, *[a] * count)), exact, rtol=2**-22)
+    np.testing.assert_allclose(dense(to.einsum(expression, *on(backend, a) * count)), exact, rtol=2**-22)
 
 
-def test_an_absent_block_hides_nans():
+def test_an_absent_block_hides_nans(backend):
     a = to.BlockTensor([[1, 1], [1, 1]], {(0, 0): [[1]], (1, 0): [[2]], (1, 1): [[3]]})
     x = to.BlockTensor([[1, 1]], {(0,): [5], (1,): [np.nan]})
-    assert_equal(to.einsum("ij,j", a, x).data, np.array([5, np.nan]))
+    assert_equal(dense(to.einsum("ij,j", *on(backend, a, x))), np.array([5, np.nan]))
 
 
-def test_scalars_and_addends(rng, pair):
-    a, b = pair
-    product, c = dense(a) @ dense(b), to.BlockTensor([I, K], {(1, 2): values(rng, (3, 2), np.complex64)})
+def test_scalars_and_addends(backend, rng, pair):
+    a, b, c = on(backend, *pair, to.BlockTensor([I, K], {(1, 2): values(rng, (3, 2), np.complex64)}))
+    product = dense(a) @ dense(b)
     result = to.contract("ij,jk->ik", a, b, alpha=2, beta=0.5, c=c)
     assert_equal(dense(result), 2 * product + 0.5 * dense(c))
     assert list(result.blocks) == [(0, 2), (1, 0), (1, 2)]
-    out = random_blocks(rng, [I, K], share=1)
+    out, total = on(backend, random_blocks(rng, [I, K], share=1), np.array(3.0))
     before = dense(out)
     assert to.contract("ij,jk->ik", a, b, alpha=-1, beta=1, out=out) is out
     assert_equal(dense(out), before - product)
     out.data[:] = np.nan
     assert to.einsum("ij,jk->ik", a, b, out=out) is out
     assert_equal(dense(out), product)
-    total = np.array(3.0)
     to.contract("ij,ij->", a, a, beta=2, out=total)
-    assert total == 6 + (a.data**2).sum()
+    assert dense(total) == 6 + (dense(a) ** 2).sum()
 
 
-def test_out_may_be_an_operand(rng):
-    a = random_blocks(rng, [J, J], share=1)
+def test_out_may_be_an_operand(backend, rng):
+    (a,) = on(backend, random_blocks(rng, [J, J], share=1))
     square = dense(a) @ dense(a)
     assert_equal(dense(to.einsum("ij,jk->ik", a, a, out=a)), square)
 
@@ -162,8 +167,8 @@ def test_bad_calls(pair, call, kind, message):
     assert isinstance(caught.value, to.TensorOpsError)
 
 
-def test_lifecycle(pair, tmp_path):
-    a, b = pair
+def test_lifecycle(backend, pair, tmp_path):
+    a, b = on(backend, *pair)
     product = dense(a) @ dense(b)
     with to.Contraction("ij,jk->ik", a, b, autotune="measure") as op:
         assert isinstance(op, to.Contraction)
@@ -179,20 +184,20 @@ def test_lifecycle(pair, tmp_path):
     for call in (add, lambda: op.execute(a, b), lambda: op.execute(a, b, alpha=3)):
         with pytest.raises(RuntimeError, match="closed"):
             call()
+    (more,) = on(backend, random_blocks(np.random.default_rng(0), [J, K], share=1))
     with pytest.raises(ValueError, match="plan"):
-        to.Contraction("ij,jk->ik", a, b + random_blocks(np.random.default_rng(0), [J, K], share=1)).load_plan(
-            tmp_path / "plan.json"
-        )
+        to.Contraction("ij,jk->ik", a, b + more).load_plan(tmp_path / "plan.json")
 
 
-def test_constants_are_copied(pair):
-    a, b = pair
+def test_constants_are_copied(backend, pair):
+    a, b = on(backend, *pair)
     product, op = dense(a) @ dense(b), to.Contraction("ij,jk->ik", a, b, constants=0)
     a.data[:] = 0
     assert_equal(dense(op.execute(b)), product)
 
 
-def test_awaiting_the_functions(pair):
+def test_awaiting_the_functions(backend, pair):
+    pair = on(backend, *pair)
     product = dense(pair[0]) @ dense(pair[1])
     assert_equal(dense(asyncio.run(to.einsum_async("ij,jk", *pair))), product)
     assert_equal(dense(asyncio.run(to.contract_async("ij,jk", *pair, alpha=2.0))), 2 * product)
@@ -221,9 +226,10 @@ def test_a_large_network_gets_as_good_a_path_as_a_dense_one(rng, optimize):
     np.testing.assert_allclose(op.execute(*tensors), whole.execute(*arrays), rtol=1e-9)
 
 
-def test_a_dense_operand_has_only_the_blocks_that_are_met():
+def test_a_dense_operand_has_only_the_blocks_that_are_met(backend):
     diagonal = to.BlockTensor([[1] * 4000] * 2, {(n, n): [[1]] for n in range(4000)})
-    assert to.einsum("ij,ji->", diagonal, np.arange(4000.0) + np.zeros((4000, 1))) == 4000 * 3999 / 2
+    operands = on(backend, diagonal, np.arange(4000.0) + np.zeros((4000, 1)))
+    assert dense(to.einsum("ij,ji->", *operands)) == 4000 * 3999 / 2
 
 
 def test_the_class_keeps_its_signature():
@@ -236,14 +242,14 @@ def shifted(h, x, shift):
     return {"y": y, "norm": to.einsum("ij,ij", y.conj(), y), "dense": y.to_dense() + 1}
 
 
-def test_programs(rng):
-    h, x = (random_blocks(rng, [J, J], np.complex128) for _ in range(2))
+def test_programs(backend, rng):
+    h, x = on(backend, *(random_blocks(rng, [J, J], np.complex128) for _ in range(2)))
     y = 0.5 * (dense(h) @ dense(x) @ dense(x).T + dense(h) - dense(h).T.conj())
     program = to.Program(shifted, h, x, 1.0, constants=0)
     for result in (shifted(h, x, 0.5), to.compile(shifted)(h, x, 0.5), program.execute(x, 0.5)):
         assert_equal(dense(result["y"]), y)
-        assert_equal(result["dense"], y + 1)
-        assert result["norm"] == np.vdot(y, y)
+        assert_equal(dense(result["dense"]), y + 1)
+        assert dense(result["norm"]) == np.vdot(y, y)
 
 
 def test_a_program_captures_tensors(rng):
@@ -260,11 +266,13 @@ def test_the_interpreter_knows_block_products(rng):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_gradients_through_the_data(seed):
+def test_gradients_through_the_data(backend, seed):
     torch = pytest.importorskip("torch")
+    if backend.device != "cpu" and not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
     rng, dtype = np.random.default_rng(seed), DTYPES[1 + seed % 2 * 2]
     expression, operands = random_network(rng, dtype)
-    flats = [torch.tensor(x.data, requires_grad=True) for x in operands]
+    flats = [torch.tensor(x.data, device=backend.device, requires_grad=True) for x in operands]
     tensors = [x.with_data(flat) for x, flat in zip(operands, flats, strict=True)]
     result = to.contract(
         expression, *tensors[:-1], tensors[-1].to_dense() if seed % 3 and tensors[1:] else tensors[-1], conj=0
@@ -272,11 +280,11 @@ def test_gradients_through_the_data(seed):
     result = result.to_dense() if isinstance(result, to.BlockTensor) else result
     wholes = [torch.tensor(dense(x), requires_grad=True) for x in operands]
     weights = torch.tensor(values(rng, result.shape, dtype))
-    found = torch.autograd.grad(result, flats, weights)
+    found = torch.autograd.grad(result, flats, weights.to(backend.device))
     wanted = torch.autograd.grad(torch.einsum(expression, wholes[0].conj(), *wholes[1:]), wholes, weights)
     for x, own, whole in zip(operands, found, wanted, strict=True):
         stored = dense(x.with_data(np.ones(x.data.size)))
-        assert_equal(dense(x.with_data(own.numpy())), np.asarray(whole.resolve_conj().numpy() * stored))
+        assert_equal(dense(x.with_data(own)), np.asarray(whole.resolve_conj().numpy() * stored))
 
 
 def test_no_gradient_is_lost_silently(pair):

@@ -7,18 +7,19 @@ import numpy as np
 import pytest
 
 import tensorops as to
-from tests.support.block_tensors import DTYPES, dense, pattern, random_blocks
+from tests.blocks.devices import dense, on
+from tests.support.block_tensors import DTYPES, pattern, random_blocks
 
 SECTIONS = [[2, 0, 3], [4, 1], [1, 2]]
 
 
 @pytest.fixture
-def tensor():
-    return random_blocks(np.random.default_rng(1), SECTIONS, np.complex128)
+def tensor(backend):
+    return on(backend, random_blocks(np.random.default_rng(1), SECTIONS, np.complex128))[0]
 
 
-def test_data_holds_copies_of_the_blocks_in_sorted_order():
-    late, early = np.arange(6.0).reshape(2, 3).T, np.full((2, 4), 7.0)
+def test_data_holds_copies_of_the_blocks_in_sorted_order(backend):
+    late, early = on(backend, np.arange(6.0).reshape(2, 3).T, np.full((2, 4), 7.0))
     tensor = to.BlockTensor([[2, 3], [4, 1, 2]], {(1, 2): late, (0, 0): early})
     late[...] = 0
     assert tensor.data.tolist() == [7] * 8 + [0, 3, 1, 4, 2, 5]
@@ -29,39 +30,39 @@ def test_data_holds_copies_of_the_blocks_in_sorted_order():
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("sections", [SECTIONS, [[30, 1], [40, 2]], [[1]], [], [[], [2]], [[0], [0]]])
-def test_the_dense_form_comes_back(sections, dtype):
+def test_the_dense_form_comes_back(backend, sections, dtype):
     whole = dense(tensor := random_blocks(np.random.default_rng(2), sections, dtype, 0.7))
-    np.testing.assert_array_equal(tensor.to_dense(), whole, strict=True)
-    again = to.BlockTensor.from_dense(np.array(whole, order="F"), sections)
+    np.testing.assert_array_equal(backend.get(on(backend, tensor)[0].to_dense()), whole, strict=True)
+    again = to.BlockTensor.from_dense(backend.put(np.array(whole, order="F")), sections)
     np.testing.assert_array_equal(dense(again), whole, strict=True)
     assert list(again.blocks) == [where for where, block in tensor.blocks.items() if block.any()]
 
 
-def test_arithmetic_unites_blocks(tensor):
-    other = random_blocks(np.random.default_rng(3), SECTIONS, np.float32)
+def test_arithmetic_unites_blocks(backend, tensor):
+    (other,) = on(backend, random_blocks(np.random.default_rng(3), SECTIONS, np.float32))
     result = sum([tensor.conj() * 2, -other / 4]) - np.float64(3) * tensor
     np.testing.assert_array_equal(dense(result), dense(tensor).conj() * 2 - dense(other) / 4 - 3 * dense(tensor))
     np.testing.assert_array_equal(pattern(result), np.maximum(pattern(tensor), pattern(other)))
 
 
 @pytest.mark.parametrize("axes", [(), (2, 0, 1), ((-1, 1, 0),), ([0, 1, 2],)])
-def test_transpose(tensor, axes):
+def test_transpose(backend, tensor, axes):
     np.testing.assert_array_equal(dense(moved := tensor.transpose(*axes)), dense(tensor).transpose(*axes))
-    assert not np.shares_memory(moved.data, tensor.data)
+    assert not backend.xp.may_share_memory(moved.data, tensor.data)
 
 
 @pytest.mark.parametrize("again", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)), lambda x: x * 1])
 def test_equal_structures_are_one_object(tensor, again):
     other = again(tensor)
     assert other.structure is tensor.structure
-    np.testing.assert_array_equal(other.data, tensor.data)
+    np.testing.assert_array_equal(dense(other.data), dense(tensor.data))
 
 
-def test_with_data_takes_a_view(tensor):
-    flat = np.arange(2.0 * tensor.data.size)[::-2]
+def test_with_data_takes_a_view(backend, tensor):
+    flat = backend.put(np.arange(2.0 * tensor.data.size)[::-2])
     other = tensor.with_data(flat)
     assert other.data is flat
-    np.testing.assert_array_equal(other.to_dense(), dense(other))
+    np.testing.assert_array_equal(dense(other.to_dense()), dense(other))
 
 
 def test_the_dense_form_may_have_any_size():

@@ -148,7 +148,7 @@ class BlockExpression:
         if (operator := self._keywords.get("op_a")) is None:
             return {}
         with np.errstate(all="ignore"):
-            if permute("i->i", np.zeros(1, dtype), op_a=operator, device=HOST)[0] != 0:
+            if permute("i->i", np.zeros(1, dtype), op_a=operator, device=HOST, engine="cpu")[0] != 0:
                 raise InvalidTypeError(f"op_a={operator!r} does not keep zero, so it would fill the absent blocks")
         return {"op_a": operator}
 

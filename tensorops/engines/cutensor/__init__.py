@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from tensorops.base import dtypes
 from tensorops.base.options import Algorithm, Autotune, Engine, Options
-from tensorops.engines.cutensor import library
+from tensorops.engines.cutensor import blocks, library
 from tensorops.engines.cutensor.lowering import Kind, Lowered, addressable, lower
 from tensorops.engines.cutensor.plans import Variant, build_plan
 from tensorops.engines.decision import Decision, DeclinedError, Request
 from tensorops.engines.packing import PackedConfiguration, Packing, build_packed
+from tensorops.problem.blocks import BlockProblem
 from tensorops.problem.pairing import in_pairs
 from tensorops.problem.problem import Problem
 from tensorops.runtime.executable import Executable
@@ -36,6 +37,8 @@ def versions() -> dict[str, str]:
 
 
 def candidates(problem: Problem, request: Request) -> list[Decision]:
+    if isinstance(problem, BlockProblem):
+        return [blocks.decision(problem, request)]
     try:
         return _direct(problem, request)
     except DeclinedError:
@@ -71,6 +74,8 @@ def _must_run_without_workspace(problem: Problem, lowered: Lowered, options: Opt
 
 
 def build(problem: Problem, decision: Decision, request: Request) -> Executable:
+    if isinstance(problem, BlockProblem):
+        return blocks.build(problem, request)
     if isinstance(decision.configuration, PackedConfiguration):
         return build_packed(problem, decision.configuration, request, build)
     lowered, variant = lower(problem, request.options), decision.configuration

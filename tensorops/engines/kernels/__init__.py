@@ -21,11 +21,14 @@ from tensorops.engines.kernels import (
     tiled_search,
 )
 from tensorops.engines.kernels.source import KernelSource, c_type
+from tensorops.engines.kernels.sparse import kernel as sparse_kernel
+from tensorops.engines.kernels.sparse import search as sparse_search
 from tensorops.engines.kernels.tiling import TileLayout, Tiling
 from tensorops.engines.kernels.totals import with_kernel_totals
 from tensorops.engines.kernels.warpgroup import kernel as warpgroup_kernel
 from tensorops.engines.kernels.warpgroup import search as warpgroup_search
 from tensorops.engines.kernels.warpgroup.tiling import WarpgroupLayout, WarpgroupTiling
+from tensorops.problem.blocks import BlockProblem
 from tensorops.problem.pairing import Pairing, pairing_of
 from tensorops.problem.partial_sums import finishing_problem
 from tensorops.problem.problem import Problem
@@ -69,6 +72,8 @@ def candidates(problem: Problem, request: Request) -> list[Decision]:
     compiler.check_architecture(request.chip.architecture)
     for dtype in (problem.dtype, *(access.dtype for access in problem.tensors)):
         c_type(dtype)
+    if isinstance(problem, BlockProblem):
+        return list(sparse_search.decisions(problem, request, _workspace_limit(request)))
     problem = with_kernel_totals(problem)
     if request.wanted == generic.NAME or (request.hurried and request.wanted is None):
         with suppress(DeclinedError):
@@ -197,6 +202,8 @@ def diverse_short_list(found: Iterable[Found], kind: Callable[[Found], Hashable]
 
 
 def build(problem: Problem, decision: Decision, request: Request) -> Executable:
+    if isinstance(problem, BlockProblem):
+        return sparse_kernel.build(problem, decision.configuration, request)
     problem, configuration = with_kernel_totals(problem), decision.configuration
     match decision.family:
         case "generic":
