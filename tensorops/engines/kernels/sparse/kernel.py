@@ -17,7 +17,7 @@ from tensorops.engines.kernels.direct import WARP
 from tensorops.engines.kernels.source import EntryPoint, KernelSource, c_type
 from tensorops.engines.kernels.sparse import search
 from tensorops.engines.kernels.sparse.jobs import BlockJobs, Run, jobs_of
-from tensorops.engines.kernels.sparse.search import STAGES, THREADS, Division
+from tensorops.engines.kernels.sparse.search import STAGES, THREADS, SparseChoice
 from tensorops.problem.blocks import BlockProblem, LabelledBlocks
 from tensorops.problem.problem import Access, Problem, copy_problem
 from tensorops.runtime.device import Block
@@ -58,9 +58,9 @@ constexpr int THREADS = {THREADS}, STAGES = {STAGES};
 {"".join(source.header(f"sparse/{name}") for name in ("table", "direct", "tiled"))}{kernels}"""
 
 
-def generate(problem: BlockProblem, division: Division, request: Request) -> tuple[KernelSource, np.ndarray]:
+def generate(problem: BlockProblem, choice: SparseChoice, request: Request) -> tuple[KernelSource, np.ndarray]:
     """Return the launches of a step, and its table."""
-    jobs, (variant, splits), dtype = jobs_of(problem.table), division, problem.dtype
+    jobs, (variant, splits), dtype = jobs_of(problem.table), choice, problem.dtype
     size, steps = problem.extents[0], [sum(access.strides) for access in problem.tensors]
     if variant.is_tiled:
         sides, rounds = [jobs.rows, jobs.columns, jobs.batch], 1
@@ -135,12 +135,12 @@ def _product_fields(jobs: BlockJobs, kept: Sequence[Run]) -> list[np.ndarray | i
     return [jobs.positions[:-1], jobs.positions[1:], *places, *(jobs.extents[run] for run in jobs.inner)]
 
 
-def build(problem: BlockProblem, division: Division, request: Request) -> Executable:
+def build(problem: BlockProblem, choice: SparseChoice, request: Request) -> Executable:
     from tensorops.engines.kernels.loaded import load  # Only loading needs CuPy.
 
     if not all(access.is_regular for access in problem.tensors):
-        return _on_aligned_copies(problem, division, request)
-    program, table = generate(problem, division, request)
+        return _on_aligned_copies(problem, choice, request)
+    program, table = generate(problem, choice, request)
     kernel, jobs = load(_stand_in(problem.dtype), program, request.device), jobs_of(problem.table)
     block = request.device.hold(table.nbytes, "table of blocks")
     if table.size:
@@ -148,7 +148,7 @@ def build(problem: BlockProblem, division: Division, request: Request) -> Execut
     return _SparseStep(kernel, block, jobs.left, jobs.right, program.workspace_bytes)
 
 
-def _on_aligned_copies(problem: BlockProblem, division: Division, request: Request) -> Executable:
+def _on_aligned_copies(problem: BlockProblem, choice: SparseChoice, request: Request) -> Executable:
     tensors, places, copies, nbytes = list(problem.tensors), list[Place](range(len(problem.tensors))), [], 0
     for position, access in enumerate(problem.tensors):
         if not access.is_regular:
@@ -161,7 +161,7 @@ def _on_aligned_copies(problem: BlockProblem, division: Division, request: Reque
             )
             copies.append(Link(copy, (position, places[position])[::way]))
     aligned = replace(problem, inputs=tuple(tensors[:-1]), output=tensors[-1])
-    copies.insert(len(copies) - (not problem.output.is_regular), Link(build(aligned, division, request), tuple(places)))
+    copies.insert(len(copies) - (not problem.output.is_regular), Link(build(aligned, choice, request), tuple(places)))
     return Chain(copies, nbytes)
 
 

@@ -57,7 +57,7 @@ class SparseKernel(NamedTuple):
         return (STAGES * lines * (self.depth + 4) * dtype.itemsize + 8 * (lines + 2 * THREADS)) * self.is_tiled
 
 
-class Division(NamedTuple):
+class SparseChoice(NamedTuple):
     """A decision's configuration."""
 
     variant: SparseKernel
@@ -121,7 +121,7 @@ def decisions(problem: BlockProblem, request: Request, workspace_limit: int) -> 
         cycles, splits = min((math.hypot(busy, longest), 1), (math.hypot(busy, longest / splits) + adding, splits))
         if cycles < math.inf:
             seconds = (launch + _START_LATENCY + cycles) / chip.clock
-            yield Decision(Engine.KERNELS, FAMILY, Division(variant, splits), name, seconds)
+            yield Decision(Engine.KERNELS, FAMILY, SparseChoice(variant, splits), name, seconds)
 
 
 def _direct_cycles(jobs: BlockJobs, variant: SparseKernel, dtype: DType, chip: Chip) -> tuple[float, float]:
