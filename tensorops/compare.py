@@ -19,7 +19,7 @@ from tensorops.base import dtypes
 from tensorops.base.errors import InvalidTypeError, InvalidValueError
 from tensorops.base.layout import Layout
 from tensorops.ir.notation import Subscripts
-from tensorops.runtime.arrays import as_operand, layout_of
+from tensorops.runtime.arrays import as_tiled_operand, layout_of
 from tensorops.scalar.reductions import Reducer
 
 __all__ = ["bit_equal", "relatively_equal"]
@@ -153,7 +153,7 @@ def relatively_equal(
 
 
 def _same_shape(a: Any, b: Any) -> tuple[list[Any], list[Layout]]:
-    arrays = [as_operand(a, 0), as_operand(b, 1)]
+    arrays = [as_tiled_operand(a, 0), as_tiled_operand(b, 1)]
     first, second = layouts = [layout_of(array, position) for position, array in enumerate(arrays)]
     if first.shape != second.shape:
         raise InvalidValueError(f"operand 0 has shape {first.shape}, but operand 1 has shape {second.shape}")

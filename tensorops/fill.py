@@ -25,7 +25,7 @@ from tensorops.base.errors import InvalidTypeError, InvalidValueError
 from tensorops.base.layout import Layout
 from tensorops.base.options import parse_options
 from tensorops.ir.notation import Subscripts
-from tensorops.runtime.arrays import as_operand, checked_out, layout_of, untracked
+from tensorops.runtime.arrays import as_tiled_operand, checked_out, layout_of, untracked
 
 __all__ = [
     "constant",
@@ -492,7 +492,7 @@ def copy_diagonal_in(
     >>> to.fill.copy_diagonal_in(np.zeros((2, 2), int), [3, 4]).tolist()
     [[3, 0], [0, 4]]
     """
-    target, vector = _Destination(out, stream, options), as_operand(values, 0)
+    target, vector = _Destination(out, stream, options), as_tiled_operand(values, 0)
     layout, needed = layout_of(vector, 0), (min(target.shape, default=1),)
     if layout.shape != needed:
         raise InvalidValueError(f"values has shape {layout.shape}, but the diagonal of out has shape {needed}")
@@ -532,7 +532,7 @@ def copy_diagonal_out(
     >>> to.fill.copy_diagonal_out(np.array([[1, 2], [3, 4]])).tolist()
     [1, 4]
     """
-    return run_map("i->i", "identity", [as_operand(a, 0)], out, stream, options, Relayout(inputs=_diagonal_of))
+    return run_map("i->i", "identity", [as_tiled_operand(a, 0)], out, stream, options, Relayout(inputs=_diagonal_of))
 
 
 class _Destination:

@@ -4,16 +4,19 @@ from collections.abc import Mapping, Sequence
 from operator import itemgetter
 from typing import Any, cast
 
+import numpy as np
+
 from tensorops.api.copies import copies_on
 from tensorops.api.lifecycle import Arguments, Operation
 from tensorops.base.errors import InvalidTypeError, InvalidValueError
-from tensorops.base.layout import HOST, Layout
+from tensorops.base.layout import ANYWHERE, HOST, Layout
 from tensorops.base.spec import RawTensor, TensorSpec
 from tensorops.compiler.programs.scalars import words_of
 from tensorops.compiler.target import CallSignature
 from tensorops.plans.program_plans import ProgramPlans
 from tensorops.plans.program_spec import ProgramSpec, squeezed
-from tensorops.runtime.arrays import NUMPY, Call, Library, checked_out, gpu_library
+from tensorops.runtime.arrays import NUMPY, Call, Library, as_operand, checked_out, gpu_library
+from tensorops.runtime.datasets import is_mapped
 
 
 class ProgramCall(Call):
@@ -26,6 +29,8 @@ class ProgramCall(Call):
     def __init__(self, arrays: Sequence[Any], outs: Sequence[Any] | None) -> None:
         *others, last = outs or [None]
         super().__init__([*arrays, *map(checked_out, others)], last)
+        for out in others:
+            self.has_files |= type(out) is not np.ndarray and is_mapped(out)
 
     def allocate_result(self) -> None:
         if not self.has_result:
@@ -54,13 +59,14 @@ class FlatProgram(Operation):
 
     def _copy_constants(self, arrays: Mapping[int, Any]) -> None:
         names, tensors = {value.number: name for value, name in self._spec.naming.values.items()}, {}
+        arrays = {number: as_operand(array, number) for number, array in arrays.items()}
         for number, array in arrays.items():
             if isinstance(array, TensorSpec):
                 raise InvalidTypeError(f"{names[number]} is a constant, so it must be an array and not a TensorSpec")
             if getattr(array, "requires_grad", False):
                 raise InvalidTypeError(f"{names[number]} requires a gradient, which a constant cannot get; detach it")
             call = Call([array], array if isinstance(array, RawTensor) else None)
-            if (device := call.layouts[0][3]) not in (HOST, self._device.name):
+            if (device := call.layouts[0][3]) not in (HOST, ANYWHERE, self._device.name):
                 raise InvalidValueError(f"{names[number]} is on {device}, but the program is on {self._device.name}")
             self._device.await_inputs(call, None)
             tensors[number] = RawTensor(squeezed(Layout(*call.layouts[0])), call.pointers[0])
@@ -92,7 +98,8 @@ class FlatProgram(Operation):
 
     def _signature_of(self, call: Call) -> CallSignature:
         layouts, count = [Layout(*fields) for fields in call.layouts], len(self._spec.arrays)
-        return self._spec.signature_of(layouts[:count], layouts[count:], call.has_result and self._spec.overlaps(call))
+        overlapping = call.has_result and not call.has_files and self._spec.overlaps(call)
+        return self._spec.signature_of(layouts[:count], layouts[count:], overlapping)
 
     def _needs_transfers(self, call: Call) -> bool:
         assert isinstance(call, ProgramCall)

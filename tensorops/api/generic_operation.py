@@ -103,7 +103,7 @@ class GenericOperation(Runnable):
     def _run(self, call: Call, stream: Any, blocking: bool = False) -> Any:
         generic, template = self._generic, self.template
         # A zero scalar must hide NaNs, and an `out` that overlaps an input must be written last.
-        if 0 in call.scalars or (call.has_result and call.overlaps_result((template.count,))):
+        if 0 in call.scalars or call.has_files or (call.has_result and call.overlaps_result((template.count,))):
             return self._run_exactly(call, stream, blocking)
         generic.calls_until_review -= 1
         if generic.calls_until_review < 0 and not self._device.is_capturing(call, stream):

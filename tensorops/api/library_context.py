@@ -40,7 +40,8 @@ class ArrayView:
             self.shape, self._dtype, self.device, self.is_followed = array.shape, array.dtype, HOST, False
             return
         library = library_of(array)
-        assert library is not None
+        if library is None:
+            raise InvalidTypeError(f"{name} is a dataset in a file, which this function cannot write; pass an array")
         self.library, self.is_followed = library, library.follows(array)
         if self.is_followed:
             self.shape, self._dtype, self.device = (

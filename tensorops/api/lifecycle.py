@@ -25,7 +25,7 @@ from tensorops.plans.explanation import Explanation, explain
 from tensorops.plans.operation_spec import OperationSpec
 from tensorops.runtime.activity import Activity, wait_in_thread
 from tensorops.runtime.arrays import Call
-from tensorops.runtime.device import Binding, get_device, import_gpu_module
+from tensorops.runtime.device import Binding, get_device
 from tensorops.runtime.recording import Invocation, NeedsFrameworkError, Recorder, is_intercepted
 from tensorops.tuning import store
 
@@ -95,6 +95,7 @@ class Operation(Runnable):
         self._bound: weakref.WeakValueDictionary[int, BoundCall[Any]] = weakref.WeakValueDictionary()
         self._notes: dict[str, str] = {}
         self._fast_path: FastPath | None = None
+        self._tile_plans: Any = None
         self._texts: dict[Any, str] = {}
         self._sources: dict[str, Any] = {}
         """What the frameworks' transformations work on, by its text. `transforms` fills these two."""
@@ -269,6 +270,7 @@ class Operation(Runnable):
         cached = self._plans.restart(
             saved.path, () if changes else saved.decisions, self._device.is_capturing(None, None)
         )
+        self._tile_plans = None
         self._notes.pop("file", None)
         if changes or cached.plan.decisions != saved.decisions:
             cause = "; ".join(changes) or "other strides or options, or candidates that are no longer offered"
@@ -326,7 +328,7 @@ class Operation(Runnable):
         """Once the results are allocated, `result` gives what a call returns, and what marks that as written."""
         if call.library.is_immutable:
             raise InvalidTypeError(f"a bound call writes one array again and again, which {call.library.name} forbids")
-        if self._needs_transfers(call):
+        if self._needs_transfers(call) or call.has_files:
             self._allocate_result(call)
             binding = Binding(partial(self._run, call, stream))
         else:
@@ -348,14 +350,14 @@ class Operation(Runnable):
         with self._activity.thread_lock():
             if self._activity.closed:
                 self._activity.refuse_new_call()
+            if call.has_files:
+                self._needs_transfers(call)
+                return self._run_streamed(call, stream, blocking)
             shortcut = (call.layouts, self._spec.overlaps(call) if call.has_result else None)
             cached = self._plans.shortcuts.get(shortcut)
             if cached is None or cached.calls_until_tuning < 0:
                 if self._needs_transfers(call):
-                    transfer = import_gpu_module("tensorops.runtime.cuda.transfer")
-                    return transfer.run_with_transfers(
-                        self._device, call, stream, partial(self._run, blocking=blocking)
-                    )
+                    return self._run_streamed(call, stream, blocking)
                 cached = self._plan_for(call, stream, shortcut)
             cached.calls_until_tuning -= 1
             self._plans.last_used = cached
@@ -367,6 +369,9 @@ class Operation(Runnable):
                     raise
                 self._device.run(cached.plan.executable, call, stream, blocking, self._activity)
             return call.arrays[-1]
+
+    def _run_streamed(self, call: Call, stream: Any, blocking: bool) -> Any:
+        return import_module("tensorops.api.streaming").run(self, call, stream, blocking)
 
     def _hand_over(self, call: Call, stream: Any) -> AbstractContextManager[Any]:
         self._needs_transfers(call)
@@ -465,7 +470,7 @@ class Operation(Runnable):
                 bound._close()
             self._device.release_finished()
         finally:
-            self._fast_path, self._sources = None, {}
+            self._fast_path, self._tile_plans, self._sources = None, None, {}
             self._plans.clear()
 
     async def aclose(self) -> None:

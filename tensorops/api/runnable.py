@@ -7,6 +7,7 @@ from tensorops.api.scalars import ScalarChecks
 from tensorops.base.layout import Layout
 from tensorops.runtime.activity import Activity
 from tensorops.runtime.arrays import Call
+from tensorops.runtime.datasets import holds_hdf5_lock
 from tensorops.runtime.device import Device
 
 UNSCALED = (1,)
@@ -38,6 +39,8 @@ class Runnable:
             with handed_over as worker_stream:
                 return self._run(call, worker_stream, blocking=True)
 
+        if call.has_files and holds_hdf5_lock():
+            return run_to_completion()
         return await self._activity.in_thread(run_to_completion)
 
     def _hand_over(self, call: Call, stream: Any) -> AbstractContextManager[Any]:

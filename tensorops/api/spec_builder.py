@@ -16,7 +16,7 @@ from tensorops.base.options import Options, parse_memory_limit, parse_options
 from tensorops.ir.notation import Subscripts, resolve, spell, split_arguments
 from tensorops.paths.optimize import parse_optimize
 from tensorops.plans.operation_spec import OperationSpec
-from tensorops.runtime.arrays import layout_of, library_of, untracked
+from tensorops.runtime.arrays import is_array, layout_of, untracked
 from tensorops.scalar.comparisons import with_exact_comparisons
 from tensorops.scalar.formula import Formula, Scale, as_product, find_reduce, operand_under
 from tensorops.scalar.inference import TypedFormula, infer_types
@@ -152,6 +152,6 @@ def read_dtype(value: Any, subject: str = "dtype") -> DType:
 
 
 def read_out(out: Any) -> Layout | None:
-    if out is not None and not isinstance(out, Layout) and library_of(out) is None:
+    if out is not None and not isinstance(out, Layout) and not is_array(out):
         raise InvalidTypeError(f"out must be an array or a TensorSpec, not {type(out).__name__}")
     return None if out is None else layout_of(out, -1)

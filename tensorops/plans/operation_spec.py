@@ -1,6 +1,6 @@
 """The checked arguments of an operation's constructor, and the checks of each call against them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -181,6 +181,10 @@ class OperationSpec:
         """Whether writing the call's result could spoil an input. C may be the result itself."""
         count = len(call.arrays) - 1
         return call.overlaps_result(self.in_place or ((count - 1,) if self._ends_with_c(count) else ()))
+
+    def may_be_result(self, input_count: int) -> Collection[int]:
+        """The inputs that `overlaps` lets be the result itself."""
+        return self.in_place or ((input_count - 1,) if self._ends_with_c(input_count) else ())
 
 
 def placed(layout: Layout, name: str, device: str, options: Options) -> Layout:

@@ -16,6 +16,7 @@ from tensorops.base.forking import import_module
 from tensorops.base.layout import ANYWHERE, FULL_ALIGNMENT, HOST, Layout, span
 from tensorops.base.sizes import format_size
 from tensorops.base.spec import RawTensor, TensorSpec, spec_layout
+from tensorops.runtime import datasets
 from tensorops.runtime.executable import Scalars
 from tensorops.runtime.recording import NeedsFrameworkError, is_dynamo_tracing, is_tensor
 
@@ -30,6 +31,9 @@ _ADAPTERS = {
 }
 # In older releases of JAX, no base class of an array is defined in `jax` itself.
 _PACKAGE_ALIASES = {"jaxlib": "jax"}
+
+_SMALL_MAP_BYTES = 2**16
+"""A memory map up to this size is like any other array, unless the result goes to one too."""
 
 _NUMBERS = frozenset({bool, int, float, complex})
 _FLAT_SEQUENCES = (str, bytes, range, memoryview, UserString)
@@ -197,6 +201,8 @@ def _adapter(package: str) -> Library:
 def library_of(array: Any) -> Library | None:
     kind = type(array)
     if kind not in _BY_TYPE:
+        if isinstance(array, np.memmap):  # It stays out of the table, so that every call looks at it.
+            return NUMPY
         packages = {base.__module__.partition(".")[0] for base in kind.__mro__}
         packages = {_PACKAGE_ALIASES.get(package, package) for package in packages}
         if isinstance(array, np.ndarray):
@@ -204,6 +210,17 @@ def library_of(array: Any) -> Library | None:
         elif hasattr(kind, "__dlpack__") and (known := packages & _ADAPTERS.keys()):
             _BY_TYPE[kind] = _adapter(known.pop())
     return _BY_TYPE.get(kind)
+
+
+def is_array(value: Any) -> bool:
+    """Whether it belongs to a library, or is a dataset in a file."""
+    return library_of(value) is not None or datasets.is_dataset(value)
+
+
+def described(array: Any) -> tuple[LayoutFields, int]:
+    """The layout and the address of what `is_array`. A dataset's address is 0."""
+    library = library_of(array)
+    return library.describe(array) if library else (datasets.dataset_layout(array), 0)
 
 
 def symmray_for(operands: Sequence[Any]) -> Any:
@@ -216,9 +233,11 @@ def symmray_for(operands: Sequence[Any]) -> Any:
 
 
 def as_operand(value: Any, position: int) -> Any:
-    """Return an array as it is, and turn a list, a scalar or the like into one."""
+    """Return an array as it is, and turn a list, a scalar, a whole dataset or the like into one."""
     if library_of(value) is not None:
         return value
+    if datasets.is_dataset(value):
+        return datasets.loaded(value).view(_LiteralArray)
     if any(base.__module__ == "torch.fx.proxy" for base in type(value).__mro__):  # A Proxy has every attribute.
         raise InvalidTypeError(
             f"operand {position} is a torch.fx Proxy, which holds no data; "
@@ -245,6 +264,11 @@ def as_operand(value: Any, position: int) -> Any:
             f"convert it first{''.join(methods[:1])}"
         )
     return np.asarray(array).view(_LiteralArray)
+
+
+def as_tiled_operand(value: Any, position: int) -> Any:
+    """The same for a call that can read a dataset in tiles."""
+    return value if is_array(value) else as_operand(value, position)
 
 
 def _refuse_masked(array: np.ndarray) -> None:
@@ -307,8 +331,8 @@ def layout_of(operand: Any, position: int) -> Layout:
         return operand
     if isinstance(operand, TensorSpec):
         return spec_layout(operand)
-    operand = as_operand(operand, position)
-    return Layout(*_BY_TYPE[type(operand)].layout(operand))
+    library = library_of(operand := as_tiled_operand(operand, position))
+    return Layout(*library.layout(operand)) if library else datasets.dataset_layout(operand)
 
 
 def allocate(library: Library, layout: Layout, purpose: str) -> tuple[Any, int]:
@@ -335,8 +359,10 @@ class Call:
     """The arguments of one call: the inputs and then, once it exists, the result."""
 
     __slots__ = (
+        "_loaded",
         "_pointers",
         "arrays",
+        "has_files",
         "has_result",
         "is_plain_numpy",
         "layouts",
@@ -351,7 +377,7 @@ class Call:
     """How to allocate the result, if `out` was not given."""
 
     def __init__(self, inputs: Sequence[Any], out: Any = None) -> None:
-        self.has_result = out is not None
+        self.has_result, self.has_files = out is not None, False
         self.arrays = arrays = [*inputs] if out is None else [*inputs, checked_out(out)]
         self.other_libraries: Sequence[Library] = ()
         kind = type(arrays[0]) if arrays else np.ndarray
@@ -373,8 +399,12 @@ class Call:
 
     @property
     def pointers(self) -> list[int]:
-        """NumPy is slow to tell an address, and a generic plan needs none."""
-        if self._pointers is None:
+        """NumPy is slow to tell an address, and a generic plan needs none. A dataset is read whole to get one."""
+        if self._pointers is None and self.has_files:
+            inputs = self.arrays[: -1 if self.has_result else None]
+            self._loaded = [as_operand(array, position) for position, array in enumerate(inputs)]
+            self._pointers = [described(array)[1] for array in (*self._loaded, *self.arrays[len(inputs) :])]
+        elif self._pointers is None:
             self._pointers = [array.ctypes.data for array in self.arrays]
         return self._pointers
 
@@ -400,10 +430,14 @@ class Call:
 
     def _describe_mixture(self) -> None:
         self.is_plain_numpy = False
-        self.arrays = [as_operand(array, position) for position, array in enumerate(self.arrays)]
-        owners = [_BY_TYPE[type(array)] for array in self.arrays]
-        described = [owner.describe(array) for owner, array in zip(owners, self.arrays, strict=True)]
-        self.layouts, self.pointers = tuple(layout for layout, _ in described), [pointer for _, pointer in described]
+        self.arrays = arrays = [x if type(x) in _BY_TYPE else as_tiled_operand(x, n) for n, x in enumerate(self.arrays)]
+        owners = [_BY_TYPE.get(type(array)) or self._owner_of_file(array) for array in arrays]
+        found = [
+            owner.describe(array) if type(array) in _BY_TYPE else described(array)
+            for owner, array in zip(owners, arrays, strict=True)
+        ]
+        self.layouts = tuple(layout for layout, _ in found)
+        self._pointers = None if self.has_files else [pointer for _, pointer in found]
         libraries = [owner for owner in dict.fromkeys(reversed(owners)) if owner is not _LITERALS]
         if not self.has_result and (len(libraries) > 1 or _RAW_POINTERS in libraries):
             raise InvalidTypeError(
@@ -413,17 +447,27 @@ class Call:
         # The library of `out` comes first, because the result will be read on its current stream.
         self.library, *self.other_libraries = libraries or [NUMPY]
 
+    def _owner_of_file(self, array: Any) -> Library:
+        if not isinstance(array, np.memmap):
+            self.has_files = True
+            return _LITERALS
+        if datasets.is_mapped(array):
+            datasets.check_mapping(array)
+            self.has_files |= array.nbytes > _SMALL_MAP_BYTES or (self.has_result and array is self.arrays[-1])
+        return NUMPY
+
     def allocate_result(self) -> None:
         if not self.has_result:
             result, pointer = allocate(self.library, self.result_layout, "result")
-            self.pointers.append(pointer)
+            if self._pointers is not None or not self.has_files:
+                self.pointers.append(pointer)
             self.arrays.append(result)
             self.layouts += (self.result_layout,)
             self.has_result = True
 
     def allocate_results(self, layouts: Sequence[Layout]) -> list[Any]:
         """Allocate the results of a call that has several, such as a backward pass."""
-        pointers, results = self.pointers, []
+        pointers, results = [] if self.has_files else self.pointers, []
         for layout in layouts:
             result, pointer = allocate(self.library, layout, "result")
             results.append(result)
@@ -448,6 +492,10 @@ class Call:
 
 def checked_out(out: Any) -> Any:
     library = library_of(out)
+    if library is None and datasets.is_dataset(out):
+        if datasets.is_read_only(out):
+            raise InvalidValueError("out is read-only")
+        return out
     if library is None:
         raise InvalidTypeError(f"out must be an array, not {type(out).__name__}")
     if not library.is_writable(out):

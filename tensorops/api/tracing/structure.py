@@ -13,6 +13,7 @@ import numpy as np
 from tensorops.base import dtypes, limits
 from tensorops.base.errors import InvalidTypeError, InvalidValueError
 from tensorops.runtime.arrays import is_transformed, library_of
+from tensorops.runtime.datasets import is_dataset
 from tensorops.runtime.recording import Traceable, is_dynamo_tracing
 
 _NUMBERS = (float, complex, np.number, np.bool_)
@@ -176,7 +177,7 @@ def is_traced_number(array: Any) -> bool:
 
 
 def _is_array(value: Any) -> bool:
-    return library_of(value) is not None or isinstance(value, Traceable)
+    return library_of(value) is not None or isinstance(value, Traceable) or is_dataset(value)
 
 
 def _as_number(value: Any, kind: type) -> Any:

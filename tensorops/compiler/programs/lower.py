@@ -128,13 +128,13 @@ class _ProgramLowering(Lowering):
         output = self._view(node.result.operand, extents)
         match node:
             case Window(_, cuts):
-                self._views[node.result] = _part_of(inputs[0], cuts, output)
+                self._views[node.result] = part_of(inputs[0], cuts, output)
                 return ()
             case Reshape(_, order):
                 return self._reshaping(node.result, inputs[0], order, output)
             case Padding(_, cuts):
                 zeros = make_step([output], output, Constant(0, node.result.dtype), node.result.dtype, False)
-                return zeros, _copy(inputs[0], _part_of(output, cuts, inputs[0]))
+                return zeros, _copy(inputs[0], part_of(output, cuts, inputs[0]))
             case BlockProduct(_, table):
                 return _block_steps(table, inputs, output, node.result.dtype)
             case Sliced():
@@ -184,7 +184,7 @@ def _copy(source: TensorView, target: TensorView) -> Step:
     return make_step([source], target, _COPY, target.layout.dtype, False)
 
 
-def _part_of(whole: TensorView, cuts: Sequence[Cut], like: TensorView) -> TensorView:
+def part_of(whole: TensorView, cuts: Sequence[Cut], like: TensorView) -> TensorView:
     """The part has the modes and the shape of `like`."""
     strides = dict(zip(whole.modes, whole.layout.strides, strict=True))
     shift = sum(cut.start * strides[cut.whole] for cut in cuts)

@@ -1,0 +1,118 @@
+"""The loop over one node's tiles. The next tile is read, and the last is written, while the device computes."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tensorops.base.layout import HOST, Layout, packed_layout
+from tensorops.compiler.tiles.plans import TilePlan
+from tensorops.compiler.tiles.search import TiledArray
+from tensorops.runtime.device import Device
+from tensorops.runtime.executable import Executable, Scalars
+from tensorops.runtime.sources import OffsetSource, SourceView
+from tensorops.runtime.staging import Staging, TileBuffer
+
+
+class _Lane:
+    """One array's way to or from the device. A staged one has two buffers, which its tiles take in turns."""
+
+    def __init__(
+        self, array: TiledArray, source: Any, offset: int, moves: Sequence[tuple[int, int]], plan: TilePlan
+    ) -> None:
+        """`moves` gives each mode's stride."""
+        self._array, self._source, self._offset, self._lengths = array, source, offset, plan.lengths
+        self._moves = [(mode, stride) for mode, stride in moves if stride and mode in plan.counts]
+        self.buffers: list[TileBuffer] = []
+        """The one in use comes first."""
+        self._held: dict[TileBuffer, tuple[int, Layout]] = {}
+
+    def allocate(self, staging: Staging) -> None:
+        if self._array.is_staged:
+            nbytes = self._stored(self._lengths).nbytes
+            self.buffers = [staging.buffer(nbytes) for _ in range(1 + bool(self._moves))]
+
+    def _stored(self, lengths: Sequence[int]) -> Layout:
+        tile = self._array.tile(lengths)
+        return tile._replace(shape=tile.stored_shape)
+
+    def go_to(self, starts: Mapping[int, int], lengths: Sequence[int], staging: Staging, is_result: bool) -> int:
+        """Return the tile's address on the device, once an operand's is on its way there."""
+        offset = self._offset + sum([starts[mode] * stride for mode, stride in self._moves])
+        if not self.buffers:
+            return int(self._source.block.pointer + offset)
+        if self._held.get(self.buffers[0]) != (tile := (offset, self._stored(lengths))):
+            self.buffers.reverse()
+            staging.wait(buffer := self.buffers[0])
+            if is_result:
+                self._write(buffer)
+            elif tile[1].nbytes:
+                self._source.read(*tile, _view(buffer, tile[1]))
+                staging.upload(buffer, tile[1].nbytes)
+            self._held[buffer] = tile
+        return self.buffers[0].block.pointer
+
+    def download(self, staging: Staging) -> None:
+        for buffer in self.buffers[:1]:
+            staging.download(buffer, self._held[buffer][1].nbytes)
+
+    def drain(self, staging: Staging) -> None:
+        for buffer in reversed(self.buffers):
+            staging.wait(buffer)
+            self._write(buffer)
+
+    def _write(self, buffer: TileBuffer) -> None:
+        if tile := self._held.pop(buffer, None):
+            self._source.write(*tile, _view(buffer, tile[1]))
+
+
+def _view(buffer: TileBuffer, tile: Layout) -> np.ndarray:
+    packed = tile.repacked(HOST)
+    return np.ndarray(packed.shape, packed.dtype, buffer.host, 0, packed.strides)
+
+
+def run_tiles(
+    plan: TilePlan,
+    views: Sequence[SourceView],
+    scalars: Scalars,
+    device: Device,
+    staging: Staging,
+    report: Callable[[], None],
+) -> None:
+    """Return once the result is complete. `views` are the operands and then the result."""
+    *operands, result = (
+        _Lane(array, view.source, view.offset, list(zip(array.modes, array.layout.strides, strict=True)), plan)
+        for array, view in zip(plan.arrays, views, strict=True)
+    )
+    for position in plan.positions:
+        offsets = TiledArray((), packed_layout((), position.dtype, HOST), True, False, ())
+        operands.append(_Lane(offsets, OffsetSource(), 0, list(enumerate(position.steps)), plan))
+    lanes = [*operands, result]
+    for lane in lanes:
+        lane.allocate(staging)
+    sums, workspace = device.hold(plan.sum_bytes, "sum of tiles"), device.hold(plan.workspace_bytes, "workspace")
+
+    def launch(
+        executables: Sequence[Executable], pointers: list[int], stream: int, _keep_alive: object = lanes
+    ) -> None:
+        pointers += [sums.pointer + offset for offset in plan.sum_offsets]
+        for executable in executables:
+            executable.launcher(pointers, scalars, workspace.pointer, stream)()
+
+    ranges = [range(0, plan.extents[mode], plan.lengths[mode]) for mode in plan.counts]
+    try:
+        for number, corner in enumerate(itertools.product(*ranges)):
+            starts, term = dict(zip(plan.counts, corner, strict=True)), number % plan.terms
+            shape = tuple([min(plan.lengths[mode], plan.extents[mode] - start) for mode, start in starts.items()])
+            body, lengths, is_last = plan.bodies[shape], plan.lengths_of(shape), term == plan.terms - 1
+            pointers = [lane.go_to(starts, lengths, staging, lane is result) for lane in lanes]
+            executables = [*(body.later if term else body.first), *(body.finish if is_last else ())]
+            staging.launch(partial(launch, executables, pointers), [one for lane in lanes for one in lane.buffers[:1]])
+            if is_last:
+                result.download(staging)
+            report()
+        result.drain(staging)
+    finally:
+        staging.finish()
