@@ -15,7 +15,7 @@ from bench.programs import suite as programs
 from tensorops.base.sizes import parse_size
 
 LISTS_OF_CASES = ["networks", "slicing", "catalogue", "load", "gradients", "backward", "jax", "programs", "compiled"]
-LISTS_OF_CASES += ["blocks"]
+LISTS_OF_CASES += ["blocks", "streaming"]
 ALL_SUITES = [*suites.NAMES, "overhead", "memory", "planning", "paths", *LISTS_OF_CASES]
 NETWORK_PEERS = ["cuquantum", "cuquantum-known", "torch", "graph"]
 
@@ -111,6 +111,8 @@ def main(argv: list[str] | None = None) -> int:
             figures["compiled"] = compiled.run(arguments)
         if "blocks" in arguments.suites:
             figures["blocks"] = blocks.run(arguments)
+        if "streaming" in arguments.suites:
+            figures["streaming"] = importlib.import_module("bench.streaming").run(arguments)
         if set(arguments.suites) & set(suites.NAMES):
             figures |= compare.run(arguments)
     if arguments.json:

@@ -23,6 +23,7 @@ from tensorops.compiler.simplify import simplify
 from tensorops.compiler.target import CallSignature, Target
 from tensorops.compiler.tiles.loop import run_tiles
 from tensorops.compiler.tiles.nodes import TileJob, TileScheduler
+from tensorops.compiler.tiles.sources import DatasetSource, MemorySource, SourceView
 from tensorops.ir.computation import Computation, Einsum, Reshape, Sum, Window
 from tensorops.paths.slicing import Slicing
 from tensorops.paths.tree import Path, volume
@@ -30,7 +31,6 @@ from tensorops.plans.program_spec import ProgramSpec, squeezed
 from tensorops.runtime.arrays import Call, described
 from tensorops.runtime.datasets import ArrayFileError, is_dataset, is_mapped
 from tensorops.runtime.device import Block, import_gpu_module
-from tensorops.runtime.sources import DatasetSource, MemorySource, SourceView
 from tensorops.runtime.staging import HostStaging
 
 logger = printable_logger(__name__)

@@ -1,17 +1,14 @@
 """Bringing tiles to a device and back, while it computes others."""
 
+import _thread
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tensorops.base.forking import thread_pool
 from tensorops.runtime.device import Block, Device
-
-_POOL_THREADS = 32
 
 
 @dataclass(eq=False)
@@ -54,12 +51,38 @@ class Staging(ABC):
         """Start the copy to the host, after the launch that writes the buffer."""
 
 
+class _Background:
+    """Work on a thread of its own. An interrupt could leave a `Future` locked for good, but not a plain lock."""
+
+    def __init__(self, work: Callable[[int], object]) -> None:
+        self._running, self._errors = _thread.allocate_lock(), list[BaseException]()
+        self._work = [work]
+        self._running.acquire()
+        try:
+            _thread.start_new_thread(self._run, ())
+        except RuntimeError:  # No thread can start once the main thread has ended.
+            self._run()
+
+    def _run(self) -> None:
+        try:
+            self._work.pop()(0)  # It holds the buffers, which must be free when the wait ends.
+        except BaseException as error:
+            self._errors.append(error)
+        finally:
+            self._running.release()
+
+    def wait(self) -> None:
+        with self._running:
+            if self._errors:
+                raise self._errors.pop()
+
+
 class HostStaging(Staging):
     """Another thread computes one tile at a time."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._last: Future[object] | None = None
+        self._last: _Background | None = None
 
     def buffer(self, nbytes: int) -> TileBuffer:
         block = self._device.hold(nbytes, "tile")
@@ -67,19 +90,17 @@ class HostStaging(Staging):
 
     def launch(self, work: Callable[[int], object], buffers: Sequence[TileBuffer]) -> None:
         self.finish()
-        try:
-            self._last = thread_pool("tiles", _POOL_THREADS).submit(work, 0)
-        except RuntimeError:  # Pools take no work once the main thread has ended.
+        if not buffers:  # Nothing is read or written meanwhile.
             work(0)
+            return
+        self._last = _Background(work)
         for buffer in buffers:
             buffer.used = self._last
 
     def wait(self, buffer: TileBuffer) -> None:
         if buffer.used:
-            buffer.used.result()
+            buffer.used.wait()
 
     def finish(self) -> None:
-        if last := self._last:
-            wait([last])
-            self._last = None
-            last.result()
+        if self._last:
+            self._last.wait()

@@ -10,9 +10,9 @@ import numpy as np
 from tensorops.base.layout import HOST, Layout, packed_layout
 from tensorops.compiler.tiles.plans import TilePlan
 from tensorops.compiler.tiles.search import TiledArray
+from tensorops.compiler.tiles.sources import OffsetSource, SourceView
 from tensorops.runtime.device import Device
 from tensorops.runtime.executable import Executable, Scalars
-from tensorops.runtime.sources import OffsetSource, SourceView
 from tensorops.runtime.staging import Staging, TileBuffer
 
 

@@ -16,12 +16,12 @@ from tensorops.compiler.programs.nodes import is_view
 from tensorops.compiler.schedule import Buffer, Storage, TensorView
 from tensorops.compiler.tiles.plans import TilePlan
 from tensorops.compiler.tiles.search import TiledArray
+from tensorops.compiler.tiles.sources import DatasetSource, MemorySource, SourceView, temporary_file
 from tensorops.engines.decision import Request
 from tensorops.ir.builder import with_operands
 from tensorops.ir.computation import Computation, Einsum, Node, Operand, Reshape, Sum, Value, Window
 from tensorops.paths.tree import Path
 from tensorops.runtime.device import get_device
-from tensorops.runtime.sources import DatasetSource, MemorySource, SourceView, temporary_file
 from tensorops.scalar import formula as tree
 from tensorops.scalar.formula import Load
 

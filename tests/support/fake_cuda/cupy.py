@@ -252,6 +252,7 @@ cuda = SimpleNamespace(
     runtime=runtime,
     driver=driver,
     alloc=alloc,
+    alloc_pinned_memory=memory.allocate_pinned,
     get_current_stream=get_current_stream,
     Device=Device,
     MemoryPointer=MemoryPointer,

@@ -2,6 +2,7 @@
 
 import bisect
 import ctypes
+import weakref
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -31,6 +32,7 @@ class Allocation:
 
 
 _blocks: list[Allocation] = []
+_pinned = weakref.WeakValueDictionary()
 _reserved = [0] * machine.DEVICE_COUNT
 
 
@@ -71,7 +73,10 @@ def free(pointer, stream=None):
 
 
 def copy(target, source, nbytes, kind, stream):
-    """Host memory counts as pageable: an upload reads it at once, and a download waits for the stream."""
+    """An upload reads pageable memory at once, and a download to it waits. Pinned memory is used when the work ends."""
+    if kind != DEVICE_TO_DEVICE and (block := _pinned.get(source if kind == HOST_TO_DEVICE else target)):
+        machine.submit(_pinned_copy(target, source, nbytes, kind, weakref.ref(block)), stream)
+        return
     if kind == HOST_TO_DEVICE:
         staged = ctypes.string_at(source, nbytes)
         work = machine.Work("upload", f"{nbytes} bytes", (target,), effect=lambda: _store(target, staged))
@@ -83,6 +88,26 @@ def copy(target, source, nbytes, kind, stream):
     if kind == DEVICE_TO_HOST:
         machine.synchronize_stream(stream)
         ctypes.memmove(target, _load(source, nbytes), nbytes)
+
+
+def allocate_pinned(nbytes):
+    block = (ctypes.c_char * nbytes)()
+    _pinned[ctypes.addressof(block)] = block
+    return block
+
+
+def _pinned_copy(target, source, nbytes, kind, reference):
+    def effect():
+        if (block := reference()) is None:
+            machine.faults.append(f"the pinned memory of {work} is freed before that ends")
+        elif kind == HOST_TO_DEVICE:
+            _store(target, block[:nbytes])
+        else:
+            block[:nbytes] = _load(source, nbytes)
+
+    name, pointer = ("upload", target) if kind == HOST_TO_DEVICE else ("download", source)
+    work = machine.Work(name, f"{nbytes} bytes", (pointer,), effect=effect)
+    return work
 
 
 def _store(pointer, data):

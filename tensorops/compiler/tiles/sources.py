@@ -2,16 +2,16 @@
 
 import os
 import tempfile
-from collections.abc import Callable
-from concurrent.futures import wait
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorops.base.dtypes import BYTE
-from tensorops.base.forking import cached_property, thread_pool
+from tensorops.base.forking import cached_property
 from tensorops.base.layout import Layout, slowest_first, span
 from tensorops.base.sizes import ceil_div, format_size
+from tensorops.engines.cpu.threads import share_out
 from tensorops.runtime import datasets
 from tensorops.runtime.arrays import host_view
 from tensorops.runtime.device import Block
@@ -47,17 +47,14 @@ def _copy(target: np.ndarray, source: np.ndarray) -> None:
     if count < 2 or axis is None:
         np.copyto(target, source)
         return
-    futures = []
-    try:
-        for to, part in zip(np.array_split(target, count, axis), np.array_split(source, count, axis), strict=True):
-            try:
-                futures.append(thread_pool("copier", _COPYING_THREADS).submit(np.copyto, to, part))
-            except RuntimeError:  # Pools take no work once the main thread has ended.
-                np.copyto(to, part)
-        for future in futures:
-            future.result()
-    finally:
-        wait(futures)  # The views do not keep their memory alive.
+
+    def copy_part(parts: tuple[np.ndarray, np.ndarray], _: int) -> Iterator[None]:
+        np.copyto(*parts)
+        yield
+
+    share_out(
+        zip(np.array_split(target, count, axis), np.array_split(source, count, axis), strict=True), copy_part, count
+    )
 
 
 def temporary_file(nbytes: int) -> Block:
