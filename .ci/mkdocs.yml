@@ -34,6 +34,8 @@ nav:
       - Extending: extending.md
       - Load tests: load.md
 
+not_in_nav: /large.md
+
 validation:  # `--strict` makes each warning an error.
   omitted_files: warn
   absolute_links: warn

@@ -54,4 +54,4 @@ def scalar_array(scalars: Scalars, dtype: DType) -> np.ndarray:
     if dtype.kind in "iu":
         return np.array([scalar % 2**64 for scalar in scalars], np.uint64).astype(dtype)  # type: ignore[operator]
     with np.errstate(over="ignore"):
-        return np.array([*scalars], dtype)  # For a pair type, a tuple would stand for one pair.
+        return np.array(scalars, dtype)

@@ -162,13 +162,10 @@ def test_a_contraction_adds_to_a_host_out_on_a_gpu():
 
 
 def kernel_sources():
-    x, words = numbers(2, 2**17), numbers(2, 2**17).astype(int)
-    for function, array in [
-        (lambda x: to.reduce("ij->", x, op="argmax"), x.astype("float32")),
-        (lambda x: to.map("ij,j->i", np.multiply, x, to.Coordinate(2**17), reduce="logaddexp"), x),
-        (lambda x: to.contract("ij,ij->", x, x, semiring="saturating"), words),
-    ]:
-        to.compile(function, **OPTIONS)(array)
+    x = numbers(2, 2**17)
+    to.compile(lambda x: to.reduce("ij->", x, op="argmax"), **OPTIONS)(x.astype("float32"))
+    to.compile(lambda x: to.map("ij,j->i", np.multiply, x, to.Coordinate(2**17), reduce="logaddexp"), **OPTIONS)(x)
+    to.contract("ij,ij->", x.astype(int), x.astype(int), semiring="saturating", **OPTIONS)
     return {work.source for work in machine.launches} - {""}
 
 

@@ -116,7 +116,7 @@ class DatasetSource:
         found = self.selection(offset, layout)
         assert found is not None
         slices, axes = found
-        backward = [axis for axis, stride in enumerate(layout.strides) if stride < 0]
+        backward = tuple(axis for axis, stride in enumerate(layout.strides) if stride < 0)
         forward = np.flip(tile, backward) if backward else tile
         ordered = forward.transpose(*axes.values(), *(n for n in range(tile.ndim) if n not in axes.values()))
         return slices, ordered.reshape([len(range(one.start, one.stop, one.step)) for one in slices], copy=False)
