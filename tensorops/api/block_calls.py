@@ -28,7 +28,7 @@ from tensorops.ir.notation import Subscripts, spell, split_arguments
 from tensorops.runtime.arrays import as_operand, layout_of
 from tensorops.runtime.recording import open_traces
 
-_EXPRESSIONS_KEPT, _PATHS_KEPT = 128, 256
+_EXPRESSIONS_KEPT, _PATHS_KEPT, _SPECS_KEPT = 128, 256, 8
 _OPTIONS = set(vars(Options()))
 
 _functions = BoundedCache[CompiledFunction](_EXPRESSIONS_KEPT)
@@ -66,7 +66,7 @@ def _program_for(
     if settings is None or (function := _functions.get((kind, expression, settings))) is None:
         options, own = _split(keywords)
         traced = BlockExpression(kind, expression, own)
-        traced.paths = BoundedCache(_PATHS_KEPT)
+        traced.paths, traced.specs = BoundedCache(_PATHS_KEPT), BoundedCache(_SPECS_KEPT)
         function = CompiledFunction(traced, own.get("memory_limit"), options)
         function = function if settings is None else _functions.add((kind, expression, settings), function)
     leaves: list[Any] = []

@@ -36,6 +36,13 @@ class LabelledBlocks(NamedTuple):
     def shapes(self, modes: Sequence[int]) -> np.ndarray:
         return self.structure.shapes[:, self.axes(modes)]
 
+    def volumes(self, modes: Sequence[int]) -> np.ndarray:
+        """For each block, the product of its extents along these modes."""
+        volumes = np.ones(len(self.structure), np.int64)
+        for axis in self.axes(modes):
+            volumes *= self.structure.shapes[:, axis]
+        return volumes
+
     def strides(self, modes: Sequence[int]) -> np.ndarray:
         """For each block, its stride along each of these modes, which is 0 for one that it lacks."""
         picks = np.array([[own == mode for mode in modes] for own in self.modes], np.int64)
@@ -43,6 +50,8 @@ class LabelledBlocks(NamedTuple):
 
     def on_diagonal(self) -> np.ndarray:
         """The numbers of the blocks that the diagonal passes through."""
+        if len(set(self.modes)) == len(self.modes):
+            return np.arange(len(self.structure))
         return np.flatnonzero((self.coordinates(self.modes) == self.structure.coordinates).all(1))
 
     def only(self, blocks: np.ndarray) -> "LabelledBlocks":
@@ -62,7 +71,8 @@ def matches(first: LabelledBlocks, second: LabelledBlocks) -> tuple[np.ndarray, 
     own, others = first.on_diagonal(), second.on_diagonal()
     own_keys, other_keys = shared_keys(first, second)
     others = others[other_keys[others].argsort(kind="stable")]
-    starts, ends = (other_keys[others].searchsorted(own_keys[own], side) for side in ("left", "right"))
+    own_keys, other_keys = own_keys[own], other_keys[others]
+    starts, ends = (other_keys.searchsorted(own_keys, side) for side in ("left", "right"))
     limits.BLOCK_PRODUCTS.check(int((ends - starts).sum()), "a step")
     return own.repeat(ends - starts), others[ranges(starts, ends - starts)]
 
@@ -71,11 +81,11 @@ def _along(
     modes: Sequence[int], tensors: Sequence[LabelledBlocks], blocks: Sequence[np.ndarray], field: str
 ) -> np.ndarray:
     """For each product of these blocks, its "coordinates" or its "shapes" along the modes."""
-    columns = np.empty((len(blocks[0]), len(modes)), np.int64)
-    for tensor, numbers in zip(tensors, blocks, strict=True):
-        places = [place for place, mode in enumerate(modes) if mode in tensor.modes]
-        columns[:, places] = getattr(tensor, field)([modes[place] for place in places])[numbers]
-    return columns
+    columns = np.empty((len(modes), len(blocks[0])), np.int64)
+    for column, mode in zip(columns, modes, strict=True):
+        tensor, numbers = next(pair for pair in zip(tensors, blocks, strict=True) if mode in pair[0].modes)
+        column[:] = getattr(tensor.structure, field)[:, tensor.modes.index(mode)][numbers]
+    return columns.T
 
 
 def reached(factors: Sequence[LabelledBlocks], modes: tuple[int, ...]) -> LabelledBlocks:
@@ -147,7 +157,11 @@ class BlockTable:
     @cached_property
     def points(self) -> int:
         """The terms of all the products."""
-        return int(self.extents.prod(1, dtype=float).sum())
+        first, second = self.tensors[:2]
+        own = first.volumes([*set(first.modes)])[self.products[0]]
+        return int(
+            np.sum(own.astype(float) * second.volumes([*set(second.modes) - set(first.modes)])[self.products[1]])
+        )
 
     @property
     def dense_points(self) -> int:

@@ -84,6 +84,8 @@ class BlockExpression:
 
     paths: BoundedCache[Path] | None = None
     """Those of earlier calls, by size class. An operation has none, as its plan file must not depend on others."""
+    specs: BoundedCache[OperationSpec] | None = None
+    """The dense operations that checked earlier calls."""
 
     def __init__(self, kind: Any, expression: str | Subscripts, keywords: Mapping[str, Any]) -> None:
         self.__name__, self._kind, self._expression, self._keywords = spell(expression), kind, expression, keywords
@@ -129,11 +131,12 @@ class BlockExpression:
         layouts = [packed_layout((1,) * rank, own.dtype, HOST) for rank, own in zip(ranks, arrays, strict=True)]
         layouts += [packed_layout((1,) * one.ndim, one.dtype, HOST) for one in (c, out) if one]
         keywords = for_the_operation(trace.options, self._keywords)
-        operation = checked_operation(
-            trace, self._kind, self._expression, tuple(layouts), len(operands), out is not None, keywords
-        )
-        checked_dtype(operation._spec.typed.dtype)
-        return operation._spec
+        call = tuple(layouts), len(operands), out is not None
+        if self.specs is None or (spec := self.specs.get((call, trace.options, trace.sums_ellipsis))) is None:
+            spec = checked_operation(trace, self._kind, self._expression, *call, keywords)._spec
+            spec = spec if self.specs is None else self.specs.add((call, trace.options, trace.sums_ellipsis), spec)
+        checked_dtype(spec.typed.dtype)
+        return spec
 
     def _steps(self, spec: OperationSpec, operands: Sequence[LabelledBlocks], deterministic: bool) -> list[BlockStep]:
         output, key, paths = tuple(spec.equation.output), size_class(operands), None if deterministic else self.paths

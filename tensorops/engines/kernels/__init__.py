@@ -70,7 +70,7 @@ def versions() -> dict[str, str]:
 
 def candidates(problem: Problem, request: Request) -> list[Decision]:
     compiler.check_architecture(request.chip.architecture)
-    for dtype in (problem.dtype, *(access.dtype for access in problem.tensors)):
+    for dtype in dict.fromkeys((problem.dtype, *(access.dtype for access in problem.tensors))):
         c_type(dtype)
     if isinstance(problem, BlockProblem):
         return list(sparse_search.decisions(problem, request, _workspace_limit(request)))

@@ -1,8 +1,9 @@
 """A table of block products, seen as one sum of matrix products for each block of the result."""
 
 import itertools
+import operator
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 
 import numpy as np
 
@@ -33,12 +34,12 @@ class BlockJobs:
 
         runs, sizes = self._runs(), [tensor.structure.size for tensor in tensors]
         kept = [run for run in runs if run[0] in result.modes]
-        self.extents = {run: _extents(result, run)[self.blocks] for run in kept}
+        self.extents = {run: result.volumes(run)[self.blocks] for run in kept}
         """Those of each job for a run that is kept, and those of each product for one that is summed."""
         self.left, self.right = 0, len(table.factors) - 1
         largest = max(self.left, self.right, key=sizes.__getitem__)
         self.inner = self._sorted([run for run in runs if run not in kept], largest)
-        self.extents |= {run: _extents(tensors[largest], run)[self.products[largest]] for run in self.inner}
+        self.extents |= {run: tensors[largest].volumes(run)[self.products[largest]] for run in self.inner}
         self.inner_is_fastest = [bool(order) and order[0] not in result.modes for order in self._orders[:-1]]
         self.reads_along_inner = self.inner_is_fastest[largest]
 
@@ -63,10 +64,9 @@ class BlockJobs:
         """Whether some of the result is in no job, as in a dense form or beside a diagonal."""
 
     def volume(self, runs: Sequence[Run], count: int | None = None) -> np.ndarray:
-        volume = np.ones(len(self.blocks) if count is None else count, np.int64)
-        for run in runs:
-            volume *= self.extents[run]
-        return volume
+        if not runs:
+            return np.ones(len(self.blocks) if count is None else count, np.int64)
+        return reduce(operator.mul, map(self.extents.__getitem__, runs))
 
     def _sorted(self, runs: Sequence[Run], tensor: int) -> list[Run]:
         order = self._orders[tensor]
@@ -105,11 +105,3 @@ def _moving_modes(tensor: LabelledBlocks) -> list[int]:
     """The modes along which some block has several elements, fastest first."""
     pairs = zip(tensor.modes, tensor.structure.sections, strict=True)
     return [mode for mode, own in pairs if max(own, default=0) > 1][::-1]
-
-
-def _extents(tensor: LabelledBlocks, run: Run) -> np.ndarray:
-    first, *others = tensor.axes(run)
-    extents = tensor.structure.shapes[:, first]
-    for axis in others:
-        extents = extents * tensor.structure.shapes[:, axis]
-    return extents

@@ -27,7 +27,7 @@ from tensorops.scalar.formula import SCALING, Factor, Product
 _GEOMETRY = struct.Struct("=5q14i")
 """This and the records below are those of `table.cuh`."""
 _HUGE = 2**30
-"""A block that spans so many elements needs 64-bit indices, which are slower and so are compiled apart."""
+"""So many elements, terms or words need 64-bit indices, which are slower and so are compiled apart."""
 _ITEMS_WANTED = 2**15
 """With more boxes than this, a warp takes several, so that the table does not grow with the data."""
 _MOST_BLOCKS_FOR_ELEMENTS = 2**13
@@ -81,7 +81,9 @@ def generate(problem: BlockProblem, choice: SparseChoice, request: Request) -> t
     product_fields = _product_fields(jobs, kept)
 
     first_product = count + len(job_fields) * len(items)
-    table = np.empty(first_product + len(product_fields) * len(jobs.products[0]), np.int64)
+    words = first_product + len(product_fields) * len(jobs.products[0])
+    is_huge = max(words, int(jobs.positions[-1]), *problem.extents, *map(abs, steps)) >= _HUGE
+    table = np.empty(words, np.int64 if is_huge else np.int32)
     table[:count] = (count + len(job_fields) * order).repeat(items[order])
     for part, fields in (table[count:first_product], job_fields), (table[first_product:], product_fields):
         for number, field in enumerate(fields):
@@ -113,8 +115,7 @@ def generate(problem: BlockProblem, choice: SparseChoice, request: Request) -> t
         entries.append(EntryPoint(variant.kernel, blocks, THREADS, variant.shared_bytes(dtype), splits, geometry))
     if splits > 1:
         entries.append(EntryPoint("add_splits", for_elements(size << adding_bits), THREADS, 0, 1, geometry))
-    spans = [x.size if x.is_dense else x.sizes.max(initial=0) for _, x in jobs.table.tensors if x.size >= _HUGE]
-    text = source_for(dtype, search.uses_tensor_cores(dtype, request), bool(max([*spans, *map(abs, steps)]) >= _HUGE))
+    text = source_for(dtype, search.uses_tensor_cores(dtype, request), is_huge)
     return KernelSource(text, tuple(entries), (splits > 1) * splits * size * dtype.itemsize, _GEOMETRY.size), table
 
 

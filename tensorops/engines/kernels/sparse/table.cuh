@@ -1,5 +1,5 @@
-// Reading the table of a block-sparse step. It holds, in 64-bit words, where each item's job is, then the jobs, and
-// then the products. Offsets count elements. Those within a block, and all indices, are of the type `Index`.
+// Reading the table of a block-sparse step. It holds where each item's job is, then the jobs, and then the products.
+// Its words are of the type `Index`, and its offsets and strides count elements.
 
 using Long = long long;
 
@@ -18,24 +18,23 @@ struct Geometry {
 #define KERNEL extern "C" __global__ void
 #define PARAMETERS const __grid_constant__ Arguments arguments, const __grid_constant__ Geometry geometry
 
-INLINE Index index_at(const Long* word) { return __ldg((const Index*)word); }
 INLINE Index divided_up(Index x, Index y) { return Unsigned(x + y - 1) / Unsigned(y); }
 
 // Adds the offsets of N indices in each of the tensors. Modes come fastest first, and the last needs no division.
 template <int TENSORS, int N>
-INLINE void locate(Index (&offset)[TENSORS][N], const Index (&index)[N], const Long* extents, const Long* strides, int modes) {
+INLINE void locate(Index (&offset)[TENSORS][N], const Index (&index)[N], const Index* extents, const Index* strides, int modes) {
     if (!modes) return;
     Unsigned rest[N];
     EACH(n, N) rest[n] = index[n];
     #pragma unroll 1
     for (; modes > 1; modes--, extents++, strides += TENSORS) {
-        const Unsigned extent = index_at(extents);
+        const Unsigned extent = __ldg(extents);
         EACH(n, N) {
-            EACH(t, TENSORS) offset[t][n] += Index(rest[n] % extent) * index_at(strides + t);
+            EACH(t, TENSORS) offset[t][n] += Index(rest[n] % extent) * __ldg(strides + t);
             rest[n] /= extent;
         }
     }
-    EACH(t, TENSORS) EACH(n, N) offset[t][n] += Index(rest[n]) * index_at(strides + t);
+    EACH(t, TENSORS) EACH(n, N) offset[t][n] += Index(rest[n]) * __ldg(strides + t);
 }
 
 // A block's first element, and the bytes from one element of the flat data to the next.
@@ -61,20 +60,20 @@ INLINE Elements result_of(const Arguments& arguments, const Geometry& geometry) 
 // A block of the result. After its header come its extents, and then its strides.
 struct Job {
     enum { START, FIRST_ITEM, FIRST_PRODUCT, PRODUCTS, BEGIN, END, TEAM_BITS, SIZES, HEADER = SIZES + 3 };
-    const Long* words;
+    const Index* words;
 
     INLINE Job(const Arguments& arguments, unsigned item) {
-        const Long* const table = (const Long*)arguments.tensor[0];
+        const Index* const table = (const Index*)arguments.tensor[0];
         words = table + __ldg(table + item);
     }
-    INLINE Long operator[](int field) const { return __ldg(words + field); }
-    INLINE Index size(int side) const { return index_at(words + SIZES + side); }
-    INLINE const Long* extents(const Geometry& geometry, int side) const { return words + HEADER + geometry.first[side]; }
+    INLINE Index operator[](int field) const { return __ldg(words + field); }
+    INLINE Index size(int side) const { return (*this)[SIZES + side]; }
+    INLINE const Index* extents(const Geometry& geometry, int side) const { return words + HEADER + geometry.first[side]; }
 
     template <int N> INLINE void locate_in_result(
         const Geometry& geometry, int side, Index (&offset)[1][N], const Index (&index)[N]
     ) const {
-        const Long* const own = extents(geometry, side);
+        const Index* const own = extents(geometry, side);
         locate(offset, index, own, own + geometry.first[INNER], geometry.first[side + 1] - geometry.first[side]);
     }
 };
@@ -83,20 +82,20 @@ struct Job {
 // along each mode, and then the extents of the inner modes.
 struct Terms {
     enum { BEGIN, END, STARTS, HEADER = STARTS + 2 };
-    const Long* product;
-    Long next, stop;
+    const Index* product;
+    Index next, stop;
 
     static INLINE int words(const Geometry& geometry) { return HEADER + 3 * geometry.first[4] - geometry.first[INNER]; }
 
     INLINE Terms(const Arguments& arguments, const Geometry& geometry, Job job) : next(job[Job::BEGIN]), stop(job[Job::END]) {
-        product = (const Long*)arguments.tensor[0] + geometry.products + job[Job::FIRST_PRODUCT] * words(geometry);
+        product = (const Index*)arguments.tensor[0] + geometry.products + job[Job::FIRST_PRODUCT] * words(geometry);
         if (geometry.splits == 1) return;
-        const Long share = (stop - next + geometry.splits - 1) / geometry.splits;
+        const Index share = divided_up(stop - next, geometry.splits);
         next += blockIdx.y * share;
         stop = min(stop, next + share);
         #pragma unroll 1
         for (int count = job[Job::PRODUCTS]; count > 1; count -= count / 2) {
-            const Long* const middle = product + Long(count / 2) * words(geometry);
+            const Index* const middle = product + Index(count / 2) * words(geometry);
             if (__ldg(middle + BEGIN) <= next) product = middle;
         }
     }
@@ -117,7 +116,7 @@ struct Terms {
     template <int N> INLINE void locate_in_factors(
         const Geometry& geometry, Job job, int side, Index (&offset)[2][N], const Index (&index)[N]
     ) const {
-        const Long* const extents = side == INNER ? product + HEADER + 2 * geometry.first[4] : job.extents(geometry, side);
+        const Index* const extents = side == INNER ? product + HEADER + 2 * geometry.first[4] : job.extents(geometry, side);
         const int first = geometry.first[side];
         locate(offset, index, extents, product + HEADER + 2 * first, geometry.first[side + 1] - first);
     }
