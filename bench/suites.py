@@ -4,7 +4,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from itertools import pairwise
 from pathlib import Path
@@ -68,9 +68,9 @@ class Network:
     inputs: list[list[int]]
     output: list[int]
     sizes: list[int]
-    known_path: list[list[int]]
-    known_macs: int
-    known_largest: int
+    known_path: list[list[int]] = field(default_factory=list)
+    known_macs: int = 0
+    known_largest: int = 0
 
     def shape_of(self, modes: list[int]) -> tuple[int, ...]:
         return tuple(self.sizes[mode] for mode in modes)
@@ -101,5 +101,5 @@ def matches(name: str, patterns: list[str]) -> bool:
 
 def load(name: str, patterns: list[str]) -> list:
     table = json.loads((Path(__file__).parent / "suites" / f"{name}.json").read_text())
-    kind = {"networks": Network, "blocks": dict}.get(name, Case)
+    kind = {"networks": Network, "large_networks": Network, "blocks": dict}.get(name, Case)
     return [kind(**case) for case in table["cases"] if matches(case["name"], patterns)]

@@ -65,7 +65,7 @@ class InParts:
         target = remote.target(layouts, self._device)
         loop = fitted_schedule(remote.computation, target, path, limit, self._paths.sliced).loop
         assert loop is not None
-        return replace(remote, lengths=loop.slicing.lengths)
+        return replace(remote, lengths=loop.slicing.lengths, most_kept=loop.slicing.most_kept)
 
     def _here(self, operands: Sequence[RawTensor], path: Path, form: ResultForm) -> tuple[RemoteSpec, Parts]:
         device = self._device

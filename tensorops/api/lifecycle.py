@@ -18,10 +18,11 @@ from tensorops.base.forking import import_module
 from tensorops.base.layout import HOST, Layout
 from tensorops.base.printing import printable_logger
 from tensorops.base.sizes import format_size
+from tensorops.compiler.fitting import TooSlowError
 from tensorops.compiler.target import CallSignature
 from tensorops.plans import plan_file
 from tensorops.plans.cache import CachedPlan, PlanCache
-from tensorops.plans.explanation import Explanation, explain
+from tensorops.plans.explanation import Explanation, explain, explain_refusal
 from tensorops.plans.operation_spec import OperationSpec
 from tensorops.runtime.activity import Activity, wait_in_thread
 from tensorops.runtime.arrays import Call
@@ -179,6 +180,8 @@ class Operation(Runnable):
     def explain(self) -> Explanation:
         """Describe the plan that was used last, planning first if there is none.
 
+        A network that is too slow to run is described too, by its predicted figures.
+
         Returns
         -------
         Explanation
@@ -196,10 +199,12 @@ class Operation(Runnable):
         >>> op.explain().flops
         16
         """
-        cached = self._plans.last_used or self._planned()
-        return explain(
-            repr(self)[1:-1], self._plans.subject_of(cached.plan), self._device, cached.plan, list(self._notes.values())
-        )
+        title = repr(self)[1:-1]
+        try:
+            plan = (self._plans.last_used or self._planned()).plan
+        except TooSlowError as error:
+            return explain_refusal(title, self._spec.typed.dtype, self._device, error.estimate, *error.args)
+        return explain(title, self._plans.subject_of(plan), self._device, plan, list(self._notes.values()))
 
     @while_open
     def save_plan(self, path: plan_file.File) -> None:

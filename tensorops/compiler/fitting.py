@@ -1,29 +1,52 @@
 """Choosing slices, checkpoints and steps to fold so that a schedule fits the memory limit, or refusing with figures."""
 
 import logging
-import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import Self
 
-from tensorops.base.errors import InvalidPathError, OutOfMemoryError
+from tensorops.base.errors import InvalidPathError, OutOfMemoryError, TensorOpsError
 from tensorops.base.layout import FULL_ALIGNMENT
 from tensorops.base.sizes import format_size
-from tensorops.compiler.memory import arena_bytes, fixed_bytes, unseen_bytes
+from tensorops.compiler.memory import arena_bytes, fixed_bytes
 from tensorops.compiler.schedule import Schedule
 from tensorops.compiler.target import ResultForm, Target
-from tensorops.paths.slicing import YEAR_SECONDS, Slicing, SlicingEstimate
+from tensorops.paths.slicing import (
+    SHARE_WHEN_SLICED,
+    YEAR_SECONDS,
+    Slicing,
+    SlicingEstimate,
+    room_for_a_slice,
+    slices_of,
+)
 from tensorops.paths.tree import Tree, volume
 
 logger = logging.getLogger(__name__)
 
-_SHARE_WHEN_SLICED = 0.9
-"""The rest is left for the engines' workspace."""
 _SHARE_FOR_CONSTANTS = 0.5
 _PLAIN_BACKWARD_PASSES, _PASSES_WORTH_A_WARNING = 3, 50
 
 Attempt = Callable[..., Schedule]
 """Gives the schedule for a tree, a slicing, the steps to fold, and `checkpoint_levels`."""
+
+
+class TooSlowError(TensorOpsError):
+    """A plan would run for over a year. It can still be described."""
+
+    estimate: SlicingEstimate
+
+    def about(self, estimate: SlicingEstimate) -> Self:
+        self.estimate = estimate
+        return self
+
+
+class SlowPathError(TooSlowError, InvalidPathError):
+    pass
+
+
+class SlowSlicesError(TooSlowError, OutOfMemoryError):
+    pass
 
 
 def fit(attempt: Attempt, target: Target, tree: Tree, limit: float, sliced: Iterable[int]) -> Schedule:
@@ -47,27 +70,38 @@ def _with_slices(
     attempt: Attempt, target: Target, tree: Tree, slicing: Slicing, folded: Sequence[int], limit: float
 ) -> Schedule:
     estimate = SlicingEstimate(tree, slicing, target.cost_model, target.signature.form is not ResultForm.WHOLE)
-    if estimate.seconds >= YEAR_SECONDS:
-        raise InvalidPathError(f"the path would take {_cost(estimate)}; pass a better one as optimize=")
-    unseen = unseen_bytes(target.cost_model.on_host, limit)
-    goal, whole_bytes = limit if estimate.peak <= limit else _SHARE_WHEN_SLICED * limit - unseen, estimate.peak
+    room, whole_bytes = room_for_a_slice(target.cost_model.on_host, limit), estimate.peak
+    goal, hint, is_backward = limit if estimate.peak <= limit else room, slices_of(tree.path), target.signature.wanted
+    if is_backward:
+        hint = {mode: hint[mode] for mode, uses in tree.network.uses().items() if mode in hint and uses > 1}
+    spared, nests = frozenset[int]().union(*(tree.modes[node] for node in folded)), not is_backward
     while True:
-        cut = estimate.within(goal, spared=frozenset[int]().union(*(tree.modes[node] for node in folded)))
-        if cut.seconds >= YEAR_SECONDS:
-            raise OutOfMemoryError(
-                f"the intermediates need {_size(whole_bytes)}. Within the memory limit of {_size(limit)} "
-                f"that takes at least {cut.slicing.count:,} slices, and {_cost(cut)}"
-            )
-        schedule = attempt(tree, cut.slicing, folded)
+        cut = estimate.within(goal, spared, hint)
+        best = cut.nested(min(goal, room)) if nests else cut
+        if best.seconds >= YEAR_SECONDS:
+            raise _refusal(estimate, best, whole_bytes, limit)
+        schedule = attempt(tree, best.slicing, folded)
         if (needed := fixed_bytes(schedule) + arena_bytes(schedule)) <= limit:
             return schedule
-        if not 0 < cut.peak <= goal:
+        if best is cut and not 0 < cut.peak <= goal:
             raise OutOfMemoryError(
                 f"even in {cut.slicing.count:,} slices the intermediates need {_size(needed)}, "
                 f"over the memory limit of {_size(limit)}"
             )
         # An estimate sees neither the arena's gaps nor what a backward pass keeps.
-        goal, whole_bytes = cut.peak * min(_SHARE_WHEN_SLICED, limit / needed), max(whole_bytes, needed)
+        goal, whole_bytes = best.peak * min(SHARE_WHEN_SLICED, limit / needed), max(whole_bytes, needed)
+        if best is not cut and goal < cut.peak:
+            goal, nests = cut.peak, False  # Keeping less costs less than another cut, and may be enough.
+
+
+def _refusal(whole: SlicingEstimate, cut: SlicingEstimate, whole_bytes: float, limit: float) -> TooSlowError:
+    advice = "A larger tune_seconds may find a better path, or pass one as optimize="
+    slices = f"{cut.slicing.count:,}" if cut.slicing.count < 10**9 else f"{cut.slicing.count:.1e}"
+    sliced = f"Within the memory limit of {_size(limit)} that takes at least {slices} slices, and {_cost(cut)}"
+    if whole.seconds < YEAR_SECONDS:
+        return SlowSlicesError(f"the intermediates need {_size(whole_bytes)}. {sliced}. {advice}").about(cut)
+    rest = advice if cut is whole else f"{sliced}. {advice}"
+    return SlowPathError(f"the path would take {_cost(whole)}. {rest}").about(cut)
 
 
 def _with_checkpoints(
@@ -114,6 +148,5 @@ def _size(nbytes: float) -> str:
 
 
 def _cost(estimate: SlicingEstimate) -> str:
-    tree, slicing = estimate.tree, estimate.slicing
-    points = slicing.count * math.fsum(volume(tree.spanned(node), slicing.extents) for node in tree.steps)
-    return f"about {estimate.seconds / YEAR_SECONDS:.2g} years on this device, for {points:.1e} multiply-adds"
+    years = estimate.seconds / YEAR_SECONDS
+    return f"about {years:.2g} years on this device, for {estimate.multiply_adds:.1e} multiply-adds"

@@ -3,11 +3,12 @@
 import bisect
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
+from itertools import islice
 
 from tensorops.compiler.constants import Constants
-from tensorops.compiler.loops import LinkedBody, LinkedLoop
+from tensorops.compiler.loops import LinkedBody, LinkedLoop, LinkedStage
 from tensorops.compiler.memory import Job, fixed_bytes, offsets_of, place_jobs
-from tensorops.compiler.schedule import Buffer, LoopBody, Schedule, Storage
+from tensorops.compiler.schedule import Buffer, Schedule, Storage
 from tensorops.engines.chain import Chain, Link, WorkspaceOffset
 from tensorops.runtime.device import Device
 from tensorops.runtime.executable import Executable
@@ -23,21 +24,23 @@ def link(
     pointers, loop = {buffer: position for position, buffer in enumerate(schedule.buffers)}, schedule.loop
     arena_limit = memory_limit - fixed_bytes(schedule)
 
-    def linked(stage: Sequence[Job]) -> Executable:
-        # Each slice has other pointers, and recording a graph again costs more than launching its parts.
-        has_slices = schedule.inner_loops or (loop and loop.slicing.lengths)
-        return link_stage(stage, pointers, device, arena_limit, as_graph=not has_slices)
+    moving = {buffer for buffer, _, _ in loop.moves} if loop else set()
 
-    executable = linked(common)
+    def linked(stage: Sequence[Job]) -> LinkedStage:
+        # Recording a graph again for each slice's pointers would cost more than launching its parts.
+        moves = any(not moving.isdisjoint(job.reads + job.writes) for job in stage)
+        as_graph = not (moves or schedule.inner_loops)
+        return LinkedStage(link_stage(stage, pointers, device, arena_limit, as_graph), moves)
+
+    executable = linked(common).executable
     if loop:
-        stages = iter(in_loop)
-        bodies = {
-            shape: LinkedBody(*(linked(stage) if (stage := next(stages)) else None for _ in LoopBody._fields))
-            for shape in loop.bodies
-        }
+        stages, bodies = iter(in_loop), {}
+        for shape, body in loop.bodies.items():
+            nest = [(depth, linked(next(stages))) for depth, _ in body.nest(len(loop.slicing.lengths))]
+            bodies[shape] = LinkedBody(nest, *(linked(stage) if stage else None for stage in islice(stages, 3)))
         executable = LinkedLoop(schedule, executable, bodies)
     if constants:
-        executable = constants.bound_to(executable, schedule, linked(folding))
+        executable = constants.bound_to(executable, schedule, linked(folding).executable)
     return _staged(executable, unstaging, len(schedule.buffers_in(Storage.ARGUMENT))) if unstaging else executable
 
 

@@ -13,13 +13,19 @@ on_slice: ContextVar[Callable[[int, int], None] | None] = ContextVar("tensorops_
 """Called with the number of slices and the stream, after each slice of a call has been launched."""
 
 
+class LinkedStage(NamedTuple):
+    executable: Executable
+    moves: bool
+    """Whether its pointers differ from slice to slice."""
+
+
 class LinkedBody(NamedTuple):
     """The stages of a `LoopBody` as executables. An empty stage is None."""
 
-    steps: Executable | None
-    start: Executable | None
-    add: Executable | None
-    finish: Executable | None
+    nest: Sequence[tuple[int, LinkedStage]]
+    start: LinkedStage | None
+    add: LinkedStage | None
+    finish: LinkedStage | None
 
 
 class LinkedLoop:
@@ -27,44 +33,67 @@ class LinkedLoop:
 
     def __init__(self, schedule: Schedule, common: Executable, bodies: Mapping[tuple[int, ...], LinkedBody]) -> None:
         assert schedule.loop is not None
-        self.schedule, self._slicing, self._common, self._bodies = schedule, schedule.loop.slicing, common, bodies
-        self._offsets, self._arena = reserved_offsets(schedule)
-        stages = [common, *(stage for body in bodies.values() for stage in body if stage)]
-        self.workspace_bytes = self._arena + max(stage.workspace_bytes for stage in stages)
+        self.schedule, self.slicing, self.common, self.bodies = schedule, schedule.loop.slicing, common, bodies
+        self.offsets, self.arena = reserved_offsets(schedule)
+        stages = [stage for body in bodies.values() for stage in (*(one for _, one in body.nest), *body[1:]) if stage]
+        self.workspace_bytes = self.arena + max(
+            one.workspace_bytes for one in (common, *(x.executable for x in stages))
+        )
         self._positions = {buffer: position for position, buffer in enumerate(schedule.buffers)}
-        self._moves = [(self._positions[buffer], mode, stride) for buffer, mode, stride in schedule.loop.moves]
+        self.moves = [(self._positions[buffer], mode, stride) for buffer, mode, stride in schedule.loop.moves]
 
     def launcher(self, pointers: Sequence[int], scalars: Scalars, workspace: int, stream: int) -> Launch:
         return partial(self._run, pointers, scalars, workspace, stream)
 
     def _run(self, pointers: Sequence[int], scalars: Scalars, workspace: int, stream: int) -> None:
-        slicing = self._slicing
-        self.run_common(pointers, workspace, stream)
-        for first in range(0, slicing.count, slicing.terms):
-            self.run_slices(range(first, first + slicing.terms), pointers, scalars, workspace, stream)
-            if finish := self._bodies[slicing.shape(first)].finish:
-                finish.launcher(self._in_slice(first, pointers, workspace), scalars, workspace + self._arena, stream)()
-
-    def run_common(self, pointers: Sequence[int], workspace: int, stream: int) -> None:
-        self._common.launcher(self._in_slice(0, pointers, workspace), (), workspace + self._arena, stream)()
-
-    def run_slices(
-        self, numbers: range, pointers: Sequence[int], scalars: Scalars, workspace: int, stream: int
-    ) -> None:
-        """Add up slices that belong to one part of the result, after `run_common`."""
-        for number in numbers:
-            body, moved = self._bodies[self._slicing.shape(number)], self._in_slice(number, pointers, workspace)
-            for stage in filter(None, (body.steps, body.start if number == numbers.start else body.add)):
-                stage.launcher(moved, scalars, workspace + self._arena, stream)()
-            if report := on_slice.get():
-                report(self._slicing.count, stream)
+        run, terms = LoopRun(self, pointers, scalars, workspace, stream), self.slicing.terms
+        for first in range(0, self.slicing.count, terms):
+            run.add_up(range(first, first + terms), stream)
+            run.finish(stream)
 
     def offset_of(self, buffer: Buffer) -> int:
         """Where a reserved buffer or a factor lies in the workspace."""
-        return self._offsets[self._positions[buffer] - len(self._positions)]
+        return self.offsets[self._positions[buffer] - len(self._positions)]
 
-    def _in_slice(self, number: int, pointers: Sequence[int], workspace: int) -> list[int]:
-        moved, ranges = [*pointers, *(workspace + offset for offset in self._offsets)], self._slicing.ranges(number)
-        for position, mode, stride in self._moves:
-            moved[position] += ranges[mode].start * stride
-        return moved
+
+class LoopRun:
+    """One call of a loop. It knows which slice the workspace holds, and so which steps the next one can leave out."""
+
+    def __init__(
+        self, loop: LinkedLoop, pointers: Sequence[int], scalars: Scalars, workspace: int, stream: int
+    ) -> None:
+        """Launch the steps that all slices share."""
+        self._loop, self._scalars, self._arena = loop, scalars, workspace + loop.arena
+        self._pointers = self._moved = [*pointers, *(workspace + offset for offset in loop.offsets)]
+        self._launches: dict[tuple[int, int], Launch] = {}
+        self._held: int | None = None
+        loop.common.launcher(self._pointers, (), self._arena, stream)()
+
+    def add_up(self, numbers: range, stream: int) -> None:
+        """Start a new total with slices that belong to one part of the result."""
+        loop, slicing = self._loop, self._loop.slicing
+        for number in numbers:
+            ranges, self._moved = slicing.ranges(number), self._pointers.copy()
+            for position, mode, stride in loop.moves:
+                self._moved[position] += ranges[mode].start * stride
+            self._body = body = loop.bodies[tuple(len(ranges[mode]) for mode in slicing.lengths)]
+            held, self._held = self._held, None  # A launch that fails leaves parts of two slices.
+            unmoved = -1 if held is None or held == number else slicing.same_loops(number, held)
+            for depth, stage in body.nest:
+                if depth > unmoved:
+                    self._launch(stage, stream)
+            self._launch(body.start if number == numbers.start else body.add, stream)
+            self._held = number
+            if report := on_slice.get():
+                report(slicing.count, stream)
+
+    def finish(self, stream: int) -> None:
+        self._launch(self._body.finish, stream)
+
+    def _launch(self, stage: LinkedStage | None, stream: int) -> None:
+        if stage and stage.moves:
+            stage.executable.launcher(self._moved, self._scalars, self._arena, stream)()
+        elif stage:
+            if (key := (id(stage), stream)) not in self._launches:
+                self._launches[key] = stage.executable.launcher(self._pointers, self._scalars, self._arena, stream)
+            self._launches[key]()

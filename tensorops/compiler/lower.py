@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from tensorops.base import dtypes
-from tensorops.base.layout import Layout, packed_layout
+from tensorops.base.layout import FULL_ALIGNMENT, Layout, packed_layout, slowest_first
+from tensorops.base.sizes import round_up
 from tensorops.compiler import scaling
 from tensorops.compiler.schedule import Buffer, Loop, LoopBody, Schedule, Stage, Step, Storage, TensorView, make_step
 from tensorops.compiler.target import ResultForm, Target
@@ -12,6 +13,10 @@ from tensorops.ir.computation import Computation, Einsum, Node, Operand, Sum, Va
 from tensorops.paths.slicing import Slicing
 from tensorops.problem import partial_sums
 from tensorops.scalar.formula import SCALING, Formula, Load, Reduce, with_epilogue
+
+_FEWEST_TO_REPLAY = 8
+"""With fewer slices or steps, a graph would not repay the copies and its recording."""
+_MOST_GATHERED_BYTES, _SHARE_FOR_GATHERS = 2**20, 1 / 4
 
 
 def lower(computation: Computation, layouts: Mapping[int, Layout], target: Target, slicing: Slicing) -> Schedule:
@@ -33,6 +38,7 @@ class Lowering:
         self._buffers |= {number: Buffer(Storage.CONSTANT, number) for number in target.constants}
         self._numbers = computation.unused_numbers()
         self._factors: dict[Value, TensorView] = {}
+        self._gathered: dict[Value, Buffer] = {}
 
     def schedule(self) -> Schedule:
         computation, extents = self._computation, self._target.extents
@@ -66,6 +72,13 @@ class Lowering:
 
     def _view(self, operand: Operand, extents: Sequence[int]) -> TensorView:
         """The operand within one slice, which has these `extents`."""
+        view = self._view_in_place(operand, extents)
+        if not self._gathered or (buffer := self._gathered.get(operand.value)) is None:
+            return view
+        shape = {view.modes[axis]: view.layout.shape[axis] for axis in slowest_first(view.layout.strides)}
+        return TensorView(tuple(shape), packed_layout([*shape.values()], operand.value.dtype, self._device), buffer)
+
+    def _view_in_place(self, operand: Operand, extents: Sequence[int]) -> TensorView:
         value, modes = operand
         if (layout := self._layouts.get(value.number)) is None:
             layout = self._packed(value, extents)
@@ -123,13 +136,16 @@ class Lowering:
         *products, epilogue = nodes
         assert isinstance(epilogue, Sum)
         reduce, part, slicing = _reduction_of(products[-1]), products[-1].result, self._slicing
-        varying = {part.number} | {value.number for value in self._computation.inputs if self._is_cut(value)}
-        for node in products:
-            if not slicing.lengths or any(operand.value.number in varying for operand in node.operands):
-                varying.add(node.result.number)
-        common = [node for node in products if node.result.number not in varying]
-        repeated = [node for node in products if node.result.number in varying]
-        self._keep_for(repeated, common, Storage.RESERVED)
+        values = {x.value.number: x.value for node in products for x in (*node.operands, node.result.operand)}
+        children = {node.result.number: [x.value.number for x in node.operands] for node in products}
+        depths = slicing.depths(children, {number: frozenset(value.dimensions) for number, value in values.items()})
+        common = [node for node in products if slicing.lengths and not depths[node.result.number]]
+        repeated = [node for node in products if not slicing.lengths or depths[node.result.number]]
+        for number, own in children.items():
+            for child in own:
+                if depths.get(child, math.inf) < depths[number]:
+                    self._keep(values[child], Storage.RESERVED)
+        gathered = self._choose_gathers(repeated)
         self._keep(total := part, Storage.RESERVED)
         if self._form is ResultForm.SCALED_PARTIAL_SUMS:
             layout = packed_layout((), dtypes.real_part(part.dtype), self._device)
@@ -156,12 +172,38 @@ class Lowering:
                 finish = combining(
                     [total.operand, *epilogue.operands[1:]], epilogue.result, epilogue.as_epilogue(1), True
                 )
-            return LoopBody(self._stage(repeated, extents), start, add, finish)
+            gathers = {self._gather(x, extents): slicing.depth_of(x.value.dimensions) for x in gathered}
+            steps = self._stage(repeated, extents)
+            if not slicing.most_kept:
+                return LoopBody(steps, start, add, finish, tuple(gathers), gathers)
+            # The steps that scale a tensor follow the one that writes it.
+            own = (depths[node.result.number] for node in repeated for _ in range(1 + 2 * bool(self._factors)))
+            return LoopBody(steps, start, add, finish, tuple(gathers), gathers | dict(zip(steps, own, strict=True)))
 
         return common, self._loop(list(map(body, self._slice_extents())), self._view(total.operand, slicing.extents))
 
-    def _is_cut(self, value: Value) -> bool:
-        return not self._slicing.lengths.keys().isdisjoint(value.dimensions)
+    def _choose_gathers(self, nodes: Sequence[Node]) -> list[Operand]:
+        """Reserve a place for the slice of each small operand that is cut, if the steps can then replay as a graph."""
+        slicing, chosen = self._slicing, []
+        if not replays_slices(self._target) or min(slicing.count, len(nodes)) < _FEWEST_TO_REPLAY:
+            return []
+        spare = _SHARE_FOR_GATHERS * max(self._packed(node.result, slicing.extents).nbytes for node in nodes)
+        for operand in (x for node in nodes for x in node.operands if x.value.number in self._layouts):
+            nbytes = self._packed(operand.value, slicing.extents).nbytes
+            if self._moves(operand) and nbytes <= _MOST_GATHERED_BYTES:
+                chosen.append((operand, Buffer(Storage.RESERVED, next(self._numbers), nbytes)))
+                spare -= round_up(nbytes, FULL_ALIGNMENT)
+        for operand, buffer in chosen if spare >= 0 else ():
+            self._buffers[buffer.number] = self._gathered[operand.value] = buffer
+        return [operand for operand, _ in chosen if spare >= 0]
+
+    def _gather(self, operand: Operand, extents: Sequence[int]) -> Step:
+        source, copy = self._view_in_place(operand, extents), self._view(operand, extents)
+        return make_step([source], copy, with_epilogue(Load(0), SCALING), copy.layout.dtype, takes_scalars=False)
+
+
+def replays_slices(target: Target) -> bool:
+    return not target.cost_model.on_host
 
 
 def _reduction_of(node: Node) -> Reduce:

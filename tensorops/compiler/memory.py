@@ -11,7 +11,6 @@ from tensorops.compiler.arena import Need, place
 from tensorops.compiler.schedule import Buffer, LoopStep, Schedule, Step, Storage
 from tensorops.runtime.executable import Executable, Launch, Scalars
 
-_HOST_BUFFER_BYTES = 2**20
 _SMALL_BYTES, _IDLE_LAUNCHES = 2**22, 32
 """In a graph, a small buffer stays unused for some launches after its last read, so that branches stay independent."""
 
@@ -75,11 +74,6 @@ def _buffers_of(step: Step) -> list[Buffer]:
         nbytes = fixed_bytes(step.schedule) + arena_bytes(step.schedule)
         buffers.append(Buffer(Storage.TEMPORARY, -1 - step.output.buffer.number, nbytes))
     return buffers
-
-
-def unseen_bytes(on_host: bool, limit: float) -> float:
-    """The part of a memory limit that is left for the buffers of NumPy and Python."""
-    return min(_HOST_BUFFER_BYTES, limit / 4) * on_host
 
 
 def place_jobs(jobs: Sequence[Job], keep_branches_apart: bool = False) -> tuple[dict[Hashable, range], int]:

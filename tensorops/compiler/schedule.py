@@ -1,6 +1,6 @@
 """A `Schedule`: the problems of one call in order, and the buffers that they read and write. It is plain data."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -95,6 +95,18 @@ class LoopBody(NamedTuple):
     """Adds any later slice's result to the running total."""
     finish: Stage = ()
     """Applies the epilogue to the total, after the last slice of one part of the result."""
+    gathers: Stage = ()
+    """Copies the slices of small operands to fixed places, so that the steps have the same pointers in every slice."""
+    depths: Mapping[Step, int] = {}
+    """How many loops each step and gather lies within. It runs when one of those moves on. The default is all."""
+
+    def nest(self, loops: int) -> list[tuple[int, Stage]]:
+        """The gathers and the steps as stages, each with its depth, from the outermost loop in."""
+        stages = defaultdict[tuple[int, int], list[Step]](list)
+        for turn, steps in enumerate((self.gathers, self.steps)):
+            for step in steps:
+                stages[self.depths.get(step, loops), turn].append(step)
+        return [(depth, tuple(stages[depth, turn])) for depth, turn in sorted(stages)]
 
 
 @dataclass(frozen=True)
@@ -107,6 +119,14 @@ class Loop:
     """Each (buffer, mode, stride) says how far a pointer moves for one index along a sliced mode."""
     total: TensorView | None
     """Where slices are added up. If None, they go to the outputs, which a backward pass must first fill with zeros."""
+
+    def runs(self) -> dict[Step, int]:
+        """How often each step and gather runs in a call."""
+        slicing = self.slicing
+        stages = ((shape, *pair) for shape, body in self.bodies.items() for pair in body.nest(len(slicing.lengths)))
+        return {
+            step: runs for shape, depth, stage in stages for runs in [slicing.runs_of(shape, depth)] for step in stage
+        }
 
 
 @dataclass(frozen=True)
@@ -134,14 +154,18 @@ class Schedule:
     @property
     def stages(self) -> Iterator[Stage]:
         yield from (self.folding, self.common)
-        for body in self.loop.bodies.values() if self.loop else ():
-            yield from body
+        if loop := self.loop:
+            for body in loop.bodies.values():
+                yield from (stage for _, stage in body.nest(len(loop.slicing.lengths)))
+                yield from (body.start, body.add, body.finish)
         yield self.unstaging
 
     @property
     def steps(self) -> list[Step]:
-        """Those that launch something, so with the steps of each inner loop in its place."""
-        steps = (step for stage in self.stages for step in stage)
+        """Those whose decisions a plan file holds, in its order, with the steps of each inner loop in its place."""
+        bodies = self.loop.bodies.values() if self.loop else ()
+        in_loop = (stage for body in bodies for stage in (body.steps, body.start, body.add, body.finish))
+        steps = (step for stage in (self.folding, self.common, *in_loop, self.unstaging) for step in stage)
         return [one for step in steps for one in (step.schedule.steps if isinstance(step, LoopStep) else [step])]
 
     @property
@@ -152,10 +176,7 @@ class Schedule:
     def flops(self) -> int:
         """Those of one call, without adding up the slices."""
         flops = sum((step.schedule if isinstance(step, LoopStep) else step.problem).flops for step in self.common)
-        if self.loop:
-            for shape, body in self.loop.bodies.items():
-                flops += self.loop.slicing.count_of(shape) * sum(step.problem.flops for step in body.steps)
-        return flops
+        return flops + sum(step.problem.flops * runs for step, runs in (self.loop.runs() if self.loop else {}).items())
 
 
 def count_reads(steps: Iterable[Step]) -> Counter[Buffer]:

@@ -1,7 +1,6 @@
 """The pass that has the planner pick a decision for each problem, and lets steps share a launch where that pays."""
 
 import logging
-import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,10 +10,11 @@ from tensorops.base.layout import FULL_ALIGNMENT, HOST
 from tensorops.base.options import Engine
 from tensorops.compiler.joining import Planned, join_steps
 from tensorops.compiler.link import link
-from tensorops.compiler.memory import Job, arena_bytes, fixed_bytes, place_jobs, unseen_bytes
+from tensorops.compiler.memory import Job, arena_bytes, fixed_bytes, place_jobs
 from tensorops.compiler.schedule import Buffer, Group, LoopStep, Schedule, Stage, Step, Storage, count_reads
 from tensorops.engines.decision import DeclinedError, Request
 from tensorops.engines.offers import engines_for
+from tensorops.paths.slicing import unseen_bytes
 from tensorops.problem.problem import Problem
 from tensorops.runtime.device import import_gpu_module
 from tensorops.tuning.planner import Planner
@@ -85,6 +85,7 @@ class _Selector:
         """The planner shares its time among the problems by their rough cost in one call."""
         schedule, rates, weights = self._schedule, self._request.device.rates, defaultdict[Problem, float](float)
         runs = dict.fromkeys(schedule.folding, _FOLDING_WEIGHT) | dict.fromkeys(schedule.common, 1)
+        runs |= schedule.loop.runs() if schedule.loop else {}
         for inner in schedule.inner_loops:
             runs |= dict.fromkeys(inner.steps, inner.slices)
         for step in [step for one in steps for step in (one.schedule.steps if isinstance(one, LoopStep) else [one])]:
@@ -124,7 +125,8 @@ class _Selector:
                     )
             elif isinstance(launch, LoopStep):
                 inner = [self._jobs(stage, reads, may_join=False) for stage in launch.schedule.stages]
-                loop = link(launch.schedule, [stage for stage, _ in inner], self._request.device, math.inf, None)
+                nbytes = fixed_bytes(launch.schedule) + arena_bytes(launch.schedule)
+                loop = link(launch.schedule, [stage for stage, _ in inner], self._request.device, nbytes, None)
                 jobs.append(Job.of(launch, loop))
                 steps += [pair for _, pairs in inner for pair in pairs]
             elif launch in selected:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorops.base import dtypes
 from tensorops.compiler import scaling
-from tensorops.compiler.loops import LinkedLoop
+from tensorops.compiler.loops import LinkedLoop, LoopRun
 from tensorops.compiler.schedule import Storage
 from tensorops.ir.computation import Einsum
 from tensorops.ir.interpreter import evaluate
@@ -65,11 +65,11 @@ class PartRunner:
 
     def __init__(self, contraction: Einsum, loop: Executable, device: Device, operands: Sequence[int]) -> None:
         assert isinstance(loop, LinkedLoop)
-        self._contraction, self._loop, self._device, self._pointers = contraction, loop, device, [*operands, 0]
+        self._contraction, self._loop, self._device = contraction, loop, device
         self._factors = loop.schedule.buffers_in(Storage.FACTOR)
         self._workspace = device.hold(loop.workspace_bytes, "workspace")
         with device.own_stream() as stream:
-            loop.run_common(self._pointers, self._workspace.pointer, stream)
+            self._slices = LoopRun(loop, [*operands, 0], (), self._workspace.pointer, stream)
 
     def sum(self, numbers: range) -> Part:
         if not self._factors:
@@ -85,7 +85,7 @@ class PartRunner:
         assert loop.total is not None
         values = np.empty([*map(len, _window(self._contraction, loop.slicing, numbers.start))], loop.total.layout.dtype)
         with self._device.own_stream() as stream:
-            self._loop.run_slices(numbers, self._pointers, (), workspace, stream)
+            self._slices.add_up(numbers, stream)
             self._device.read(workspace + self._loop.offset_of(loop.total.buffer), values)
         if not self._factors:
             return Part(values)

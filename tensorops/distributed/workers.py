@@ -44,6 +44,7 @@ class RemoteSpec:
     memory_limit: float
     lengths: Mapping[int, int] = field(default_factory=dict)
     """The lengths of the `Slicing`, on which all the workers must agree."""
+    most_kept: float = 0
 
     @property
     def contraction(self) -> Einsum:
@@ -53,7 +54,7 @@ class RemoteSpec:
 
     @property
     def slicing(self) -> Slicing:
-        return Slicing(Network.of(self.computation, self.extents), self.lengths)
+        return Slicing(Network.of(self.computation, self.extents), self.lengths, self.most_kept)
 
     def target(self, layouts: Sequence[Layout], device: Device) -> Target:
         (result,) = self.computation.outputs

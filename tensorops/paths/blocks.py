@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorops.base.layout import HOST
+from tensorops.paths.budget import Budget
 from tensorops.paths.cost_model import PathCostModel
 from tensorops.paths.optimize import Finder, Optimize
-from tensorops.paths.search import Budget, find_path
+from tensorops.paths.search import find_path
 from tensorops.paths.tree import Network, Path
 from tensorops.problem.blocks import BlockTable, LabelledBlocks, reached, shared_keys
-from tensorops.runtime.device import get_device
 
 _POINTS_AN_ELEMENT, _POINTS_A_BLOCK = 8, 64
 """Moving an element, and finding a block, take as long as so many multiply-adds."""
@@ -130,7 +129,7 @@ def block_path(operands: Sequence[LabelledBlocks], output: tuple[int, ...], opti
         shared = zip(operands, _shared_modes(operands, output), strict=True)
         summed = [one if len(modes) == len(one.modes) else reached([one], modes) for one, modes in shared]
         return _BlockPathSearch(summed, output).path()
-    return find_path(_dense_network(operands, output), optimize, get_device(HOST), _COST_MODEL, math.inf, _BUDGET, None)
+    return find_path(_dense_network(operands, output), optimize, _COST_MODEL, math.inf, _BUDGET, None)
 
 
 def block_steps(

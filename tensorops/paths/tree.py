@@ -1,8 +1,9 @@
 """A network as sets of modes, and the tree of steps that a path makes of it."""
 
+import bisect
 import copy
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -34,6 +35,25 @@ class Network:
 
     def uses(self) -> Counter[int]:
         return Counter(mode for term in (*self.terms, self.output) for mode in term)
+
+    def holders(self) -> dict[int, list[int]]:
+        """For each mode that another operand or the result shares, the operands that have it."""
+        holders = defaultdict[int, list[int]](list)
+        for position, term in enumerate(self.terms):
+            for mode in sorted(term):
+                holders[mode].append(position)
+        return {mode: own for mode, own in holders.items() if len(own) > 1 or mode in self.output}
+
+
+def linear_path(pairs: Iterable[Sequence[int]], count: int) -> Path:
+    """The path of steps that name their tensors by number. The operands come first, and then each step's result."""
+    pool, path = list(range(count)), []
+    for number, pair in enumerate(pairs, count):
+        first, second = sorted(bisect.bisect_left(pool, tensor) for tensor in pair)
+        del pool[second], pool[first]
+        pool.append(number)
+        path.append((first, second))
+    return tuple(path)
 
 
 def volume(modes: Iterable[int], extents: Sequence[int]) -> float:

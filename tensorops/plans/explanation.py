@@ -1,6 +1,7 @@
 """What was planned, and why."""
 
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -14,6 +15,7 @@ from tensorops.base.printing import printable
 from tensorops.base.sizes import format_size
 from tensorops.compiler.pipeline import Plan
 from tensorops.compiler.schedule import Step
+from tensorops.paths.slicing import SlicingEstimate
 from tensorops.paths.tree import Network, Path
 from tensorops.plans.chart import Chart, Point
 from tensorops.plans.operation_spec import OperationSpec
@@ -43,7 +45,7 @@ class Explanation:
     """
 
     engine: str
-    """The engine's name; several joined by `+` if the steps differ, or `"none"` if the result is empty."""
+    """The engine's name; several joined by `+` if the steps differ, or `"none"` if nothing runs."""
     flops: int
     """The arithmetic of one call, without the steps on constants: 2 for each multiply-add, or 8 for a complex one."""
     workspace_bytes: int
@@ -154,6 +156,24 @@ def explain(title: str, subject: Subject, device: Device, plan: Plan, notes: Seq
         "\n".join(map(printable, lines)),
         chart,
     )
+
+
+def explain_refusal(title: str, dtype: DType, device: Device, estimate: SlicingEstimate, reason: str) -> Explanation:
+    """A plan that is too slow to run has only the figures of its path."""
+    flops, workspace, largest = (
+        int(min(figure, sys.float_info.max))
+        for figure in (estimate.multiply_adds * (8 if dtype.kind == "c" else 2), estimate.peak, estimate.largest)
+    )
+    slicing, path = estimate.slicing, estimate.tree.path
+    lines = [
+        title,
+        f"  {flops:.3g} flops, {workspace:.3g} bytes of workspace, largest intermediate {largest:.3g} elements",
+        *[f"  {slicing.count:.3g} slices along {len(slicing.lengths)} modes"] * bool(slicing.lengths),
+        f"  note: this is too slow to run, as {reason}",
+    ]
+    subject = Subject((), str, dtype, replace(slicing.network, extents=tuple(slicing.extents)), path)
+    text, chart = "\n".join(map(printable, lines)), _chart(title, subject, device, ())
+    return Explanation("none", flops, workspace, largest, list(path), slicing.count, {}, text, chart)
 
 
 def _chart(title: str, subject: Subject, device: Device, steps: Sequence[tuple[Step, Selection]]) -> Chart:

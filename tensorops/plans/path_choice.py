@@ -1,16 +1,20 @@
 """An operation's memory limit, and its path: the one given, a stored one, or the result of a search."""
 
 import math
+import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tensorops.base.forking import cached_property
 from tensorops.base.layout import Layout
 from tensorops.base.options import Autotune, Options
 from tensorops.base.sizes import Share
 from tensorops.engines.decision import Request
+from tensorops.paths.budget import Budget
 from tensorops.paths.cost_model import PathCostModel
 from tensorops.paths.optimize import Finder, Given, checked_path
-from tensorops.paths.search import Budget, find_path
+from tensorops.paths.search import find_path
+from tensorops.paths.slicing import path_fields, with_stored_slices
 from tensorops.paths.tree import Network, Path
 from tensorops.plans.operation_spec import OperationSpec
 from tensorops.runtime.device import Device
@@ -21,6 +25,8 @@ _SHARE_OF_FREE_MEMORY = 0.8
 _SEARCH_PER_TUNE_SECOND = 4 / 3
 _CALLS_EXPECTED, _CALLS_EXPECTED_IF_HURRIED = 30_000, 10
 _FEWEST_STORED_OPERANDS = 9
+_EXTENDED_SECONDS = 57
+"""With the last round's judging, this is about a minute. A caller who lowers `tune_seconds` does not want it."""
 
 
 def memory_limit_for(given: Share | int | None, options: Options, device: Device, results: Sequence[Layout]) -> int:
@@ -33,7 +39,8 @@ def memory_limit_for(given: Share | int | None, options: Options, device: Device
 
 def search_budget(options: Options, hurried: bool) -> Budget:
     calls = _CALLS_EXPECTED_IF_HURRIED if hurried else _CALLS_EXPECTED
-    return Budget(_SEARCH_PER_TUNE_SECOND * options.tune_seconds, calls, options.deterministic)
+    extended = _EXTENDED_SECONDS if options.tune_seconds >= Options.tune_seconds else 0
+    return Budget(_SEARCH_PER_TUNE_SECOND * options.tune_seconds, calls, options.deterministic, extended)
 
 
 class PathChooser:
@@ -42,6 +49,7 @@ class PathChooser:
     def __init__(self, spec: OperationSpec, request: Request) -> None:
         self._spec, self._request, self._device = spec, request, request.device
         self.cost_model = PathCostModel.of(self._device, spec.typed.dtype)
+        self._found: Path | None = None
 
     @cached_property
     def memory_limit(self) -> float:
@@ -74,13 +82,17 @@ class PathChooser:
         if stored:
             modes = network.terms, network.output, network.extents, network.constants
             subject = store_keys.network_text(*modes, spec.typed.dtype, spec.memory_limit)
-            entry = store.read(subject, self._request, lambda fields: checked_path(fields["path"], count))
+            entry = store.read(
+                subject, self._request, lambda fields: with_stored_slices(checked_path(fields["path"], count), fields)
+            )
         if entry and entry.tune_seconds >= options.tune_seconds:
             return entry.value
         hurried = options.autotune is Autotune.INCREMENTAL and not timed
-        budget = search_budget(options, hurried)
-        known = entry.value if entry else None
-        path = find_path(network, spec.finder, self._device, self.cost_model, self.memory_limit, budget, known)
-        if stored and not hurried:
-            store.write(subject, self._request, {"path": path})
+        budget, known, start = search_budget(options, hurried), self._found, time.monotonic()
+        if known:  # A long search has had its turn, and `close` would have to wait for another.
+            budget = replace(budget, extended_seconds=0)
+        known = known or (entry.value if entry else None)
+        self._found = path = find_path(network, spec.finder, self.cost_model, self.memory_limit, budget, known)
+        if stored and (not hurried or time.monotonic() - start > budget.most_seconds > 0):
+            store.write(subject, self._request, path_fields(path))
         return path

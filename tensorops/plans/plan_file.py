@@ -9,6 +9,7 @@ from typing import Any
 from tensorops.base import limits
 from tensorops.base.errors import InvalidTypeError, InvalidValueError, MissingPlanFileError, PlanFileError
 from tensorops.base.forking import import_module
+from tensorops.paths.slicing import path_fields, with_stored_slices
 from tensorops.paths.tree import Path
 from tensorops.plans.operation_spec import OperationSpec
 from tensorops.runtime.files import write_atomically
@@ -74,7 +75,7 @@ def as_text(expression: str, problem: Mapping[str, Any], plan: SavedPlan) -> str
         "expression": expression,
         "problem": problem,
         "environment": plan.environment,
-        "path": plan.path,
+        **path_fields(plan.path),
         "steps": [_step_fields(step) for step in plan.decisions],
     }
     json = import_module("json")
@@ -114,7 +115,7 @@ def from_text(
             # The version of tensorops is for people: a decision holds for as long as its candidate is offered.
             return SavedPlan(
                 {name: value for name, value in fields["environment"].items() if name != "tensorops"},
-                checked_path(fields["path"]),
+                with_stored_slices(checked_path(fields["path"]), fields),
                 [_read_step(step, f"steps[{number}]") for number, step in enumerate(fields["steps"])],
             )
     except (ValueError, RecursionError) as error:

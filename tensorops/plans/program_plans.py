@@ -64,7 +64,7 @@ class FactorisationChooser:
         if len(network.terms) <= exhaustive.MOST_OPERANDS:
             return exhaustive.quickest_path(network, cost_model)
         budget = search_budget(options, hurried=options.autotune is Autotune.INCREMENTAL)
-        return find_path(network, Finder.AUTO, self._device, cost_model, self.memory_limit, budget, None)
+        return find_path(network, Finder.AUTO, cost_model, self.memory_limit, budget, None)
 
 
 class ProgramPlans(PlanCache):

@@ -1,9 +1,7 @@
 """Finding a path, and following the user's."""
 
-import math
 import subprocess
 import sys
-import threading
 from unittest.mock import Mock
 
 import cotengra
@@ -12,9 +10,7 @@ import opt_einsum
 import pytest
 
 import tensorops as to
-from tensorops.paths import cutensornet, search
-from tensorops.paths.tree import Network
-from tensorops.runtime.device import get_device
+from tensorops.paths import search
 from tests.support.networks import exact, grid, interleaved
 
 GRID = grid(np.random.default_rng(0), 5, 6)
@@ -69,19 +65,6 @@ def test_a_cotengra_tree_gives_its_path_and_its_slices():
 def test_cutensornet():
     pytest.importorskip("cuquantum.bindings.cutensornet")
     assert explained(optimize="cutensornet").flops <= explained(optimize="greedy").flops
-
-
-def test_a_cutensornet_handle_lives_and_dies_on_one_other_thread(monkeypatch):
-    library, threads = pytest.importorskip("cuquantum.bindings.cutensornet"), []
-
-    def noting_the_thread(call):
-        return lambda *arguments: (threads.append(threading.get_ident()), call(*arguments))[1]
-
-    for name in ("create", "contraction_optimize", "destroy"):
-        monkeypatch.setattr(library, name, noting_the_thread(getattr(library, name)))
-    network = Network(tuple(map(frozenset, GRID[1])), frozenset(), (6,) * len(EXTENTS))
-    assert len(cutensornet.start(network, math.inf, get_device("cpu"), seed=0).result()) == len(GRID[1]) - 1
-    assert threads == threads[:1] * 3 != [threading.get_ident()] * 3
 
 
 def test_without_cutensornet_only_naming_it_is_an_error(monkeypatch):

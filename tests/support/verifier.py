@@ -35,7 +35,9 @@ def verify_schedule(schedule):
     folded = after(schedule.folding, schedule.buffers_in(Storage.CONSTANT))
     written, loop = after(schedule.common, given | folded), schedule.loop
     for body in loop.bodies.values() if loop else ():
-        in_slice = after(body.steps, written if loop.total else written | outputs)
+        in_slice = written if loop.total else written | outputs
+        for _, stage in body.nest(len(loop.slicing.lengths)):
+            in_slice = after(stage, in_slice)
         summed = after(body.add, after(body.start, in_slice))
         assert loop.total is None or loop.total.buffer in summed, "the total is never written"
         assert not body.finish or outputs <= after(body.finish, summed), "an output is never written"

@@ -68,6 +68,10 @@ class _ProgramLowering(Lowering):
         self._views: dict[Value, TensorView] = {}
         """The values that lie in the memory of another, as far as the stage has come."""
 
+    def _choose_gathers(self, nodes: Sequence[Node]) -> list[Operand]:
+        """A program's values may be views of its arguments, so those are read where they lie."""
+        return []
+
     def schedule(self) -> Schedule:
         computation, extents, loop = self._computation, self._target.extents, None
         folded = [node for node in computation.nodes if node.result.number in computation.constants]

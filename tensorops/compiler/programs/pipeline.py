@@ -11,7 +11,7 @@ from tensorops.base.layout import FULL_ALIGNMENT, Layout, packed_layout
 from tensorops.base.options import Precision
 from tensorops.base.sizes import format_size, round_up
 from tensorops.compiler.lower import unstaging
-from tensorops.compiler.memory import arena_bytes, fixed_bytes, unseen_bytes
+from tensorops.compiler.memory import arena_bytes, fixed_bytes
 from tensorops.compiler.programs.accumulate import accumulate
 from tensorops.compiler.programs.concatenate import concatenate
 from tensorops.compiler.programs.constant_layouts import with_constants_rearranged
@@ -29,6 +29,7 @@ from tensorops.compiler.target import Target
 from tensorops.ir.computation import Computation, Einsum, Sliced, Value
 from tensorops.ir.modes import ModeTable
 from tensorops.paths.cost_model import PathCostModel
+from tensorops.paths.slicing import unseen_bytes
 from tensorops.runtime.device import Device
 
 _SIDE_BY_SIDE_BYTES = 2**22

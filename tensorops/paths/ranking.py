@@ -1,0 +1,72 @@
+"""The paths that a search has found, judged by their predicted time within the memory limit."""
+
+import bisect
+
+from tensorops.paths.budget import Budget, Clock
+from tensorops.paths.cost_model import PathCostModel
+from tensorops.paths.slicing import Slicing, SlicingEstimate, room_for_a_slice, slices_of, with_slices
+from tensorops.paths.tree import Network, Path, Tree, volume
+
+_MOST_SLICED, _MOST_EXCESS = 4, 2**10
+"""Slicing a path that was found without regard to memory is slow, and of no use if the path needs far too much."""
+_ESTIMATE_SECONDS_AN_OPERAND = 4e-5
+
+
+class Ranking:
+    def __init__(self, network: Network, cost_model: PathCostModel, memory: float, budget: Budget) -> None:
+        self.network, self.cost_model, self.memory, self.budget = network, cost_model, memory, budget
+        self.room = room_for_a_slice(cost_model.on_host, memory)
+        self.clock = Clock(budget.repeatable)
+        self._whole: list[SlicingEstimate] = []
+        """The quickest of the paths that came without slices, whether they fit or not."""
+        self.best: SlicingEstimate | None = None
+        """The quickest of those that fit or came with slices."""
+
+    @property
+    def leader(self) -> SlicingEstimate:
+        """The quickest path if memory is ignored."""
+        return self._whole[0]
+
+    @property
+    def allowed(self) -> float:
+        """The seconds that the search deserves. Only the steps' work counts, as no path avoids their overheads."""
+        if best := self.best:
+            at_stake = best.seconds if best.slicing.lengths else best.work
+        else:
+            at_stake = self.leader.work * self.leader.peak / max(1, self.memory)
+        return self.budget.allowed(at_stake)
+
+    def consider(self, path: Path) -> None:
+        network, tree = self.network, Tree(self.network, path)
+        self.clock.count(_ESTIMATE_SECONDS_AN_OPERAND * len(network.terms))
+        if constants := network.constants:
+            varying = tree.above(set(range(len(network.terms))) - constants)
+            most_kept = self.memory / self.cost_model.itemsize / 2
+            kept = (n for n in tree.steps if n in varying or volume(tree.modes[n], network.extents) > most_kept)
+            tree = tree.with_steps(kept)
+        whole = SlicingEstimate(tree, Slicing(network), self.cost_model)
+        if whole.peak <= self.memory or slices_of(path):
+            self._fit(whole)
+        if not slices_of(path):
+            bisect.insort(self._whole, whole, key=lambda found: found.seconds)
+            del self._whole[_MOST_SLICED:]
+
+    def _fit(self, estimate: SlicingEstimate) -> None:
+        if estimate.peak > self.memory:
+            tree = estimate.tree
+            folded = tree.children.keys() - tree.steps
+            spared = frozenset[int]().union(*(tree.modes[node] for node in folded))
+            cut = estimate.within(self.room, spared, slices_of(tree.path))
+            estimate = (estimate.within(self.room) if folded and cut.peak > self.room else cut).nested(self.room)
+        self.best = min(self.best or estimate, estimate, key=self._rank)
+
+    def _rank(self, estimate: SlicingEstimate) -> tuple[bool, float]:
+        return estimate.peak > self.memory, estimate.seconds
+
+    def best_path(self) -> Path:
+        for whole in self._whole:
+            is_promising = self.best and (False, whole.seconds) < self._rank(self.best)
+            if self.best is None or (is_promising and whole.peak < _MOST_EXCESS * self.memory):
+                self._fit(whole)
+        assert self.best is not None
+        return with_slices(self.best.tree.path, self.best.slicing.lengths)
