@@ -9,14 +9,14 @@ import tempfile
 from pathlib import Path
 
 import tensorops as to
-from bench import blocks, catalogue, compare, load, memory, overhead, paths, planning, suites
+from bench import blocks, catalogue, compare, load, memory, overhead, paths, planning, search, suites
 from bench.compiled import suite as compiled
 from bench.programs import suite as programs
 from tensorops.base.sizes import parse_size
 
 LISTS_OF_CASES = ["networks", "slicing", "catalogue", "load", "gradients", "backward", "jax", "programs", "compiled"]
 LISTS_OF_CASES += ["blocks", "streaming"]
-ALL_SUITES = [*suites.NAMES, "overhead", "memory", "planning", "paths", *LISTS_OF_CASES]
+ALL_SUITES = [*suites.NAMES, "overhead", "memory", "planning", "paths", "search", *LISTS_OF_CASES]
 NETWORK_PEERS = ["cuquantum", "cuquantum-known", "torch", "graph"]
 
 
@@ -49,6 +49,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--decades", type=float, default=0, metavar="N", help="spread the elements' sizes over N powers of ten")
     add("--time-limit", type=float, default=float("inf"), metavar="SECONDS", help="start no case after this long")
     add("--cycles", type=int, default=10_000, help="for the memory suite")
+    add("--runs", type=int, default=5, help="for the search suite")
     add("--operations", type=int, default=100_000, help="for the load suite")
     add("--json", type=Path, metavar="FILE", help="write every figure here too")
     arguments = parser.parse_args(argv)
@@ -91,6 +92,8 @@ def main(argv: list[str] | None = None) -> int:
             figures["planning"] = planning.run(arguments.device)
         if "paths" in arguments.suites:
             figures["paths"] = paths.run(arguments)
+        if "search" in arguments.suites:
+            figures["search"] = search.run(arguments)
         if "networks" in arguments.suites:
             figures["networks"] = importlib.import_module("bench.networks").run(arguments)
         if "slicing" in arguments.suites:

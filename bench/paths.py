@@ -1,10 +1,8 @@
 """Default planning of networks: its time, the cost of the path that it finds, and how it grows with a chain."""
 
 import statistics
-import sys
 import time
 from argparse import Namespace
-from unittest import mock
 
 import numpy as np
 
@@ -19,17 +17,14 @@ def run(arguments: Namespace) -> dict:
     device, rows = arguments.device, []
     square = to.TensorSpec((300, 300), "float32", device=device)
     to.Contraction("ij,jk,kl", square, square, square).plan()  # Loads the libraries.
-    print("\ndefault planning, with the core dependencies only")
-    with mock.patch.dict(sys.modules, {"cuquantum.bindings.cutensornet": None}):
-        for network in suites.load("networks", arguments.only):
-            specs, start = network.specs(device), time.perf_counter()
-            with to.Contraction(*specs) as operation:
-                path, seconds = operation.explain().path, time.perf_counter() - start
-            count, ratio = len(network.inputs), network.multiply_adds(path) / network.known_macs
-            rows.append({"name": network.name, "operands": count, "seconds": seconds, "over known": ratio})
-            print(
-                f"{network.name:26}{count:5} operands {seconds:8.3f} s {ratio:6.2f}x the known path's flops", flush=True
-            )
+    print("\ndefault planning")
+    for network in suites.load("networks", arguments.only):
+        specs, start = network.specs(device), time.perf_counter()
+        with to.Contraction(*specs) as operation:
+            path, seconds = operation.explain().path, time.perf_counter() - start
+        count, ratio = len(network.inputs), network.multiply_adds(path) / network.known_macs
+        rows.append({"name": network.name, "operands": count, "seconds": seconds, "over known": ratio})
+        print(f"{network.name:26}{count:5} operands {seconds:8.3f} s {ratio:6.2f}x the known path's flops", flush=True)
     if large := [row["over known"] for row in rows if row["operands"] > LARGE]:
         print(f"=> over {LARGE} operands: flops {statistics.geometric_mean(large):.2f}x, worst {max(large):.2f}x")
     for most in (8, 1200):

@@ -12,15 +12,8 @@ from tensorops.base.sizes import format_size
 from tensorops.compiler.memory import arena_bytes, fixed_bytes
 from tensorops.compiler.schedule import Schedule
 from tensorops.compiler.target import ResultForm, Target
-from tensorops.paths.slicing import (
-    SHARE_WHEN_SLICED,
-    YEAR_SECONDS,
-    Slicing,
-    SlicingEstimate,
-    room_for_a_slice,
-    slices_of,
-)
-from tensorops.paths.tree import Tree, volume
+from tensorops.paths.slicing import SHARE_WHEN_SLICED, YEAR_SECONDS, Slicing, SlicingEstimate, room_for_a_slice
+from tensorops.paths.tree import Tree, slices_of, volume
 
 logger = logging.getLogger(__name__)
 

@@ -1,5 +1,6 @@
 """The pass that gives each value a buffer and each node a problem, and puts what differs by slice in a loop."""
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -38,6 +39,8 @@ class Lowering:
         self._buffers |= {number: Buffer(Storage.CONSTANT, number) for number in target.constants}
         self._numbers = computation.unused_numbers()
         self._factors: dict[Value, TensorView] = {}
+        self._partners: dict[Value, Operand] = {}
+        """In a scaled call, for an intermediate, the operand that it meets, if that is read in place."""
         self._gathered: dict[Value, Buffer] = {}
 
     def schedule(self) -> Schedule:
@@ -52,7 +55,8 @@ class Lowering:
         elif self._target.needs_loop(self._slicing):
             common, loop = self._summing_loop(common)
         buffers = (*self._buffers.values(), *(view.buffer for view in self._factors.values()))
-        stages = self._stage(folded, extents), self._stage(common, extents)
+        measuring = itertools.starmap(self._measure, self._partners.items())
+        stages = self._stage(folded, extents), (*measuring, *self._stage(common, extents))
         return Schedule(buffers, outputs, *stages, loop, rounds_products=computation.rounds_products)
 
     # Buffers
@@ -112,6 +116,8 @@ class Lowering:
                 steps.append(make_step(inputs, output, node.formula, node.dtype))
             if node.result in self._factors:
                 steps += scaling.normalising_steps(output, self._factors[node.result])
+            if partner := self._partners.get(node.result):
+                steps.append(scaling.multiplying_step(output, self._factors[partner.value]))
         return tuple(steps)
 
     # Loops
@@ -147,11 +153,8 @@ class Lowering:
                     self._keep(values[child], Storage.RESERVED)
         gathered = self._choose_gathers(repeated)
         self._keep(total := part, Storage.RESERVED)
-        if self._form is ResultForm.SCALED_PARTIAL_SUMS:
-            layout = packed_layout((), dtypes.real_part(part.dtype), self._device)
-            for node in products:
-                factor = Buffer(Storage.FACTOR, next(self._numbers), layout.nbytes)
-                self._factors[node.result] = TensorView((), layout._replace(alignment=layout.nbytes), factor)
+        if self._form.is_scaled:
+            self._reserve_factors(products)
         elif slicing.terms > 1:
             total = Value(
                 next(self._numbers), partial_sums.total_dtype(reduce, part.dtype, slicing.terms), part.dimensions
@@ -173,14 +176,26 @@ class Lowering:
                     [total.operand, *epilogue.operands[1:]], epilogue.result, epilogue.as_epilogue(1), True
                 )
             gathers = {self._gather(x, extents): slicing.depth_of(x.value.dimensions) for x in gathered}
-            steps = self._stage(repeated, extents)
             if not slicing.most_kept:
-                return LoopBody(steps, start, add, finish, tuple(gathers), gathers)
-            # The steps that scale a tensor follow the one that writes it.
-            own = (depths[node.result.number] for node in repeated for _ in range(1 + 2 * bool(self._factors)))
-            return LoopBody(steps, start, add, finish, tuple(gathers), gathers | dict(zip(steps, own, strict=True)))
+                return LoopBody(self._stage(repeated, extents), start, add, finish, tuple(gathers), gathers)
+            steps = {step: depths[node.result.number] for node in repeated for step in self._stage([node], extents)}
+            return LoopBody(tuple(steps), start, add, finish, tuple(gathers), gathers | steps)
 
         return common, self._loop(list(map(body, self._slice_extents())), self._view(total.operand, slicing.extents))
+
+    def _reserve_factors(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            given = [x for x in node.operands if x.value.number in self._layouts]
+            self._partners |= {x.value: one for x in node.operands for one in given if x != one}
+        layout = packed_layout((), dtypes.real_part(nodes[-1].result.dtype), self._device)
+        for value in (*(node.result for node in nodes), *(x.value for x in self._partners.values())):
+            factor = Buffer(Storage.FACTOR, next(self._numbers), layout.nbytes)
+            self._factors[value] = TensorView((), layout._replace(alignment=layout.nbytes), factor)
+
+    def _measure(self, partner: Value, operand: Operand) -> Step:
+        """The whole operand is measured, as the intermediate that it meets may serve many slices."""
+        whole = TensorView(operand.modes, self._layouts[operand.value.number], self._buffers[operand.value.number])
+        return scaling.partner_factor_step(whole, self._factors[operand.value], partner.dtype)
 
     def _choose_gathers(self, nodes: Sequence[Node]) -> list[Operand]:
         """Reserve a place for the slice of each small operand that is cut, if the steps can then replay as a graph."""

@@ -9,7 +9,7 @@ from tensorops.base.layout import Layout, slowest_first
 from tensorops.base.options import Engine, Options, Precision, Workspace
 from tensorops.compiler.layout_costs import Order
 from tensorops.compiler.layouts import choose_orders
-from tensorops.compiler.target import ResultForm, Target
+from tensorops.compiler.target import Target
 from tensorops.ir.computation import Computation, Einsum, Node, Operand, Sum, Value
 from tensorops.paths.slicing import Slicing
 from tensorops.paths.tree import Tree, volume
@@ -94,7 +94,7 @@ def _keeps_float16_wide(options: Options) -> bool:
 
 def _runs_in_halves(contraction: Einsum, target: Target, tree: Tree, step: int, extents: Sequence[int]) -> bool:
     """Whether a step of a half-precision network gains so much from tensor cores that its factors are rounded."""
-    is_scaled = target.signature.form is ResultForm.SCALED_PARTIAL_SUMS
+    is_scaled = target.signature.form.is_scaled
     if not dtypes.is_half(contraction.dtype) or is_scaled or (contraction.product and contraction.product.multiply):
         return False
     if target.options.precision is not Precision.FULL:

@@ -1,6 +1,6 @@
 """The one route from a `Computation` to a `Plan`: simplify, order, differentiate, fuse, lower, select, link."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -21,7 +21,7 @@ from tensorops.compiler.target import ResultForm, Target
 from tensorops.engines.decision import Request
 from tensorops.ir.computation import Computation
 from tensorops.paths.slicing import Slicing
-from tensorops.paths.tree import Network, Path, Tree
+from tensorops.paths.tree import Network, Path, Tree, volume
 from tensorops.runtime.executable import Executable
 from tensorops.tuning.selection import Selection
 from tensorops.tuning.store import SavedDecision
@@ -56,8 +56,12 @@ def rewrite(
 
 
 def tree_of(computation: Computation, target: Target, path: Path) -> Tree:
-    network = Network.of(computation, target.extents)
-    return Tree(network, path, copies_operands=target.signature.form is ResultForm.SCALED_PARTIAL_SUMS)
+    network, form = Network.of(computation, target.extents), target.signature.form
+    copied: Collection[int] = range(len(network.terms) * form.is_scaled)
+    if form is ResultForm.LEAN_SCALED_PARTIAL_SUMS:  # Each step needs one tensor that it may scale.
+        steps = (own for own in Tree(network, path).children.values() if max(own) < len(network.terms))
+        copied = {min(own, key=lambda operand: volume(network.terms[operand], target.extents)) for own in steps}
+    return Tree(network, path, copied)
 
 
 def schedule_for(

@@ -1,10 +1,12 @@
 """Keeping a network's values in range, by multiplying each tensor by a power of two."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from tensorops.base.dtypes import DType
 from tensorops.base.forking import import_module
 from tensorops.compiler.schedule import Step, TensorView, make_step
 from tensorops.scalar.formula import Apply, Factor, Product, Reduce, Scale
@@ -17,41 +19,51 @@ _HEADROOM = 24
 """The product of two scaled elements stays twice this many bits below overflow, which leaves room for any sum."""
 
 
-def _bounds(dtype: Any) -> tuple[int, int]:
-    """The exponent to which a tensor's largest element is scaled, and the largest shift that one factor can make."""
-    return np.finfo(dtype).maxexp // 2 - _HEADROOM, -np.finfo(dtype).minexp
+def _bounds(dtype: Any, for_partner: bool) -> tuple[int, int, int]:
+    """The exponent to which a tensor's largest element is scaled, and the least and most shift of one factor."""
+    info = np.finfo(dtype)
+    wanted = info.maxexp // 2 - _HEADROOM
+    return wanted, info.minexp, info.maxexp - 2 - wanted if for_partner else -info.minexp
 
 
-def _factor(x: Array, out: Array) -> None:
-    (wanted, reach), finite = _bounds(out.dtype), np.minimum(x, np.finfo(out.dtype).max)
-    np.multiply(x != 0, np.ldexp(x.dtype.type(1), np.clip(wanted + 1 - np.frexp(finite)[1], -reach, reach)), out=out)
+def _factor(x: Array, out: Array, for_partner: bool) -> None:
+    (wanted, least, most), finite = _bounds(out.dtype, for_partner), np.minimum(x, np.finfo(out.dtype).max)
+    np.multiply(x != 0, np.ldexp(x.dtype.type(1), np.clip(wanted + 1 - np.frexp(finite)[1], least, most)), out=out)
 
 
-def _cuda_shift(dtype: Any) -> str:
-    wanted, reach = _bounds(dtype)
-    return f"{wanted} - max(min(ilogb(x), {wanted + reach}), {wanted - reach})"
+def _cuda_factor(for_partner: bool) -> str:
+    single, double = (
+        f"{wanted} - max(min(ilogb(x), {wanted - least}), {wanted - most})"
+        for wanted, least, most in (_bounds(dtype, for_partner) for dtype in (np.float32, np.float64))
+    )
+    return f"ldexp(T(x != 0), sizeof x == 4 ? {single} : {double})"
 
 
 class _Scaling(Operator):
-    """The internal operator that computes a scaling factor."""
+    """The internal operators that compute scaling factors."""
 
-    FACTOR = (
-        "scaling_factor",
-        _factor,
-        f"ldexp(T(x != 0), sizeof x == 4 ? {_cuda_shift(np.float32)} : {_cuda_shift(np.float64)})",
-        "f",
-    )
+    FACTOR = ("scaling_factor", partial(_factor, for_partner=False), _cuda_factor(False), "f")
     """The power of two that moves x high in the range, so that far smaller elements do not underflow. It is 0 for 0."""
+    PARTNER_FACTOR = ("partner_factor", partial(_factor, for_partner=True), _cuda_factor(True), "f")
+    """The same, but no larger than a tensor that is already scaled can take."""
 
 
 def normalising_steps(tensor: TensorView, factor: TensorView) -> list[Step]:
     """Find the `factor` for a tensor's largest element, and apply it in place."""
+    return [_factor_step(_Scaling.FACTOR, tensor, factor, tensor.layout.dtype), multiplying_step(tensor, factor)]
+
+
+def partner_factor_step(operand: TensorView, factor: TensorView, dtype: DType) -> Step:
+    return _factor_step(_Scaling.PARTNER_FACTOR, operand, factor, dtype)
+
+
+def _factor_step(operator: _Scaling, tensor: TensorView, factor: TensorView, dtype: DType) -> Step:
     largest = Reduce(BinaryOperator.MAX, (Factor(0, UnaryOperator.ABS).node,))
-    dtype = tensor.layout.dtype
-    return [
-        make_step([tensor], factor, Scale(0, (Apply(_Scaling.FACTOR, (largest,)),)), dtype, takes_scalars=False),
-        make_step([factor, tensor], tensor, Product((Factor(0), Factor(1))).body, dtype),
-    ]
+    return make_step([tensor], factor, Scale(0, (Apply(operator, (largest,)),)), dtype, takes_scalars=False)
+
+
+def multiplying_step(tensor: TensorView, factor: TensorView) -> Step:
+    return make_step([factor, tensor], tensor, Product((Factor(0), Factor(1))).body, tensor.layout.dtype)
 
 
 def exponent_of(factors: Array) -> float:

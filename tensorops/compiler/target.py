@@ -18,6 +18,12 @@ class ResultForm(Enum):
     """The plan leaves the sum of any range of slices in its workspace, and the caller adds those up."""
     SCALED_PARTIAL_SUMS = auto()
     """The same for one slice at a time, with every tensor scaled so that it stays within its dtype's range."""
+    LEAN_SCALED_PARTIAL_SUMS = auto()
+    """The same with few copies: an operand is read in place, and the intermediate that it meets is scaled for both."""
+
+    @property
+    def is_scaled(self) -> bool:
+        return self in (ResultForm.SCALED_PARTIAL_SUMS, ResultForm.LEAN_SCALED_PARTIAL_SUMS)
 
 
 class CallSignature(NamedTuple):

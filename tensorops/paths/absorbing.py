@@ -2,18 +2,24 @@
 
 import itertools
 from collections import deque
+from typing import NamedTuple
 
 from tensorops.paths.tree import Network, Path, linear_path, volume
 
 _MOST_NEIGHBOURS_A_MODE = 32
 
 
-def absorbed(network: Network, most_points: float) -> tuple[Path, Network]:
-    """The first steps of a path, and the network that they leave.
+class Rest(NamedTuple):
+    """What is left of a network after the first steps of a path."""
 
-    No such step makes a tensor larger than its larger factor, so none makes the rest of the network costlier. Each has
-    at most `most_points` multiply-adds.
-    """
+    first_steps: Path
+    network: Network
+    operands: int
+    """How many of its tensors are still the caller's. They come first."""
+
+
+def absorbed(network: Network, most_points: float) -> Rest:
+    """Take the steps of at most `most_points` multiply-adds that make no tensor larger than their larger factor."""
     count, extents, pairs = len(network.terms), network.extents, list[tuple[int, int]]()
     holders = {mode: dict.fromkeys(own) for mode, own in network.holders().items()}
     terms = {position: frozenset(holders.keys() & term) for position, term in enumerate(network.terms)}
@@ -36,4 +42,5 @@ def absorbed(network: Network, most_points: float) -> tuple[Path, Network]:
                 for mode in result:
                     holders[mode][waiting[-1]] = None
                 break
-    return linear_path(pairs, count), Network(tuple(terms.values()), network.output, extents)
+    rest = Network(tuple(terms.values()), network.output, extents)
+    return Rest(linear_path(pairs, count), rest, sum(tensor < count for tensor in terms))

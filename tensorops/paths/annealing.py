@@ -11,11 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorops.base.layout import FULL_ALIGNMENT
+from tensorops.paths.absorbing import Rest
 from tensorops.paths.budget import Clock
 from tensorops.paths.cost_model import PathCostModel
 from tensorops.paths.mode_bits import ModeBits
-from tensorops.paths.slicing import MOST_SLICES, SLICE_SECONDS, Slicing, slices_of, with_slices
-from tensorops.paths.tree import Network, Path, linear_path
+from tensorops.paths.slicing import MOST_SLICES, SLICE_SECONDS, Slicing
+from tensorops.paths.tree import Path, linear_path, slices_of, with_slices
 
 MOVE_SECONDS, _CUT_SECONDS = 0.8e-6, 4e-4
 _SHARE_OF_TRAFFIC = 0.35
@@ -26,7 +28,10 @@ _SMALL_FOOTPRINT = 64
 """Steps that are smaller than the room by this factor have no say in the choice of a cut."""
 _CUTS_UNDONE, _LEAST_OVERHEAD, _CUT_NOISE = 3, 0.1, 0.1
 _STAGES, _MOST_MOVES_A_STAGE = 40, 20_000
-_RAMP, _QUENCH_FROM = 0.5, 0.9
+_RAMP, _QUENCH_FROM = 0.4, 0.9
+"""The shares of a run at which the room is final, and at which the temperature starts to fall quickly."""
+_MOST_HELD, _SMOOTHING = 0.8, 0.3
+"""The share of the room that is left for tensors that wait while a step runs follows the tree, up to this."""
 _WARM, _COLD = 0.2, 0.04
 
 
@@ -36,29 +41,33 @@ class Annealed(NamedTuple):
 
 
 def anneal(tree: "AnnealedTree", room: float, temperature: float, seconds: float, clock: Clock) -> Annealed:
-    """Cool the tree from `temperature`, and return the best state that it passes in which every step has `room`.
+    """Cool the tree from `temperature`, and return the best state that it passes whose peak is within `room`.
 
     If the tree needs cuts, the room shrinks gradually, so that the tree adapts to each cut before the next is chosen.
     """
     start, narrowing = clock.spent, max(1, tree.largest_footprint / room)
     moves = min(_MOST_MOVES_A_STAGE, seconds / MOVE_SECONDS / _STAGES)
-    sweeps, best, cost = math.ceil(moves / 2 / tree.step_count), tree.snapshot(), math.inf
+    sweeps, best, cost, held = math.ceil(moves / 2 / tree.step_count), None, math.inf, 0.0
     tree.update(tree.slicing, room * narrowing)
     while True:
-        if tree.room == room and tree.cost < cost and tree.largest_footprint <= room:
+        peak = tree.peak() if room < math.inf else 0
+        if peak <= room and tree.cost < cost:
             best, cost = tree.snapshot(), tree.cost
         if (share := (clock.spent - start) / seconds) >= 1:
             break
         warm = min(_WARM, temperature)
         heat = math.exp(np.interp(share, [0, _QUENCH_FROM, 1], np.log([temperature, warm, min(_COLD, warm)])))
+        if peak:
+            held += _SMOOTHING * (min(_MOST_HELD, (peak - tree.largest_footprint) / max(room, peak)) - held)
         tree.undo_cuts()
         tree.rotate(sweeps, heat)
-        clock.count(_CUT_SECONDS * tree.cut(room * narrowing ** max(0, 1 - share / _RAMP), heat))
+        step_room = room * (1 - held) * narrowing ** max(0, 1 - share / _RAMP)
+        clock.count(_CUT_SECONDS * tree.cut(step_room, heat))
         tree.rotate(sweeps, heat)
-        clock.count(MOVE_SECONDS * (2 * sweeps + 2) * tree.step_count)
-    if cost == math.inf:
-        tree.cut(room, 0)
-        best, cost = tree.snapshot(), tree.cost
+        clock.count(MOVE_SECONDS * (2 * sweeps + 4) * tree.step_count)
+    if best is None:
+        tree.cut(room * (1 - held), 0)
+        best, cost = tree.snapshot(), tree.cost * max(1, tree.peak() / room) ** 2
     return Annealed(cost, tree.path_of(*best))
 
 
@@ -66,8 +75,9 @@ class AnnealedTree:
     """A binary tree that changes in place. Costs are in multiply-adds, and sizes in elements."""
 
     def __init__(
-        self, network: Network, bits: ModeBits, path: Path, cost_model: PathCostModel, random: np.random.Generator
+        self, rest: Rest, bits: ModeBits, path: Path, cost_model: PathCostModel, random: np.random.Generator
     ) -> None:
+        network, self._least_size = rest.network, FULL_ALIGNMENT / cost_model.itemsize
         self._bits, self._random, count = bits, random, len(network.terms)
         self._count, self.step_count = count, count - 1
         self._element = _SHARE_OF_TRAFFIC * cost_model.element / cost_model.multiply_add
@@ -88,7 +98,7 @@ class AnnealedTree:
             for child, sibling in itertools.permutations((self._left[step], self._right[step])):
                 self._modes[child] = inside[child] & (inside[sibling] | self._modes[step])
         self._heights = [0] * len(inside)
-        self._copies = [0] * count + [1] * self.step_count
+        self._copies = [0] * rest.operands + [1] * (len(inside) - rest.operands)
         """How many buffers each tensor takes. The operands and an unsliced result are the caller's."""
         self.update(Slicing(network, slices_of(path)), math.inf)
 
@@ -113,6 +123,31 @@ class AnnealedTree:
     def largest_footprint(self) -> float:
         return float(self._footprints().max())
 
+    def peak(self) -> float:
+        """The memory of a slice: its steps in the leanest order, beside the results that all slices share."""
+        left, right, least = self._left, self._right, self._least_size
+        held = [max(least, size) * copies for size, copies in zip(self._sizes, self._copies, strict=True)]
+        varies, peaks, kept = [modes & self._live != modes for modes in self._modes], held.copy(), held[-1]
+        held[-1] = 0
+        for step in reversed(self._backwards(left, right)):
+            a, b = left[step], right[step]
+            if varies[a] != varies[b]:
+                shared = b if varies[a] else a
+                kept, held[shared] = kept + held[shared], 0
+            varies[step] = varies[a] or varies[b]
+            first = min(max(peaks[a], held[a] + peaks[b]), max(peaks[b], held[b] + peaks[a]))
+            peaks[step] = max(first, held[a] + held[b] + held[step])
+        return kept + peaks[-1]
+
+    def _backwards(self, left: list[int], right: list[int]) -> list[int]:
+        """The steps, each before those that it depends on."""
+        steps, pending = [], [self._steps[0]]
+        while pending:
+            if (node := pending.pop()) >= self._count:
+                steps.append(node)
+                pending += left[node], right[node]
+        return steps
+
     def _footprints(self) -> np.ndarray:
         held = np.multiply(self._sizes, self._copies)
         return (held + held[self._left] + held[self._right])[self._count :]
@@ -121,7 +156,12 @@ class AnnealedTree:
         """Try a move at each step, `sweeps` times. This is nearly all of a search, so it calls no function."""
         left, right, modes, sizes, costs = self._left, self._right, self._modes, self._sizes, self._costs
         volumes, live, room, element, count = self._bits.volumes, self._live, self.room, self._element, self._count
-        steps, wait, heights, copies = self._steps * sweeps, self._wait, self._heights, self._copies
+        steps, wait, heights, copies = (
+            self._steps * sweeps,
+            self._wait * (room == math.inf),
+            self._heights,
+            self._copies,
+        )
         ratios = np.exp2(temperature * self._random.standard_exponential(len(steps))).tolist()
         for top, ratio, choice in zip(steps, ratios, self._random.integers(4, size=len(steps)).tolist(), strict=True):
             inner, c = left[top], right[top]
@@ -201,11 +241,6 @@ class AnnealedTree:
         return self._left.copy(), self._right.copy(), self.slicing
 
     def path_of(self, left: list[int], right: list[int], slicing: Slicing) -> Path:
-        backwards, pending = [], [self._steps[0]]
-        while pending:
-            if (node := pending.pop()) >= self._count:
-                backwards.append(node)
-                pending += left[node], right[node]
-        numbers = {node: number for number, node in enumerate(reversed(backwards), self._count)}
+        numbers = {node: number for number, node in enumerate(reversed(self._backwards(left, right)), self._count)}
         pairs = ([numbers.get(child, child) for child in (left[node], right[node])] for node in numbers)
         return with_slices(linear_path(pairs, self._count), slicing.lengths)

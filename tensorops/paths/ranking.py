@@ -4,11 +4,11 @@ import bisect
 
 from tensorops.paths.budget import Budget, Clock
 from tensorops.paths.cost_model import PathCostModel
-from tensorops.paths.slicing import Slicing, SlicingEstimate, room_for_a_slice, slices_of, with_slices
-from tensorops.paths.tree import Network, Path, Tree, volume
+from tensorops.paths.slicing import Slicing, SlicingEstimate, room_for_a_slice
+from tensorops.paths.tree import Network, Path, Tree, slices_of, volume, with_slices
 
-_MOST_SLICED, _MOST_EXCESS = 4, 2**10
-"""Slicing a path that was found without regard to memory is slow, and of no use if the path needs far too much."""
+_MOST_SLICED, _MOST_EXCESS = 4, 2**11
+"""Slicing a long path that was found without regard to memory is slow, and of no use if it needs far too much."""
 _ESTIMATE_SECONDS_AN_OPERAND = 4e-5
 
 
@@ -58,15 +58,19 @@ class Ranking:
             spared = frozenset[int]().union(*(tree.modes[node] for node in folded))
             cut = estimate.within(self.room, spared, slices_of(tree.path))
             estimate = (estimate.within(self.room) if folded and cut.peak > self.room else cut).nested(self.room)
-        self.best = min(self.best or estimate, estimate, key=self._rank)
+        if self.best is None or self._rank(estimate) < self._rank(self.best):
+            self.best = estimate
 
-    def _rank(self, estimate: SlicingEstimate) -> tuple[bool, float]:
-        return estimate.peak > self.memory, estimate.seconds
+    def _rank(self, estimate: SlicingEstimate) -> tuple[bool, float, float]:
+        """Times that differ only by rounding are equal, and then less memory is better."""
+        return estimate.peak > self.memory, float(f"{estimate.seconds:.6g}"), estimate.peak
 
     def best_path(self) -> Path:
         for whole in self._whole:
-            is_promising = self.best and (False, whole.seconds) < self._rank(self.best)
-            if self.best is None or (is_promising and whole.peak < _MOST_EXCESS * self.memory):
+            is_promising = self.best and (False, whole.seconds) < self._rank(self.best)[:2]
+            if self.best is None or (
+                is_promising and whole.peak * len(self.network.terms) < _MOST_EXCESS * self.memory
+            ):
                 self._fit(whole)
         assert self.best is not None
         return with_slices(self.best.tree.path, self.best.slicing.lengths)

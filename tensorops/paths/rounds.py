@@ -1,41 +1,56 @@
-"""Rounds of annealing that double in length. Each tries new starts, and then improves the best tree so far."""
+"""Rounds of annealing that grow in length. Each tries two kinds of start, and then improves the best tree so far.
+
+A network that needs slices is searched twice side by side, with its memory limit and without. Neither the best tree
+without the limit nor any one kind of start is reliably the best to slice.
+"""
 
 import itertools
 import logging
 import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from tensorops.paths.absorbing import absorbed
+from tensorops.paths.absorbing import Rest, absorbed
 from tensorops.paths.annealing import MOVE_SECONDS, AnnealedTree, anneal
 from tensorops.paths.mode_bits import ModeBits
 from tensorops.paths.ranking import Ranking
-from tensorops.paths.slicing import slices_of, with_slices
 from tensorops.paths.starts import Sweeps, by_elimination
-from tensorops.paths.tree import Network, Path
+from tensorops.paths.tree import Path, slices_of, with_slices
 
 logger = logging.getLogger(__name__)
 
-G = dict(first=40, hot=0.7, cool=0.25, fresh=2, sl=0.5, stall=8, lo=0.25, share=1.0)
 _MOST_TABLE_BITS = 2**28
-_START_SECONDS_AN_OPERAND = 3e-5
+"""The operands times the bits of all modes. Beyond this, moves are too slow to be of use."""
+_SHORTEST_ROUND_SECONDS, _START_SECONDS, _START_SECONDS_AN_OPERAND = 0.002, 0.01, 3e-5
+_FIRST_SWEEPS, _GROWTH, _LENGTH_WHEN_SLICED = 40, 3, 4
+_STALL = 8
+"""The search ends when it has taken this many times as long as it had at its last gain."""
+_COOLEST, _COOL, _HOTTEST_WHEN_SLICED, _HOTTEST = 0.1, 0.2, 0.35, 0.55
 _SHARE_FOR_ABSORBING = 0.01
-_LEAST_GAIN, _WORTH_JUDGING = 0.98, 1.5
+_LEAST_GAIN, _WORTH_JUDGING, _JUDGING_SECONDS_AN_OPERAND = 0.98, 1.5, 5e-4
 
 
-class _Form(NamedTuple):
-    """What is left of the network after the first steps of a path."""
-
-    first_steps: Path
-    network: Network
-    bits: ModeBits
-
-
-class _Found(NamedTuple):
-    cost: float
+class _Start(NamedTuple):
+    rest: Rest
     path: Path
-    form: _Form
+    temperature: float
+
+
+@dataclass
+class _Track:
+    """The search under one limit on memory."""
+
+    room: float
+    length: int
+    """How long its runs are, beside those of another track."""
+    kinds: list[Callable[[], _Start]]
+    """The ways to get a start. The last to win is the first, and the others take turns."""
+    best: _Start | None = None
+    cost: float = math.inf
 
 
 def improve(ranking: Ranking) -> None:
@@ -46,77 +61,81 @@ def improve(ranking: Ranking) -> None:
 
 class _Rounds:
     def __init__(self, ranking: Ranking) -> None:
-        self._ranking, self._clock, self._random = ranking, ranking.clock, np.random.default_rng(G.get("seed", 0))
-        network, self._room = ranking.network, max(1, ranking.room / ranking.cost_model.itemsize)
-        self._whole = _Form((), network, ModeBits(network))
-        steps, rest = absorbed(network, _SHARE_FOR_ABSORBING * ranking.leader.multiply_adds / len(network.terms))
-        self._reduced = _Form(steps, rest, ModeBits(rest)) if steps and len(rest.terms) > 2 else self._whole
+        self._ranking, self._clock, self._random = ranking, ranking.clock, np.random.default_rng(0)
+        network = ranking.network
+        self._whole = Rest((), network, len(network.terms))
+        rest = absorbed(network, _SHARE_FOR_ABSORBING * ranking.leader.multiply_adds / len(network.terms))
+        self._reduced = rest if rest.first_steps and len(rest.network.terms) > 2 else self._whole
+        self._bits = {rest.first_steps: ModeBits(rest.network) for rest in (self._whole, self._reduced)}
         self._sweeps = Sweeps(self._reduced.network, self._random)
-        self._free: list[_Found] = []
-        """The best trees if memory is ignored."""
-        self._fitted: list[_Found] = []
+        self._free = _Track(math.inf, 1, [partial(self._swept, 0), self._eliminated, partial(self._swept, 1)])
+        kinds = [self._best_free, *(partial(self._swept, bisections) for bisections in (2, 1, 3))]
+        self._fitted = _Track(max(1, ranking.room / ranking.cost_model.itemsize), _LENGTH_WHEN_SLICED, kinds)
 
     def run(self) -> None:
-        ranking, clock, reduced = self._ranking, self._clock, self._reduced
-        seconds = max(0.002, G["first"] * MOVE_SECONDS * len(reduced.network.terms))
-        for known in {ranking.leader.tree.path, (ranking.best or ranking.leader).tree.path}:
-            self._anneal(self._whole, known, G["cool"], seconds)
+        ranking, clock = self._ranking, self._clock
+        seconds = max(_SHORTEST_ROUND_SECONDS, _FIRST_SWEEPS * MOVE_SECONDS * len(self._reduced.network.terms))
+        self._anneal(self._free, _Start(self._whole, ranking.leader.tree.path, _COOL), seconds)
+        if ranking.best and ranking.best.slicing.lengths:
+            self._anneal(self._fitted, _Start(self._whole, ranking.best.tree.path, _COOL), seconds)
         record, gained_at, is_extended = math.inf, 0.0, False
         for number in itertools.count():
-            if (left := ranking.allowed - clock.spent) <= 0:
+            length, left = 2 * sum(track.length for track in self._tracks), ranking.allowed - clock.spent
+            if is_last := number > 0 and left < (1 + _GROWTH) * length * seconds:
+                seconds = left / length
+            if left <= 0:
                 return
-            if left < 3 * self._lengths * seconds:
-                seconds = left / self._lengths
-            if not is_extended and clock.spent + self._lengths * seconds > 1.1 * ranking.budget.most_seconds:
-                is_extended = True
+            if not is_extended and ranking.allowed > ranking.budget.most_seconds < clock.spent + length * seconds:
                 message = "the best path so far would take %.2g s, so the search goes on for up to %.0f s"
                 logger.warning(message, (ranking.best or ranking.leader).seconds, ranking.allowed)
-            self._round(number, seconds)
+                is_extended = True
+            self._round(self._free, seconds)
+            if self._fitted in self._tracks:
+                self._round(self._fitted, seconds * self._fitted.length)
             if (now := (ranking.best or ranking.leader).seconds) < _LEAST_GAIN * record:
                 record, gained_at = now, clock.spent
-            if clock.spent > G["stall"] * gained_at or left <= self._lengths * seconds:
+            if is_last or clock.spent > _STALL * gained_at:
                 return
-            seconds *= 2
+            seconds *= _GROWTH
 
     @property
-    def _needs_slices(self) -> bool:
-        return self._ranking.leader.peak > self._ranking.memory
+    def _tracks(self) -> Sequence[_Track]:
+        return [self._free, self._fitted] if self._ranking.leader.peak > self._ranking.memory else [self._free]
 
-    @property
-    def _lengths(self) -> float:
-        return 2 + 4 * self._needs_slices
+    def _round(self, track: _Track, seconds: float) -> None:
+        pair = track.kinds[:2]
+        costs = [self._anneal(track, kind(), seconds / 2) for kind in pair if self._has_time(track)]
+        winner, loser = pair if costs == sorted(costs) else pair[::-1]
+        track.kinds = [winner, *track.kinds[2:], loser]
+        if track.best and self._has_time(track):
+            temperature = self._random.uniform(_COOLEST, _HOTTEST if track is self._free else _HOTTEST_WHEN_SLICED)
+            self._anneal(track, track.best._replace(temperature=temperature), seconds)
 
-    def _round(self, number: int, seconds: float) -> None:
-        reduced, random = self._reduced, self._random
-        count = G["fresh"]
-        for n in range(count):
-            self._clock.count(_START_SECONDS_AN_OPERAND * len(reduced.network.terms))
-            if n == 0 and number < 2 + self._elimination_wins:
-                start, temperature = by_elimination(reduced.network, random), G["cool"]
-            else:
-                start, temperature = self._sweeps.path(), random.uniform(G["lo"], G["hot"])
-            self._anneal(reduced, start, temperature, seconds / count)
-        best = self._free[0]
-        self._anneal(best.form, best.path, random.uniform(0.1, G["hot"]), seconds)
-        if self._needs_slices:
-            start = self._free[0]
-            self._anneal(start.form, start.path, G["sl"], 2 * seconds, self._room)
-            start = self._fitted[0]
-            self._anneal(start.form, start.path, random.uniform(0.2, G["sl"]), 2 * seconds, self._room)
+    def _has_time(self, track: _Track) -> bool:
+        return track.best is None or self._clock.spent < self._ranking.allowed
 
-    _elimination_wins = 100
+    def _anneal(self, track: _Track, start: _Start, seconds: float) -> float:
+        ranking, rest = self._ranking, start.rest
+        tree = AnnealedTree(rest, self._bits[rest.first_steps], start.path, ranking.cost_model, self._random)
+        cost, path = anneal(tree, track.room, start.temperature, seconds, self._clock)
+        # The annealer's costs are rough, so a close second is judged too, if that takes little time beside its run.
+        is_long = seconds > _JUDGING_SECONDS_AN_OPERAND * len(ranking.network.terms)
+        if cost < track.cost * (_WORTH_JUDGING if is_long else 1):
+            ranking.consider(with_slices((*rest.first_steps, *path), slices_of(path)))
+        if cost < track.cost:
+            track.best, track.cost = start._replace(path=path), cost
+        return cost
 
-    def _anneal(self, form: _Form, start: Path, temperature: float, seconds: float, room: float = math.inf) -> None:
-        ranking, peers = self._ranking, self._free if room == math.inf else self._fitted
-        if peers and self._clock.spent >= ranking.allowed:
-            return
-        tree = AnnealedTree(form.network, form.bits, start, ranking.cost_model, self._random)
-        cost, path = anneal(tree, room, temperature, seconds, self._clock)
-        if G.get("v"):
-            print(
-                f"  {self._clock.spent:6.2f} {seconds:6.3f} T{temperature:.2f} room={room < math.inf} {math.log10(cost):.2f}"
-            )
-        if not peers or cost < peers[0].cost * (_WORTH_JUDGING if seconds > 1e-3 * len(ranking.network.terms) else 1):
-            ranking.consider(with_slices((*form.first_steps, *path), slices_of(path)))
-        peers.append(_Found(cost, path, form))
-        peers.sort(key=lambda found: found.cost)
+    # Starts
+
+    def _swept(self, bisections: int) -> _Start:
+        self._clock.count(_START_SECONDS * 2**bisections + _START_SECONDS_AN_OPERAND * len(self._reduced.network.terms))
+        return _Start(self._reduced, self._sweeps.path(bisections), self._random.uniform(_COOL, _HOTTEST))
+
+    def _eliminated(self) -> _Start:
+        self._clock.count(_START_SECONDS_AN_OPERAND * len(self._reduced.network.terms))
+        return _Start(self._reduced, by_elimination(self._reduced.network, self._random), _COOL)
+
+    def _best_free(self) -> _Start:
+        assert self._free.best is not None
+        return self._free.best._replace(temperature=_HOTTEST_WHEN_SLICED)

@@ -6,13 +6,12 @@ import operator
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from tensorops.base.forking import cached_property
 from tensorops.base.layout import FULL_ALIGNMENT
 from tensorops.base.sizes import ceil_div
 from tensorops.paths.cost_model import PathCostModel
-from tensorops.paths.tree import Modes, Network, Path, Tree, volume
+from tensorops.paths.tree import Modes, Network, Tree, volume
 
 YEAR_SECONDS = 365 * 24 * 3600
 MOST_SLICES = 2**100
@@ -33,35 +32,6 @@ def unseen_bytes(on_host: bool, limit: float) -> float:
 
 def room_for_a_slice(on_host: bool, limit: float) -> float:
     return SHARE_WHEN_SLICED * limit - unseen_bytes(on_host, limit)
-
-
-class SlicedPath(tuple[tuple[int, ...], ...]):
-    """A path that was searched together with its slices. They are a start for fitting it to a memory limit."""
-
-    lengths: Mapping[int, int]
-
-
-def with_slices(path: Iterable[tuple[int, ...]], lengths: Mapping[int, int]) -> SlicedPath:
-    sliced = SlicedPath(path)
-    sliced.lengths = lengths
-    return sliced
-
-
-def slices_of(path: Iterable[tuple[int, ...]]) -> Mapping[int, int]:
-    return path.lengths if isinstance(path, SlicedPath) else {}
-
-
-def path_fields(path: Path) -> dict[str, Any]:
-    """A path as files store it. Each of the slices is a mode and the length of its ranges."""
-    return {"path": path} | ({"slices": list(slices_of(path).items())} if slices_of(path) else {})
-
-
-def with_stored_slices(path: Path, fields: Mapping[str, Any]) -> Path:
-    pairs = fields.get("slices", [])
-    is_sound = type(pairs) is list and all(type(pair) is list and [*map(type, pair)] == [int, int] for pair in pairs)
-    if not is_sound or any(length < 1 for _, length in pairs):
-        raise ValueError("slices must list pairs of a mode and a positive length")
-    return with_slices(path, dict(pairs))
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
 """Paths from which annealing starts. It mends a tree's details well, but rarely finds another overall direction."""
 
+import functools
 import heapq
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -12,7 +13,8 @@ from tensorops.paths.tree import Network, Path, linear_path
 
 _COORDINATES = 6
 _SMOOTHING_ROUNDS, _HIGHEST_DEGREE, _LOG_GAIN = 10, 40, 6
-_DIRECTIONS, _REFINEMENTS = 32, 128
+_DIRECTIONS, _REFINEMENTS = 24, 72
+_FEWEST_TO_BISECT = 8
 
 
 def by_elimination(network: Network, random: np.random.Generator) -> Path:
@@ -57,7 +59,7 @@ class Sweeps:
     """
 
     def __init__(self, network: Network, random: np.random.Generator) -> None:
-        self._count, self._random, holders = len(network.terms), random, network.holders()
+        self._network, self._count, self._random, holders = network, len(network.terms), random, network.holders()
         self._holders = np.fromiter(itertools.chain(*holders.values()), int)
         self._degrees = np.fromiter(map(len, holders.values()), int)
         self._firsts = self._degrees.cumsum() - self._degrees
@@ -79,7 +81,7 @@ class Sweeps:
         return reduce.reduceat(values[self._holders], self._firsts)
 
     @cached_property
-    def _coordinates(self) -> list[np.ndarray]:
+    def _coordinates(self) -> np.ndarray:
         """By subspace iteration with Chebyshev polynomials. BLAS is avoided, as its rounding differs by machine."""
         count, parts, degrees = self._count, self._parts, self._degrees
         weights = (self._logs * (degrees > 1)).repeat(degrees)
@@ -104,30 +106,61 @@ class Sweeps:
                     x -= (totals * x * earlier).sum() * earlier
                 vectors[number] = x / (math.sqrt((totals * x * x).sum()) or 1)
             edge = min(max((totals * vectors[-1] * averaged(vectors[-1])).sum(), 0.1), 1 - 1e-6)
-        return vectors
+        return np.array(vectors)
 
-    def _along(self, direction: np.ndarray) -> tuple[float, np.ndarray]:
-        """The logarithm of the multiply-adds, and the order of the operands."""
-        count, heights = self._count, (direction[:, None] * self._coordinates).sum(0)
-        order = np.lexsort((heights, self._parts))
-        places = np.empty(count, int)
+    def _order(self, direction: np.ndarray) -> np.ndarray:
+        return np.lexsort(((direction[:, None] * self._coordinates).sum(0), self._parts))
+
+    def _widths(self, order: np.ndarray) -> np.ndarray:
+        """The logarithm of each step's multiply-adds."""
+        count, places = self._count, np.empty(self._count, int)
         places[order] = np.arange(count)
         first, last = (self._over_modes(reduce, places) for reduce in (np.minimum, np.maximum))
         stop = np.where(self._is_open, count, last + 1)
-        changes = np.bincount(first, self._logs, count + 1) - np.bincount(stop, self._logs, count + 1)
-        return round(np.logaddexp2.reduce(changes.cumsum()), 6), order
+        return (np.bincount(first, self._logs, count + 1) - np.bincount(stop, self._logs, count + 1)).cumsum()[:-1]
 
-    def path(self) -> Path:
+    def _best_order(self, cost_of: Callable[[np.ndarray], float]) -> np.ndarray:
         """Follow a good direction, which is another one each time."""
-        random, order = self._random, np.arange(self._count)
-        if self._degrees.size:
-            directions = random.standard_normal((_DIRECTIONS, _COORDINATES)) * 0.5 ** np.arange(_COORDINATES)
-            best = min(directions, key=lambda direction: self._along(direction)[0])
-            cost, order = self._along(best)
-            for change in random.standard_normal((_REFINEMENTS, _COORDINATES)) * random.random((_REFINEMENTS, 1)) ** 2:
-                direction = best / np.abs(best).max() + 0.3 * change
-                if (found := self._along(direction))[0] <= cost:
-                    best, (cost, order) = direction, found
-        first, *others = order.tolist()
-        totals = [first, *range(self._count, 2 * self._count - 2)]
-        return linear_path(zip(totals, others, strict=True), self._count)
+        if not self._degrees.size:
+            return np.arange(self._count)
+        random = self._random
+        directions = random.standard_normal((_DIRECTIONS, _COORDINATES)) * 0.5 ** np.arange(_COORDINATES)
+        costs = [round(cost_of(self._order(direction)), 6) for direction in directions]
+        best, cost = directions[np.argmin(costs)], min(costs)
+        for change in random.standard_normal((_REFINEMENTS, _COORDINATES)) * random.random((_REFINEMENTS, 1)) ** 2:
+            direction = best / np.abs(best).max() + 0.3 * change
+            if (other := round(cost_of(self._order(direction)), 6)) <= cost:
+                best, cost = direction, other
+        return self._order(best)
+
+    def path(self, bisections: int = 0) -> Path:
+        """With `bisections`, pieces are swept apart and then joined. Few steps are then wide, so few cuts serve them."""
+        pairs: list[tuple[int, int]] = []
+
+        def join(first: int, second: int) -> int:
+            pairs.append((first, second))
+            return self._count + len(pairs) - 1
+
+        self._contract(np.arange(self._count), bisections, join)
+        return linear_path(pairs, self._count)
+
+    def _contract(self, numbers: np.ndarray, bisections: int, join: Callable[[int, int], int]) -> int:
+        if not bisections or self._count < _FEWEST_TO_BISECT or not self._degrees.size:
+            order = self._best_order(lambda order: np.logaddexp2.reduce(self._widths(order)))
+            return functools.reduce(join, numbers[order].tolist())
+        middle = slice(self._count * 2 // 5, self._count * 3 // 5)
+
+        def widths(order: np.ndarray) -> np.ndarray:
+            return np.logaddexp2(self._widths(order), self._widths(order[::-1])[::-1])[middle]
+
+        order = self._best_order(lambda order: widths(order).min())
+        halves = np.split(order, [middle.start + widths(order).round(6).argmin()])
+        first, second = (self._piece(half)._contract(numbers[half], bisections - 1, join) for half in halves)
+        return join(first, second)
+
+    def _piece(self, members: np.ndarray) -> "Sweeps":
+        terms, inside = self._network.terms, set(members.tolist())
+        output = self._network.output.union(*(term for n, term in enumerate(terms) if n not in inside))
+        piece = Sweeps(Network(tuple(terms[n] for n in members), output, self._network.extents), self._random)
+        vars(piece).update(_coordinates=self._coordinates[:, members], _parts=self._parts[members])
+        return piece

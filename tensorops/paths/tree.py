@@ -4,9 +4,9 @@ import bisect
 import copy
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from tensorops.ir.computation import Computation, Einsum
 
@@ -45,6 +45,35 @@ class Network:
         return {mode: own for mode, own in holders.items() if len(own) > 1 or mode in self.output}
 
 
+class SlicedPath(tuple[tuple[int, ...], ...]):
+    """A path that was searched together with its slices. They are a start for fitting it to a memory limit."""
+
+    lengths: Mapping[int, int]
+
+
+def with_slices(path: Iterable[tuple[int, ...]], lengths: Mapping[int, int]) -> SlicedPath:
+    sliced = SlicedPath(path)
+    sliced.lengths = lengths
+    return sliced
+
+
+def slices_of(path: Iterable[tuple[int, ...]]) -> Mapping[int, int]:
+    return path.lengths if isinstance(path, SlicedPath) else {}
+
+
+def path_fields(path: Path) -> dict[str, Any]:
+    """A path as files store it. Each of the slices is a mode and the length of its ranges."""
+    return {"path": path} | ({"slices": list(slices_of(path).items())} if slices_of(path) else {})
+
+
+def with_stored_slices(path: Path, fields: Mapping[str, Any]) -> Path:
+    pairs = fields.get("slices", [])
+    is_sound = type(pairs) is list and all(type(pair) is list and [*map(type, pair)] == [int, int] for pair in pairs)
+    if not is_sound or any(length < 1 for _, length in pairs):
+        raise ValueError("slices must list pairs of a mode and a positive length")
+    return with_slices(path, dict(pairs))
+
+
 def linear_path(pairs: Iterable[Sequence[int]], count: int) -> Path:
     """The path of steps that name their tensors by number. The operands come first, and then each step's result."""
     pool, path = list(range(count)), []
@@ -67,13 +96,14 @@ class Tree:
     With three operands or more, a mode that only one operand has is summed in a step of its own.
     """
 
-    def __init__(self, network: Network, path: Path, copies_operands: bool = False) -> None:
+    def __init__(self, network: Network, path: Path, copied: Collection[int] = ()) -> None:
+        """Each of the `copied` operands is first copied by a step of its own."""
         self.network, self.path = network, path
         self.modes: list[Modes] = list(network.terms)
         self.children: dict[int, tuple[int, ...]] = {}
         self._uses, count = network.uses(), len(network.terms)
         self._seen: dict[int, dict[int, int]] = {n: dict.fromkeys(term, 1) for n, term in enumerate(network.terms)}
-        pool = [self._step(node, sums=False) if copies_operands else node for node in range(count)]
+        pool = [self._step(node, sums=False) if node in copied else node for node in range(count)]
         if len(path) > 1:
             pool = [self._step(n) if any(self._uses[mode] == 1 for mode in self.modes[n]) else n for n in pool]
         for positions in path:
@@ -99,8 +129,9 @@ class Tree:
     def _leanest_order(self) -> list[int]:
         """Order the steps depth first to save memory. The child whose peak most exceeds its result goes first."""
         size, peak, ordered = dict[int, float](), dict[int, float](), {}
+        extents = [slices_of(self.path).get(mode, extent) for mode, extent in enumerate(self.network.extents)]
         for node, children in self.children.items():
-            size[node] = volume(self.modes[node], self.network.extents)
+            size[node] = volume(self.modes[node], extents)
             ordered[node] = sorted((child for child in children if child in size), key=lambda c: size[c] - peak[c])
             held = highest = 0.0
             for child in ordered[node]:

@@ -14,8 +14,7 @@ from tensorops.paths.budget import Budget
 from tensorops.paths.cost_model import PathCostModel
 from tensorops.paths.optimize import Finder, Given, checked_path
 from tensorops.paths.search import find_path
-from tensorops.paths.slicing import path_fields, with_stored_slices
-from tensorops.paths.tree import Network, Path
+from tensorops.paths.tree import Network, Path, path_fields, with_stored_slices
 from tensorops.plans.operation_spec import OperationSpec
 from tensorops.runtime.device import Device
 from tensorops.tuning import store, store_keys

@@ -9,8 +9,7 @@ from typing import Any
 from tensorops.base import limits
 from tensorops.base.errors import InvalidTypeError, InvalidValueError, MissingPlanFileError, PlanFileError
 from tensorops.base.forking import import_module
-from tensorops.paths.slicing import path_fields, with_stored_slices
-from tensorops.paths.tree import Path
+from tensorops.paths.tree import Path, path_fields, with_stored_slices
 from tensorops.plans.operation_spec import OperationSpec
 from tensorops.runtime.files import write_atomically
 from tensorops.scalar.semirings import Algebra
