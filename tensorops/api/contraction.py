@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextvars
 import operator
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
@@ -24,7 +24,6 @@ from tensorops.base.layout import HOST, Layout
 from tensorops.base.options import parse_flag
 from tensorops.base.spec import RawTensor, TensorSpec
 from tensorops.compiler import scaling
-from tensorops.compiler.loops import on_slice
 from tensorops.compiler.target import ResultForm
 from tensorops.plans.plan_file import File
 from tensorops.runtime.arrays import NUMPY, Call, allocate, gpu_library, still_writable, untracked
@@ -169,6 +168,7 @@ class Contraction(Operation):
         stream: Stream = None,
         executor: Any = None,
         progress: bool = False,
+        checkpoint: File | None = None,
     ) -> Result:
         """Compute `D = alpha * sum(product of the operands) + beta * C`.
 
@@ -193,7 +193,10 @@ class Contraction(Operation):
             A Dask client or a `concurrent.futures` executor, over which the slices that `memory_limit` forces are
             spread. The call then waits for the result.
         progress
-            Whether to show a progress bar. The call then waits for the result.
+            Whether to show the slices or tiles that are done, and the time left. The call then waits for the result.
+        checkpoint
+            A file to which the finished slices are saved about every 10 s. If it exists, the call goes on from it. The
+            call then waits for the result.
 
         Returns
         -------
@@ -203,9 +206,12 @@ class Contraction(Operation):
         Raises
         ------
         ValueError
-            If the arrays differ in number, shape or device from those that the operation was built for.
+            If the arrays differ in number, shape or device from those that the operation was built for, or the
+            checkpoint is damaged or is for another call.
         TypeError
             If a dtype differs, or a scalar does not fit the result.
+        OSError
+            If the checkpoint cannot be read or written.
         RuntimeError
             If the operation is closed.
 
@@ -216,9 +222,10 @@ class Contraction(Operation):
         >>> op.execute(a, a).tolist()
         [[7, 10], [15, 22]]
         """
-        if executor is not None or progress is not False:
+        if executor is not None or progress is not False or checkpoint is not None:
             arguments = self._arguments(*operands, alpha=alpha, beta=beta, c=c, out=out)
-            return self._execute_in_parts(arguments, out, stream, ResultForm.PARTIAL_SUMS, executor, progress)[0]
+            form = ResultForm.PARTIAL_SUMS
+            return self._execute_in_parts(arguments, out, stream, form, executor, progress, checkpoint)[0]
         if c is None and type(beta) is int and not beta and 0 < len(operands) == len(self._spec.variables):
             arguments = operands, (alpha,)  # What `_arguments` would return, without the cost of calling it.
         else:
@@ -339,6 +346,7 @@ class Contraction(Operation):
         stream: Stream = None,
         executor: Any = None,
         progress: bool = False,
+        checkpoint: File | None = None,
     ) -> tuple[Result, int]:
         """Compute the contraction as `mantissa * 10**exponent`, for values beyond the range of the dtype.
 
@@ -360,7 +368,10 @@ class Contraction(Operation):
             A Dask client or a `concurrent.futures` executor, over which the slices that `memory_limit` forces are
             spread. The call then waits for the result.
         progress
-            Whether to show a progress bar. The call then waits for the result.
+            Whether to show the slices or tiles that are done, and the time left. The call then waits for the result.
+        checkpoint
+            A file to which the finished slices are saved about every 10 s. If it exists, the call goes on from it. The
+            call then waits for the result.
 
         Returns
         -------
@@ -372,9 +383,12 @@ class Contraction(Operation):
         Raises
         ------
         ValueError
-            If the operation has a semiring, or the arrays differ from those that it was built for.
+            If the operation has a semiring, the arrays differ from those that it was built for, or the checkpoint is
+            damaged or is for another call.
         TypeError
             If the result is neither floating point nor complex.
+        OSError
+            If the checkpoint cannot be read or written.
         RuntimeError
             If the operation is closed.
 
@@ -392,8 +406,8 @@ class Contraction(Operation):
                 raise InvalidTypeError(
                     f"a scaled result needs floating point, but this one is {dtype}; pass dtype=float"
                 )
-        arguments = self._arguments(*operands, alpha=alpha, out=out)
-        return self._execute_in_parts(arguments, out, stream, ResultForm.SCALED_PARTIAL_SUMS, executor, progress)
+        arguments, form = self._arguments(*operands, alpha=alpha, out=out), ResultForm.SCALED_PARTIAL_SUMS
+        return self._execute_in_parts(arguments, out, stream, form, executor, progress, checkpoint)
 
     def _arguments(self, *operands: Any, alpha: Any, beta: Any = 0, c: Any = None, out: Any) -> Arguments:
         spec = self._spec
@@ -414,10 +428,12 @@ class Contraction(Operation):
 
     @while_open
     def _execute_in_parts(
-        self, arguments: Arguments, out: Any, stream: Any, form: ResultForm, executor: Any, progress: Any
+        self, arguments: Arguments, out: Any, stream: Any, form: ResultForm, executor: Any, progress: Any, file: Any
     ) -> tuple[Any, int]:
         with delaying_forks():
+            from tensorops.api.checkpoint import Checkpoint
             from tensorops.api.in_parts import InParts
+            from tensorops.api.progress import watched
             from tensorops.distributed.executors import check_executor
 
         spec = self._spec
@@ -425,15 +441,18 @@ class Contraction(Operation):
         if executor is not None:
             check_executor(executor)
         call = self._accept(Call(arguments[0], self._out_for(arguments[0], out)), arguments[1])
+        checkpoint = None if file is None else Checkpoint(file, spec, self._plans, form)
         indivisible = 0 in spec.equation.extents or spec.optimize is None
-        if indivisible or (form is ResultForm.PARTIAL_SUMS and executor is None):
-            return self._run_watched(call, stream) if progress else self._run(call, stream), 0
+        if indivisible or (form is ResultForm.PARTIAL_SUMS and executor is None and checkpoint is None):
+            run = partial(self._run, call, stream, blocking=progress)
+            return watched(run, self._device) if progress else run(), 0
         self._needs_transfers(call)
         self._allocate_result(call)
         self._device.await_inputs(call, stream)
-        self._in_parts = self._in_parts or InParts(spec, self._plans.paths, self._device)
-        total = self._in_parts.sum(self._all_operands(call), self._plans.path, form, executor, progress)
-        self._notes["parts"] = f"the last call on an executor, or scaled, had {self._in_parts.slices:,} slices"
+        self._in_parts = self._in_parts or InParts(spec, self._plans, self._device)
+        total = self._in_parts.sum(self._all_operands(call), form, executor, progress, checkpoint)
+        slices = self._in_parts.slices
+        self._notes["parts"] = f"the last call on an executor, with a checkpoint, or scaled, had {slices:,} slices"
         values, exponent = total.values, 0
         scalars = dict(zip(self._scalar_names, call.scalars, strict=False))
         if form is ResultForm.SCALED_PARTIAL_SUMS:
@@ -444,22 +463,6 @@ class Contraction(Operation):
         if "beta" in scalars:
             scalars["c"] = call.arrays[-2]
         return self._finish(np.asarray(values), call.arrays[-1], stream, scalars), exponent
-
-    def _run_watched(self, call: Call, stream: Any) -> Any:
-        with delaying_forks():
-            from tensorops.api.in_parts import progress_bar
-
-        def report(slices: int, running_on: int) -> None:
-            self._device.wait_for(running_on)
-            bar.total = slices
-            bar.update()
-
-        with progress_bar(1) as bar:
-            context = contextvars.copy_context()
-            context.run(on_slice.set, report)
-            result = context.run(self._run, call, stream, blocking=True)
-            bar.update(bar.total - bar.n)
-        return result
 
     def _all_operands(self, call: Call) -> list[RawTensor]:
         constants, given = self._plans.constants, zip(call.layouts, call.pointers, strict=True)

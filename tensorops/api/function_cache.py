@@ -94,9 +94,15 @@ def repeated_on_numpy(kind: type[Operation], expression: str | Subscripts, opera
     return operation.repeat(operands) if type(operation) is GenericOperation else None
 
 
-def exact_operation(operation: Runnable) -> Any:
-    """The operation of the same call that has a spec and plans of its own."""
-    return operation.exact() if isinstance(operation, GenericOperation) else operation
+def exact_operation_for(
+    kind: type[Operation], expression: str | Subscripts, call: Call, operand_count: int, keywords: Mapping[str, Any]
+) -> Any:
+    """An operation that has a spec and plans of its own. Unlike a generic one, it seeks no path until it needs one."""
+    _check_nesting(keywords)
+    keywords = with_functions_recorded(keywords) if holds_functions(keywords) else keywords
+    settings = hashable_keywords(keywords)
+    signature = _Signature(kind, expression, call.layouts, operand_count, call.has_result, current_defaults(), settings)
+    return _built(signature, keywords) if settings is None else _exact(signature, keywords)
 
 
 def hashable_keywords(keywords: Mapping[str, Any]) -> tuple[Any, ...] | None:
@@ -141,7 +147,7 @@ def _generic_operation(signature: _Signature, family: Family, call: Call) -> Run
     ranges = NvtxRanges(spell(signature.expression)) if prototype.has_nvtx_ranges else None
     if (generic := ranges.planning(partial(family.bind, call)) if ranges else family.bind(call)) is None:
         return None
-    exact, weight = partial(_exact, signature, prototype), 1 + len(call.layouts) // _TENSORS_A_WEIGHT
+    exact, weight = partial(_exact, signature, prototype.keywords), 1 + len(call.layouts) // _TENSORS_A_WEIGHT
     operation: Runnable
     if generic.executable is None:
         operation, weight = exact(), _EXACT_WEIGHT
@@ -189,9 +195,9 @@ def _is_used_up(value: Any) -> bool:
     return any(map(_is_used_up, value)) if isinstance(value, tuple) else isinstance(value, Iterator)
 
 
-def _exact(signature: _Signature, prototype: Prototype) -> Operation:
+def _exact(signature: _Signature, keywords: Mapping[str, Any]) -> Operation:
     key = signature, "exact"
-    return _operations.get(key) or _operations.add(key, _built(signature, prototype.keywords), _EXACT_WEIGHT)
+    return _operations.get(key) or _operations.add(key, _built(signature, keywords), _EXACT_WEIGHT)
 
 
 def _built(signature: _Signature, given: Mapping[str, Any]) -> Operation:

@@ -12,7 +12,7 @@ from tensorops.api.addend import with_addend
 from tensorops.api.block_tensor import block_calls, has_blocks
 from tensorops.api.contraction import Contraction
 from tensorops.api.elementwise import ElementwiseBinary, ElementwiseTrinary
-from tensorops.api.function_cache import exact_operation, operation_for
+from tensorops.api.function_cache import exact_operation_for, operation_for
 from tensorops.api.lifecycle import Operation
 from tensorops.api.numbers import numbers_promoted
 from tensorops.api.permutation import Permutation
@@ -30,7 +30,7 @@ from tensorops.api.signatures import (
     Stream,
     TrinaryKeywords,
 )
-from tensorops.base.errors import TensorOpsError, concerning
+from tensorops.base.errors import InvalidTypeError, TensorOpsError, concerning
 from tensorops.ir.notation import spell, split_arguments
 from tensorops.runtime.arrays import Call
 from tensorops.runtime.recording import (
@@ -96,7 +96,10 @@ def contract(
         A Dask client or a `concurrent.futures` executor, over which the slices that `memory_limit` forces are spread.
         The call then waits for the result.
     progress : bool, optional
-        Whether to show a progress bar. The call then waits for the result.
+        Whether to show the slices or tiles that are done, and the time left. The call then waits for the result.
+    checkpoint : str or path, optional
+        A file to which the finished slices are saved about every 10 s. If it exists, the call goes on from it. The call
+        then waits for the result.
 
     Returns
     -------
@@ -106,11 +109,13 @@ def contract(
     Raises
     ------
     ValueError
-        If the expression, a shape or an option is wrong.
+        If the expression, a shape or an option is wrong, or the checkpoint is damaged or is for another call.
     TypeError
         If a dtype, a scalar or the kind of an argument does not suit the operation.
     MemoryError
         If the result or the workspace does not fit.
+    OSError
+        If the checkpoint cannot be read or written.
 
     Examples
     --------
@@ -118,17 +123,20 @@ def contract(
     >>> to.contract("ij,jk->ik", a, a, alpha=2, beta=1, c=a).tolist()
     [[15, 22], [33, 48]]
     """
-    if keywords and ("executor" in keywords or "progress" in keywords):
-        spreading: dict[str, Any] = {
-            "executor": keywords.pop("executor", None),
-            "progress": keywords.pop("progress", False),
-        }
-        if spreading["executor"] is not None or spreading["progress"] is not False:
+    if keywords and ("executor" in keywords or "progress" in keywords or "checkpoint" in keywords):
+        executor, checkpoint = keywords.pop("executor", None), keywords.pop("checkpoint", None)
+        progress = keywords.pop("progress", False)
+        if executor is not None or progress is not False or checkpoint is not None:
             expression, arrays = split_arguments(operands)
             with concerning(spell(expression)):
+                if has_blocks(arrays) or traceable_among(*arrays, alpha, beta, c, out) is not None:
+                    raise InvalidTypeError(
+                        "executor, progress and checkpoint serve neither BlockTensors nor calls in a compiled function"
+                    )
                 call = Call(with_addend(expression, arrays, alpha, beta, c, out)[0], out)
-                operation = exact_operation(operation_for(Contraction, expression, call, len(arrays), keywords))
-            return operation.execute(*arrays, alpha=alpha, beta=beta, c=c, out=out, stream=stream, **spreading)
+                operation = exact_operation_for(Contraction, expression, call, len(arrays), keywords)
+            in_parts = {"executor": executor, "progress": progress, "checkpoint": checkpoint}
+            return operation.execute(*arrays, alpha=alpha, beta=beta, c=c, out=out, stream=stream, **in_parts)
     return _run(Contraction, operands, (alpha, beta), out, stream, keywords, c)
 
 

@@ -1,101 +1,123 @@
 """Computing a contraction's bare sum part by part, here or on an executor's workers."""
 
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, nullcontext
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
+from tensorops.api.checkpoint import Checkpoint
 from tensorops.api.copies import copies_on, copy_all
+from tensorops.api.progress import ProgressBar
 from tensorops.base import dtypes
-from tensorops.base.forking import cached_property, import_module
+from tensorops.base.forking import cached_property
 from tensorops.base.layout import HOST, Layout, packed_layout
 from tensorops.base.options import Autotune, Engine
 from tensorops.base.spec import RawTensor
-from tensorops.compiler.pipeline import Plan, fitted_schedule
+from tensorops.compiler.pipeline import Plan
 from tensorops.compiler.target import ResultForm
 from tensorops.distributed import executors
 from tensorops.distributed.parts import Collector, Part, PartRunner, Parts, ranges_of
 from tensorops.distributed.workers import RemoteJob, RemoteSpec
 from tensorops.paths.optimize import Finder
-from tensorops.paths.tree import Path
+from tensorops.paths.slicing import Slicing
+from tensorops.paths.tree import Network, Path
+from tensorops.plans.cache import PlanCache
 from tensorops.plans.operation_spec import OperationSpec
-from tensorops.plans.path_choice import PathChooser
 from tensorops.runtime.device import Device
 
 Layouts = tuple[Layout, ...]
 
 
-def progress_bar(slices: int, shown: bool = True) -> Any:
-    return import_module("tqdm.auto").tqdm(total=slices, unit="slice", disable=not shown)
-
-
 class InParts:
-    def __init__(self, spec: OperationSpec, paths: PathChooser, device: Device) -> None:
-        self._spec, self._paths, self._device = spec, paths, device
-        self._plans: dict[ResultForm, tuple[object, RemoteSpec, Plan]] = {}
+    def __init__(self, spec: OperationSpec, plans: PlanCache, device: Device) -> None:
+        self._spec, self._plans, self._device = spec, plans, device
+        self._fitted: dict[ResultForm, tuple[object, RemoteSpec, Callable[[], Plan]]] = {}
         self.slices = 0
         """The number of slices in the last call."""
 
-    def sum(self, operands: Sequence[RawTensor], path: Path, form: ResultForm, executor: Any, progress: bool) -> Part:
-        if self._spec.constants and self._spec.optimize is Finder.AUTO:
-            path = self._path_without_constants
+    def sum(
+        self,
+        operands: Sequence[RawTensor],
+        form: ResultForm,
+        executor: Any,
+        progress: bool,
+        checkpoint: Checkpoint | None,
+    ) -> Part:
+        saved = checkpoint.load(operands, partial(self._uncut, form)) if checkpoint else None
+        if saved and saved.collector.sum.done == saved.remote.slicing.count:
+            self.slices = saved.remote.slicing.count
+            with ProgressBar(self.slices, progress, self.slices, saved.rate):
+                return saved.collector.whole()
+        device = self._device
+        # The path and the default memory limit are settled before any upload takes memory.
+        uncut = saved.remote if saved else self._uncut(form, self._path(), self._plans.paths.memory_limit)
         if executor is None:
-            remote, parts = self._here(operands, path, form)
+            away = [n for n, operand in enumerate(operands) if device.name not in (HOST, operand.layout.device)]
+            uploads = copies_on(device, {n: operands[n] for n in away})
+            operands = [uploads.tensors.get(n, operand) for n, operand in enumerate(operands)]
+        layouts = tuple(x.layout if executor is None else _packed(x.layout, device.name) for x in operands)
+        remote, plan = (uncut, cache(partial(uncut.plan, layouts, device))) if saved else self._fit(uncut, layouts)
+        if checkpoint:  # Workers follow these too, so that every run and every worker rounds alike.
+            remote = replace(remote, decisions=plan().decisions)
+        collector = saved.collector if saved else Collector(remote.contraction, remote.slicing)
+        ranges, self.slices = ranges_of(remote.slicing, remote.range_length, collector.sum.done), remote.slicing.count
+        if executor is None:
+            parts = self._here(remote, plan(), operands, ranges)
         else:
-            remote, parts = self._elsewhere(operands, path, form, executor)
-        collector = Collector(remote.contraction, remote.slicing)
-        self.slices = remote.slicing.count
-        with progress_bar(self.slices, progress) as bar, closing(parts):
-            for numbers, part in parts:
-                collector.add(numbers, part)
-                bar.update(len(numbers))
+            parts = executors.spread(self._job(remote, operands), ranges, executor)
+        with (
+            ProgressBar(remote.slicing.count, progress, collector.sum.done, saved.rate if saved else None) as bar,
+            closing(parts),
+            checkpoint.saving(remote, collector) if checkpoint else nullcontext(),
+        ):
+            for finished in parts:
+                if finished:
+                    collector.add(*finished)
+                    bar.update(len(finished[0]))
+                    del finished  # Its memory is free before more is computed.
+                if checkpoint:
+                    checkpoint.save_if_due(remote, collector.sum)
         return collector.whole()
+
+    def _path(self) -> Path:
+        is_searched = self._spec.constants and self._spec.optimize is Finder.AUTO
+        return self._path_without_constants if is_searched else self._plans.path
 
     @cached_property
     def _path_without_constants(self) -> Path:
-        return self._paths.find_path(timed=True, folds=False)
+        with self._device.active():
+            return self._plans.paths.find_path(timed=True, folds=False)
 
-    def _remote(self, layouts: Layouts, path: Path, form: ResultForm) -> RemoteSpec:
-        spec, options, limit = self._spec, self._spec.options, self._paths.memory_limit
+    def _uncut(self, form: ResultForm, path: Path, limit: float) -> RemoteSpec:
+        spec, options = self._spec, self._spec.options
         if options.autotune is Autotune.INCREMENTAL:  # Nothing would tune these plans later.
             options = replace(options, autotune=Autotune.NONE)
-        remote = RemoteSpec(spec.computation(with_constants=False), spec.equation.extents, options, form, path, limit)
-        target = remote.target(layouts, self._device)
-        loop = fitted_schedule(remote.computation, target, path, limit, self._paths.sliced).loop
-        assert loop is not None
-        return replace(remote, lengths=loop.slicing.lengths)
+        computation, extents = spec.computation(with_constants=False), spec.equation.extents
+        return RemoteSpec(computation, extents, options, form, path, limit, Slicing(Network.of(computation, extents)))
 
-    def _here(self, operands: Sequence[RawTensor], path: Path, form: ResultForm) -> tuple[RemoteSpec, Parts]:
-        device = self._device
-        elsewhere = [n for n, operand in enumerate(operands) if device.name not in (HOST, operand.layout.device)]
-        uploads = copies_on(device, {n: operands[n] for n in elsewhere})
-        operands = [uploads.tensors.get(n, operand) for n, operand in enumerate(operands)]
-        key = (layouts := tuple(operand.layout for operand in operands), path)
-        known, remote, plan = self._plans.get(form, (None, None, None))
-        if known != key or not (remote and plan):
-            remote = self._remote(layouts, path, form)
-            plan = remote.plan(layouts, device)
-            self._plans[form] = (key, remote, plan)
+    def _fit(self, uncut: RemoteSpec, layouts: Layouts) -> tuple[RemoteSpec, Callable[[], Plan]]:
+        """Choose the slices. The plan is made on demand, as an executor's workers make their own."""
+        known, key = self._fitted.get(uncut.form), (layouts, uncut.path, uncut.memory_limit)
+        if known is None or known[0] != key:
+            remote = uncut.fitted(layouts, self._device, self._plans.paths.sliced)
+            known = self._fitted[uncut.form] = key, remote, cache(partial(remote.plan, layouts, self._device))
+        return known[1:]
 
-        def parts(_keep_alive: object = uploads) -> Parts:
-            runner = PartRunner(remote.contraction, plan.executable, device, [operand.pointer for operand in operands])
-            yield from ((numbers, runner.sum(numbers)) for numbers in ranges_of(remote.slicing))
+    def _here(self, remote: RemoteSpec, plan: Plan, operands: Sequence[RawTensor], ranges: Iterator[range]) -> Parts:
+        runner = PartRunner(remote.contraction, plan.executable, self._device, [x.pointer for x in operands])
+        for numbers in ranges:
+            yield numbers, runner.sum(numbers)
 
-        return remote, parts()
-
-    def _elsewhere(
-        self, operands: Sequence[RawTensor], path: Path, form: ResultForm, executor: Any
-    ) -> tuple[RemoteSpec, Parts]:
+    def _job(self, remote: RemoteSpec, operands: Sequence[RawTensor]) -> RemoteJob:
         spec, device = self._spec, self._device
-        remote = self._remote(tuple(_packed(operand.layout, device.name) for operand in operands), path, form)
         arrays = [np.empty(operand.layout.shape, dtypes.native(operand.layout.dtype)) for operand in operands]
         copy_all(zip(operands, arrays, strict=True), device.name)
         too_wide = dtypes.real_part(spec.typed.dtype).itemsize > dtypes.FLOAT64.itemsize
         pinned = spec.options.device == HOST or spec.options.engine is Engine.CPU or too_wide
-        job = RemoteJob(remote, arrays, needs_gpu=device.name != HOST or (False if pinned else None))
-        return remote, executors.spread(job, ranges_of(remote.slicing), executor)
+        return RemoteJob(remote, arrays, needs_gpu=device.name != HOST or (False if pinned else None))
 
 
 def _packed(layout: Layout, device: str) -> Layout:

@@ -261,12 +261,7 @@ class Operation(Runnable):
 
     def _follow(self, text: str | bytes, name: str) -> None:
         saved = plan_file.from_text(text, name, self._identity(), self._plans.checked_path)
-        here = store.environment(self._plans.request)
-        changes = [
-            f"{part} {saved.environment[part]}, not {value}"
-            for part, value in here.items()
-            if saved.environment.get(part, value) != value
-        ]
+        changes = saved.changes_from(store.environment(self._plans.request))
         cached = self._plans.restart(
             saved.path, () if changes else saved.decisions, self._device.is_capturing(None, None)
         )

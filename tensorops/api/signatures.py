@@ -4,6 +4,7 @@ A function takes its keywords as `**keywords: Unpack[...]` where they describe t
 that were passed, so the others follow `defaults` and stay out of the function cache's key and of saved exports.
 """
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, TypedDict, TypeVar
 
@@ -92,6 +93,7 @@ class ContractionKeywords(NetworkKeywords, total=False):
 class ContractKeywords(ContractionKeywords, total=False):
     executor: Any
     progress: bool
+    checkpoint: str | os.PathLike[str] | None
 
 
 class ForwardedKeywords(ContractKeywords, total=False):

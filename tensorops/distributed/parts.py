@@ -20,6 +20,8 @@ from tensorops.scalar.formula import Load, Reduce, with_epilogue
 from tensorops.scalar.numpy_forms import Array
 
 _RANGES = 256
+_RANGE_SECONDS = 1
+"""The longest that a range is predicted to take. Progress is shown and saved only between ranges."""
 
 
 class Part(NamedTuple):
@@ -42,16 +44,20 @@ class Part(NamedTuple):
         return self.values if same else np.asarray(scaling.times_power_of_two(self.values, self.exponent - exponent))
 
 
-Parts = Generator[tuple[range, Part], None, None]
-"""Ranges of slices, each with its sum."""
+Parts = Generator[tuple[range, Part] | None, None, None]
+"""Ranges of slices in their order, each with its sum. During a long wait, None comes about once a second."""
 
 
-def ranges_of(slicing: Slicing) -> Iterator[range]:
-    """Split the slices into a few hundred ranges, each within one part of the result."""
-    length = max(1, slicing.count // _RANGES)
-    for first in range(0, slicing.count, slicing.terms):
-        terms = range(first, first + slicing.terms)
-        yield from (terms[start : start + length] for start in range(0, len(terms), length))
+def range_length_for(slices: int, seconds: float) -> int:
+    """A range is summed where it runs, so its length affects the rounding. Timings therefore have no say in it."""
+    return max(1, int(slices / max(_RANGES, seconds / _RANGE_SECONDS)))
+
+
+def ranges_of(slicing: Slicing, length: int, start: int) -> Iterator[range]:
+    """Split the slices from `start` on into ranges, each within one part of the result."""
+    count, terms = slicing.count, slicing.terms
+    while start < count:
+        yield range(start, start := min(start + length, start - start % terms + terms))
 
 
 def _window(contraction: Einsum, slicing: Slicing, number: int) -> tuple[range, ...]:
@@ -94,36 +100,47 @@ class PartRunner:
         return Part(values, scaling.exponent_of(factors))
 
 
+class RunningSum(NamedTuple):
+    """The sum of the first `done` slices."""
+
+    done: int
+    values: Array
+    """The result, in those of its parts that have all their slices."""
+    exponents: Array
+    """One for each part of the result."""
+    unfinished: Part | None = None
+    """The sum so far of the part that has only some of its slices."""
+
+
 class Collector:
-    """Takes parts in any order, and adds them in the order of their slices, so that the sum is reproducible."""
+    """Adds parts in the order of their slices, so that the sum is reproducible."""
 
     def __init__(self, contraction: Einsum, slicing: Slicing) -> None:
-        self._contraction, self._slicing, self._next = contraction, slicing, 0
-        self._early: dict[int, tuple[range, Part]] = {}
-        self._exponents: list[float] = []
+        self._contraction, self._slicing = contraction, slicing
         shape = [slicing.network.extents[mode] for mode in contraction.result.dimensions]
-        self._values = np.empty(shape, dtypes.arithmetic(contraction.dtype))
+        values = np.zeros(shape, dtypes.arithmetic(contraction.dtype))
+        self.sum = RunningSum(0, values, np.zeros(slicing.count // slicing.terms))
+        """It advances by one assignment, so an interrupt never leaves a part half counted."""
 
     def add(self, numbers: range, part: Part) -> None:
-        self._early[numbers.start] = (numbers, part)
-        while self._next in self._early:
-            numbers, part = self._early.pop(self._next)
-            self._sum: Part = self._sum.plus(part, self._contraction) if numbers.start % self._slicing.terms else part
-            self._next = numbers.stop
-            if numbers.stop % self._slicing.terms == 0:
-                self._view(numbers.start)[...] = self._sum.values
-                self._exponents.append(self._sum.exponent)
+        done, values, exponents, unfinished = self.sum
+        assert numbers.start == done
+        total = part if unfinished is None else unfinished.plus(part, self._contraction)
+        if is_finished := numbers.stop % self._slicing.terms == 0:
+            self._view(done)[...], exponents[done // self._slicing.terms] = total
+        self.sum = RunningSum(numbers.stop, values, exponents, None if is_finished else total)
 
     def _view(self, number: int) -> Array:
         window: list[Any] = [
             slice(along.start, along.stop) for along in _window(self._contraction, self._slicing, number)
         ]
-        return self._values[(*window, ...)]
+        return self.sum.values[(*window, ...)]
 
     def whole(self) -> Part:
-        common = max(self._exponents)
-        for place, exponent in enumerate(self._exponents):
-            if exponent != common:
-                view = self._view(place * self._slicing.terms)
-                view[...] = Part(view, exponent).at(common)
-        return Part(self._values, common)
+        """The result under one exponent. It takes over the memory of `sum`."""
+        _, values, exponents, _ = self.sum
+        common = float(exponents.max())
+        for place in np.flatnonzero(exponents != common):
+            view = self._view(int(place) * self._slicing.terms)
+            view[...] = Part(view, float(exponents[place])).at(common)
+        return Part(values, common)

@@ -1,14 +1,16 @@
 """What an executor's worker is sent, and what it does with it."""
 
+import math
 import os
 import socket
 import threading
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
+from tensorops.base import dtypes
 from tensorops.base.errors import DeviceError
 from tensorops.base.forking import import_module, new_lock
 from tensorops.base.layout import HOST, Layout, packed_layout
@@ -17,16 +19,19 @@ from tensorops.compiler import pipeline
 from tensorops.compiler.constants import Constants
 from tensorops.compiler.pipeline import Plan
 from tensorops.compiler.target import CallSignature, ResultForm, Target
-from tensorops.distributed.parts import Part, PartRunner
+from tensorops.distributed.parts import Part, PartRunner, range_length_for
 from tensorops.engines.decision import Request
 from tensorops.ir.computation import Computation, Einsum
 from tensorops.paths.cost_model import PathCostModel
-from tensorops.paths.slicing import Slicing
-from tensorops.paths.tree import Network, Path
+from tensorops.paths.slicing import Slicing, SlicingEstimate
+from tensorops.paths.tree import Path
+from tensorops.problem import partial_sums
 from tensorops.runtime.device import Device, get_device, import_gpu_module
 from tensorops.runtime.files import cache_folder
+from tensorops.scalar.formula import Reduce
 from tensorops.scalar.numpy_forms import Array
 from tensorops.tuning.planner import workspace_limit
+from tensorops.tuning.store import SavedDecision
 
 _IDLE_SECONDS = 60
 """After this long without a task, a worker lets go of a job's operands."""
@@ -42,8 +47,11 @@ class RemoteSpec:
     form: ResultForm
     path: Path
     memory_limit: float
-    lengths: Mapping[int, int] = field(default_factory=dict)
-    """The lengths of the `Slicing`, on which all the workers must agree."""
+    slicing: Slicing
+    range_length: int = 1
+    """How many slices are summed where they run, before their sum is added to the rest."""
+    decisions: Sequence[SavedDecision] = ()
+    """A plan follows these where they apply."""
 
     @property
     def contraction(self) -> Einsum:
@@ -52,8 +60,22 @@ class RemoteSpec:
         return node
 
     @property
-    def slicing(self) -> Slicing:
-        return Slicing(Network.of(self.computation, self.extents), self.lengths)
+    def part_bytes(self) -> int:
+        """The most that the sum of a range of slices takes."""
+        node = self.contraction
+        assert isinstance(node.body, Reduce)
+        dtype = partial_sums.total_dtype(node.body, dtypes.arithmetic(node.dtype), self.slicing.terms)
+        return dtype.itemsize * math.prod(self.slicing.extents[mode] for mode in node.result.dimensions)
+
+    def fitted(self, layouts: Sequence[Layout], device: Device, sliced: Iterable[int]) -> Self:
+        """The same with the slices that the memory limit forces. The modes in `sliced` are cut in any case."""
+        target = self.target(layouts, device)
+        loop = pipeline.fitted_schedule(self.computation, target, self.path, self.memory_limit, sliced).loop
+        assert loop is not None
+        estimate = SlicingEstimate(
+            pipeline.tree_of(self.computation, target, self.path), loop.slicing, target.cost_model
+        )
+        return replace(self, slicing=loop.slicing, range_length=range_length_for(loop.slicing.count, estimate.seconds))
 
     def target(self, layouts: Sequence[Layout], device: Device) -> Target:
         (result,) = self.computation.outputs
@@ -67,7 +89,7 @@ class RemoteSpec:
         tree = pipeline.tree_of(self.computation, target, self.path)
         schedule = pipeline.schedule_for(self.computation, target, tree, self.slicing)
         timed = self.options.autotune is Autotune.MEASURE
-        return pipeline.plan_for(schedule, self.path, self.memory_limit, request, timed=timed)
+        return pipeline.plan_for(schedule, self.path, self.memory_limit, request, timed=timed, given=self.decisions)
 
 
 @dataclass(eq=False)

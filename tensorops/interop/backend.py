@@ -45,9 +45,9 @@ def tensordot(
         The array to write, which may overlap an input. By default a new one is made.
     **keywords
         The other keywords of `contract`: `dtype`, `optimize`, `memory_limit`, `conj`, `semiring`, `constants`,
-        `executor`, `progress`, `alpha`, `beta`, `c`, `stream`. The options are `autotune`, `tune_seconds`, `workspace`,
-        `engine`, `algorithm`, `jit`, `precision`, `deterministic`, `blocking` and `device`, which `set_defaults`
-        describes.
+        `executor`, `progress`, `checkpoint`, `alpha`, `beta`, `c`, `stream`. The options are `autotune`,
+        `tune_seconds`, `workspace`, `engine`, `algorithm`, `jit`, `precision`, `deterministic`, `blocking` and
+        `device`, which `set_defaults` describes.
 
     Returns
     -------

@@ -44,6 +44,11 @@ class SavedPlan:
     path: Path
     decisions: list[SavedDecision]
 
+    def changes_from(self, here: Mapping[str, str]) -> list[str]:
+        """How the environment in which the plan was made differs from this one."""
+        made = self.environment
+        return [f"{part} {made[part]}, not {value}" for part, value in here.items() if made.get(part, value) != value]
+
 
 def identify(operation: str, spec: OperationSpec) -> dict[str, Any]:
     """What makes two problems the same one. Labels and strides do not."""

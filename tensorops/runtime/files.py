@@ -3,9 +3,11 @@
 import os
 import re
 import stat
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from enum import Enum
 from pathlib import Path
+from typing import BinaryIO
 
 from tensorops.base.forking import import_module
 from tensorops.base.printing import printable_logger
@@ -27,7 +29,13 @@ def cache_folder() -> Path:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Write a temporary file and rename it to `path`.
+    with replacing(path) as stream:
+        stream.write(content)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Open a temporary file, and rename it to `path` once the block has written it.
 
     A file that is replaced keeps its permissions. Until they are copied, only the owner can read the temporary file.
     """
@@ -36,15 +44,25 @@ def write_atomically(path: Path, content: bytes) -> None:
         replaced = path.stat()
     except FileNotFoundError:
         replaced = None
-    temporary, mode = path.with_name(f".{os.urandom(16).hex()}.tmp"), 0o666 if replaced is None else 0o600
+    temporary, mode = path.with_name(_temporary_name(path, os.urandom(8).hex())), 0o666 if replaced is None else 0o600
     try:
         with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as stream:
-            stream.write(content)
+            yield stream
         if replaced is not None:
             _copy_permissions(replaced, temporary)
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def remove_leftovers(path: Path) -> None:
+    """Remove the temporary files of writers that were killed while `replacing` this path."""
+    for temporary in path.parent.glob(_temporary_name(path, "*")):
+        temporary.unlink(missing_ok=True)
+
+
+def _temporary_name(path: Path, unique: str) -> str:
+    return f".{digest(ascii(path.name))[:16]}{unique}.tmp"
 
 
 def _copy_permissions(source: os.stat_result, target: Path) -> None:
