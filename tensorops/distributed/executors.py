@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
 from contextlib import suppress
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 
 from tensorops.base.errors import DeviceError, InvalidTypeError
@@ -70,24 +70,24 @@ def _on_futures(job: RemoteJob, ranges: Iterator[range], executor: Any) -> Parts
     another is idle too, the executor may choose the other, and the first asks again.
     """
     pending, unsent = deque[range](), deque[range]()
-    running, finished = dict[Future[Answer], range](), dict[range, Part]()
-    seen: set[tuple[str, int]] = set()
-    deliveries: dict[Future[Answer], str] = {}
+    running, finished = dict[Future[Answer], tuple[int, range]](), dict[range, Part]()
+    seen, serials = set[tuple[str, int]](), count()
+    deliveries: dict[str, int] = {}  # For each process, the serial number of the last task that was meant to serve it.
+
+    def send(numbers: range, *operands: RemoteJob) -> int:
+        running[executor.submit(workers.answer, job.token, numbers, *operands)] = (serial := next(serials)), numbers
+        return serial
 
     def receive() -> None:
-        done = wait(running, _WAIT_SECONDS, FIRST_COMPLETED).done
-        # In the order of sending, or a request for the operands could be read after the delivery that met it.
-        for future in [future for future in running if future in done]:
-            numbers, (process, thread, part) = running.pop(future), future.result()
+        for future in wait(running, _WAIT_SECONDS, FIRST_COMPLETED).done:
+            (serial, numbers), (process, thread, part) = running.pop(future), future.result()
             seen.add((process, thread))
-            deliveries.pop(future, None)
             if part is not None:
                 finished[numbers] = part
-            elif process in deliveries.values():
+            elif serial < deliveries.get(process, 0):  # It asked before that task could reach it.
                 unsent.appendleft(numbers)
             else:
-                delivery = executor.submit(workers.answer, job.token, numbers, job)
-                running[delivery], deliveries[delivery] = numbers, process
+                deliveries[process] = send(numbers, job)
 
     try:
         while True:
@@ -95,8 +95,7 @@ def _on_futures(job: RemoteJob, ranges: Iterator[range], executor: Any) -> Parts
                 pending.append(numbers)
                 unsent.append(numbers)
             while unsent and len(running) <= len(seen):
-                running[executor.submit(workers.answer, job.token, unsent[0])] = unsent[0]
-                unsent.popleft()
+                send(unsent.popleft())
             if not pending:
                 return
             if pending[0] not in finished:

@@ -4,15 +4,17 @@ import multiprocessing
 import os
 import pickle
 import signal
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import wait as futures_wait
+from functools import partial
 from unittest import mock
 
 import numpy as np
 import pytest
 
 import tensorops as to
-from tensorops.distributed import parts, workers
-from tests.support.networks import exact, grid, interleaved
+from tensorops.distributed import executors, parts, workers
+from tests.support.networks import exact, grid, interleaved, sliced_tree
 
 GRID = grid(np.random.default_rng(0), 4, 7, open_legs=3)
 EXPECTED = exact(*GRID)
@@ -38,20 +40,58 @@ def test_threads(backend, sliced):
     assert not workers._jobs
 
 
-class Counting(ProcessPoolExecutor):
-    tasks = deliveries = 0
+class TwoProcesses:
+    """Takes turns between two workers. A pool gives the operands to any idle worker, so here the test decides which."""
 
-    def submit(self, function, *arguments):
-        self.tasks += 1
-        self.deliveries += isinstance(arguments[-1], workers.RemoteJob)
-        return super().submit(function, *arguments)
+    def __init__(self, pools, strays):
+        self.pools, self.strays, self.tasks, self.deliveries, self.takers = pools, strays, 0, 0, {}
+
+    def submit(self, function, token, numbers, *job):
+        if job:
+            taker = self.takers[numbers] ^ (self.deliveries in self.strays)
+            self.deliveries += 1
+        else:
+            taker = self.takers[numbers] = self.tasks % 2
+            self.tasks += 1
+        return self.pools[taker].submit(function, token, numbers, *job)
 
 
 def test_processes_get_the_operands_once(backend, sliced):
     operation, placed = sliced
-    with Counting(2, multiprocessing.get_context("spawn")) as executor:
-        np.testing.assert_allclose(backend.get(operation.execute(*placed, executor=executor)), EXPECTED)
-    assert executor.deliveries <= 2 < 10 < executor.tasks
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context) as one, ProcessPoolExecutor(1, context) as other:
+        for strays in (), (1,):  # A worker whose operands went to the other gets them at its next request.
+            executor = TwoProcesses([one, other], strays)
+            np.testing.assert_allclose(backend.get(operation.execute(*placed, executor=executor)), EXPECTED)
+            assert executor.deliveries == 2 + len(strays) < 10 < executor.tasks
+
+
+@pytest.mark.parametrize(("limit", "most"), [(2**16, 8), (2**17, 16)])
+def test_sums_that_wait_for_an_earlier_one_fit_in_the_memory_limit(monkeypatch, limit, most):
+    """Each sum takes 8 KiB. The first is held back for as long as others are sent."""
+    a, sent, first, held = np.ones((32, 400)), [], [], []
+
+    class Straggling:
+        def submit(self, function, token, numbers, *job):
+            future, answer = Future(), function(token, numbers, *job)
+            if answer.part is not None and not held:
+                sent.append(numbers)
+            if answer.part is not None and not numbers.start:
+                first.append(partial(future.set_result, answer))
+            else:
+                future.set_result(answer)
+            return future
+
+    def wait(futures, *arguments):
+        if futures and not any(future.done() for future in futures):
+            held.append(first.pop()())
+        return futures_wait(futures, *arguments)
+
+    monkeypatch.setattr(executors, "wait", wait)
+    tree = sliced_tree("ik,jk", "k")
+    found = to.contract("ik,jk->ij", a, a, optimize=tree, memory_limit=limit, executor=Straggling(), device="cpu")
+    assert (found == 400).all()
+    assert len(sent) == most
 
 
 class Pickling(ThreadPoolExecutor):
@@ -86,7 +126,7 @@ def test_what_is_not_an_executor():
         to.contract("i->", [1.0], executor=ThreadPoolExecutor)
 
 
-def test_dask_survives_a_worker_killed_mid_run(backend, sliced, monkeypatch):
+def test_dask_survives_a_worker_killed_mid_run(backend, sliced, monkeypatch, tmp_path):
     distributed = pytest.importorskip("distributed")
     operation, placed = sliced
     settings = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
@@ -102,5 +142,6 @@ def test_dask_survives_a_worker_killed_mid_run(backend, sliced, monkeypatch):
             add(*arguments)
 
         monkeypatch.setattr(parts.Collector, "add", add_and_kill)
-        np.testing.assert_array_equal(backend.get(operation.execute(*placed, executor=client)), whole)
+        found = operation.execute(*placed, executor=client, checkpoint=tmp_path / "run")
+        np.testing.assert_array_equal(backend.get(found), whole)
         assert not victims

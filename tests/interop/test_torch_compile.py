@@ -350,6 +350,7 @@ CONTRACT_DEFAULTS = OPTION_DEFAULTS | {
     "constants": (),
     "executor": None,
     "progress": False,
+    "checkpoint": None,
 }
 WITH_DEFAULTS = {
     "einsum": lambda a, b: to.einsum("ij,jk", a, b, **EINSUM_DEFAULTS),

@@ -1,8 +1,11 @@
 """Networks with known answers, in NumPy's interleaved form."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import opt_einsum
 
+from tensorops.paths.optimize import input_order
 from tests.support import cases
 
 
@@ -39,6 +42,12 @@ def grid(rng, side, bond, dtype="float64", open_legs=0):
     for mode, term in zip(output, terms[::-3], strict=False):
         term.append(mode)
     return [(rng.random((bond,) * len(term)) * 2 / bond**2).astype(dtype) for term in terms], terms, output
+
+
+def sliced_tree(inputs, labels):
+    """Passes for a cotengra tree that goes from left to right, and cuts these labels into single indices."""
+    terms = inputs.split(",")
+    return SimpleNamespace(inputs=terms, sliced_inds=labels, get_path=lambda: input_order(len(terms)))
 
 
 def chain(matrices):
