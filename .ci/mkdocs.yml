@@ -15,6 +15,8 @@ nav:
       - PyTorch, JAX and others: frameworks.md
       - PySCF: pyscf.md
       - Networks: networks.md
+      - Large arrays: large.md
+      - Resuming: resuming.md
       - Block-sparse tensors: blocks.md
       - Maps: map.md
       - Tuning: tuning.md
@@ -33,8 +35,6 @@ nav:
       - Architecture: architecture.md
       - Extending: extending.md
       - Load tests: load.md
-
-not_in_nav: /large.md
 
 validation:  # `--strict` makes each warning an error.
   omitted_files: warn

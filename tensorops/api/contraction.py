@@ -27,6 +27,7 @@ from tensorops.compiler import scaling
 from tensorops.compiler.target import ResultForm
 from tensorops.plans.plan_file import File
 from tensorops.runtime.arrays import NUMPY, Call, allocate, gpu_library, still_writable, untracked
+from tensorops.runtime.recording import never_traced
 from tensorops.scalar.formula import Factor, Product
 from tensorops.scalar.operators import UnaryOperator
 
@@ -426,6 +427,7 @@ class Contraction(Operation):
         with concerning(self._expression), self._device.active():
             return allocate(library, self._spec.result._replace(device=device), "result")[0]
 
+    @never_traced
     @while_open
     def _execute_in_parts(
         self, arguments: Arguments, out: Any, stream: Any, form: ResultForm, executor: Any, progress: Any, file: Any

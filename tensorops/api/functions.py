@@ -38,6 +38,7 @@ from tensorops.runtime.recording import (
     NeedsFrameworkError,
     Recorder,
     is_intercepted,
+    never_traced,
     open_traces,
     traceable_among,
 )
@@ -127,17 +128,24 @@ def contract(
         executor, checkpoint = keywords.pop("executor", None), keywords.pop("checkpoint", None)
         progress = keywords.pop("progress", False)
         if executor is not None or progress is not False or checkpoint is not None:
-            expression, arrays = split_arguments(operands)
-            with concerning(spell(expression)):
-                if has_blocks(arrays) or traceable_among(*arrays, alpha, beta, c, out) is not None:
-                    raise InvalidTypeError(
-                        "executor, progress and checkpoint serve neither BlockTensors nor calls in a compiled function"
-                    )
-                call = Call(with_addend(expression, arrays, alpha, beta, c, out)[0], out)
-                operation = exact_operation_for(Contraction, expression, call, len(arrays), keywords)
-            in_parts = {"executor": executor, "progress": progress, "checkpoint": checkpoint}
-            return operation.execute(*arrays, alpha=alpha, beta=beta, c=c, out=out, stream=stream, **in_parts)
+            in_parts = {"executor": executor, "progress": progress, "checkpoint": checkpoint, "stream": stream}
+            return _contract_in_parts(operands, alpha, beta, c, out, keywords, in_parts)
     return _run(Contraction, operands, (alpha, beta), out, stream, keywords, c)
+
+
+@never_traced
+def _contract_in_parts(
+    arguments: tuple[Any, ...], alpha: Any, beta: Any, c: Any, out: Any, keywords: Any, in_parts: Mapping[str, Any]
+) -> Any:
+    expression, operands = split_arguments(arguments)
+    with concerning(spell(expression)):
+        if has_blocks(operands) or traceable_among(*operands, alpha, beta, c, out) is not None:
+            raise InvalidTypeError(
+                "executor, progress and checkpoint serve neither BlockTensors nor calls in a compiled function"
+            )
+        call = Call(with_addend(expression, operands, alpha, beta, c, out)[0], out)
+        operation = exact_operation_for(Contraction, expression, call, len(operands), keywords)
+    return operation.execute(*operands, alpha=alpha, beta=beta, c=c, out=out, **in_parts)
 
 
 async def contract_async(

@@ -20,7 +20,7 @@ from tensorops.scalar.formula import Load, Reduce, with_epilogue
 from tensorops.scalar.numpy_forms import Array
 
 _RANGES = 256
-_RANGE_SECONDS = 1
+_RANGE_SECONDS = 0.5
 """The longest that a range is predicted to take. Progress is shown and saved only between ranges."""
 
 

@@ -41,5 +41,11 @@ def _whole_call(name: str, *arguments: Any, **keywords: Any) -> Any:
     return torch_tracing.whole_call(name, *arguments, **keywords)
 
 
-Recorder.run, Recorder.traced_call = _record, _traced_call
+def _untraced_call(function: Any, *arguments: Any) -> Any:
+    import tensorops.interop.torch_tracing as torch_tracing
+
+    return torch_tracing.untraced_call(function, *arguments)
+
+
+Recorder.run, Recorder.traced_call, Recorder.untraced_call = _record, _traced_call, _untraced_call
 Recorder.compiled_call, Recorder.whole_call = _compiled_call, _whole_call

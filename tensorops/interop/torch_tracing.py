@@ -171,3 +171,8 @@ def _call_in_graph(name: str, *arguments: Any, **keywords: Any) -> Any:
 _call_eagerly = torch.compiler.disable(
     _call, reason="tensorops traces this for tensors, without out=, stream=, cutoff= or max_discarded="
 )
+
+
+@torch.compiler.disable(reason="tensorops traces no call with executor=, progress= or checkpoint=, and no scaled one")  # type: ignore[untyped-decorator]
+def untraced_call(function: Any, *arguments: Any) -> Any:
+    return function(*arguments)

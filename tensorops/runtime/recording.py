@@ -4,10 +4,12 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from tensorops.base.errors import InvalidTypeError
 from tensorops.ir.notation import Subscripts
+
+Returned = TypeVar("Returned")
 
 caller_keeps_arrays = ContextVar("tensorops_caller_keeps_arrays", default=False)
 """Set while a framework's compiled code may be running. That manages its arrays' lifetimes, so we hold none."""
@@ -51,6 +53,8 @@ class Recorder:
     """Records a call of a compiled function or a program for torch.compile, given the arguments and keywords."""
     whole_call: ClassVar[Callable[..., Any]]
     """Has torch.compile record a call of a function of `indexing` or `linalg`, by its name, without looking inside."""
+    untraced_call: ClassVar[Callable[..., Any]]
+    """Has torch.compile break its graph, and run a function on the given arguments without looking inside."""
 
 
 open_traces: list[object] = []
@@ -106,6 +110,15 @@ def is_dynamo_tracing() -> bool:
         return "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
     except AttributeError:  # This PyTorch is too old to ask.
         return False
+
+
+def never_traced(function: Callable[..., Returned]) -> Callable[..., Returned]:
+    """Keep torch.compile out of a function that takes positional arguments."""
+
+    def call(*arguments: Any) -> Returned:
+        return Recorder.untraced_call(function, *arguments) if is_dynamo_tracing() else function(*arguments)
+
+    return call
 
 
 def is_followed(array: Any) -> bool:

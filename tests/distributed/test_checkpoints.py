@@ -20,6 +20,7 @@ import tensorops as to
 from tensorops.api import checkpoint
 from tensorops.distributed import checkpoint_file, parts
 from tensorops.distributed.workers import RemoteSpec
+from tensorops.plans import path_choice
 from tests.support.networks import exact, grid, interleaved, sliced_tree
 
 ROOT = Path(__file__).parents[2]
@@ -87,7 +88,7 @@ def test_a_killed_process_is_resumed_with_its_plan_and_without_a_search(file, mo
     killed = subprocess.run([sys.executable, "-c", KILLED, file, start], cwd=ROOT, check=False)
     assert killed.returncode == -signal.SIGKILL
     assert len(list(file.parent.glob(".*.tmp"))) == 1
-    monkeypatch.setattr("tensorops.plans.path_choice.find_path", None)
+    monkeypatch.setattr(path_choice, "find_path", search := mock.Mock(wraps=path_choice.find_path))
     done = fields_of(file)["done"]
     with counted() as resumed:
         found = to.contract(*interleaved(*GRID), checkpoint=file)  # This limit alone would give one slice.
@@ -96,6 +97,7 @@ def test_a_killed_process_is_resumed_with_its_plan_and_without_a_search(file, mo
     assert (unbroken[0].start, resumed[0].start, resumed) == (0, done, unbroken[10:])
     np.testing.assert_array_equal(found, expected, strict=True)
     np.testing.assert_allclose(found, exact(*GRID), rtol=1e-5)
+    assert all(len(call.args[0].terms) == 1 for call in search.call_args_list)
     assert not list(file.parent.glob(".*.tmp"))
 
 

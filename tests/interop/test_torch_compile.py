@@ -129,6 +129,17 @@ def test_what_the_operator_cannot_express_breaks_the_graph(device):
 SCALE = 2.0
 
 
+def test_a_call_in_parts_breaks_the_graph(device, tmp_path):
+    a = torch.ones(3, 3, device=device)
+    operation = to.Contraction("ij->", a)
+
+    def function(x):
+        return to.contract("ij->", 2 * x, checkpoint=tmp_path / "run") + operation.execute_scaled(x, progress=True)[0]
+
+    assert torch.compile(function, backend="eager")(a) == 27
+    assert (tmp_path / "run").exists()
+
+
 def scaled(x):
     return SCALE * x
 
