@@ -214,6 +214,12 @@ def test_the_largest_operand_is_read_once_along_its_chunks(stored, reads):
     assert (counts == 1).all()
 
 
+def test_an_operand_that_is_given_twice_is_read_once(stored, reads):
+    file = stored(a := numbers(70, 70))
+    assert to.einsum("ij,ij->", file, file) == (a * a).sum()
+    assert sum(a[slices].size for _, slices in reads) == a.size
+
+
 @pytest.mark.parametrize("kind", KINDS[:3])
 def test_the_memory_stays_within_the_limit(stored, kind):
     a, b, limit = stored(np.ones((1024, 1024)), kind), np.ones((1024, 64)), 2**20

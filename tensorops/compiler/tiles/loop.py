@@ -82,15 +82,20 @@ def run_tiles(
     report: Callable[[], None],
 ) -> None:
     """Return once the result is complete. `views` are the operands and then the result."""
-    *operands, result = (
-        _Lane(array, view.source, view.offset, list(zip(array.modes, array.layout.strides, strict=True)), plan)
-        for array, view in zip(plan.arrays, views, strict=True)
-    )
+
+    def lane_for(array: TiledArray, view: SourceView) -> _Lane:
+        return _Lane(array, view.source, view.offset, list(zip(array.modes, array.layout.strides, strict=True)), plan)
+
+    shared: dict[object, _Lane] = {}  # An array that is given twice with the same modes is read once.
+    operands, result = [], lane_for(plan.arrays[-1], views[-1])
+    for array, view in zip(plan.arrays[:-1], views[:-1], strict=True):
+        owner = view.source if view.source.array is None else view.source.array
+        operands.append(shared.setdefault((id(owner), view.offset, array), lane_for(array, view)))
     for position in plan.positions:
         offsets = TiledArray((), packed_layout((), position.dtype, HOST), True, False, ())
         operands.append(_Lane(offsets, OffsetSource(), 0, list(enumerate(position.steps)), plan))
     lanes = [*operands, result]
-    for lane in lanes:
+    for lane in dict.fromkeys(lanes):
         lane.allocate(staging)
     sums, workspace = device.hold(plan.sum_bytes, "sum of tiles"), device.hold(plan.workspace_bytes, "workspace")
 
