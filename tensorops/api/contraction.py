@@ -452,7 +452,7 @@ class Contraction(Operation):
         self._allocate_result(call)
         self._device.await_inputs(call, stream)
         self._in_parts = self._in_parts or InParts(spec, self._plans, self._device)
-        total = self._in_parts.sum(self._all_operands(call), form, executor, progress, checkpoint)
+        total = self._in_parts.sum(call, form, executor, progress, checkpoint)
         slices = self._in_parts.slices
         self._notes["parts"] = f"the last call on an executor, with a checkpoint, or scaled, had {slices:,} slices"
         values, exponent = total.values, 0
@@ -465,15 +465,6 @@ class Contraction(Operation):
         if "beta" in scalars:
             scalars["c"] = call.arrays[-2]
         return self._finish(np.asarray(values), call.arrays[-1], stream, scalars), exponent
-
-    def _all_operands(self, call: Call) -> list[RawTensor]:
-        constants, given = self._plans.constants, zip(call.layouts, call.pointers, strict=True)
-        tensors = {
-            n: RawTensor(Layout(*fields), pointer)
-            for n, (fields, pointer) in zip(self._spec.variables, given, strict=False)
-        }
-        tensors |= constants.tensors if constants else {}
-        return [tensors[position] for position in range(len(tensors))]
 
     def _finish(self, total: np.ndarray, out: Any, stream: Any, scalars: dict[str, Any]) -> Any:
         modes, target = range(total.ndim), still_writable(out)

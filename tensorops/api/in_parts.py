@@ -18,6 +18,7 @@ from tensorops.base.options import Autotune, Engine
 from tensorops.base.spec import RawTensor
 from tensorops.compiler.pipeline import Plan
 from tensorops.compiler.target import ResultForm
+from tensorops.compiler.tiles.sources import temporary_file
 from tensorops.distributed import executors
 from tensorops.distributed.parts import Collector, Part, PartRunner, Parts, ranges_of
 from tensorops.distributed.workers import RemoteJob, RemoteSpec
@@ -26,7 +27,10 @@ from tensorops.paths.slicing import Slicing
 from tensorops.paths.tree import Network, Path
 from tensorops.plans.cache import PlanCache
 from tensorops.plans.operation_spec import OperationSpec
-from tensorops.runtime.device import Device
+from tensorops.plans.path_choice import memory_limit_for
+from tensorops.runtime import datasets
+from tensorops.runtime.arrays import Call, described
+from tensorops.runtime.device import Device, get_device
 
 Layouts = tuple[Layout, ...]
 
@@ -38,14 +42,8 @@ class InParts:
         self.slices = 0
         """The number of slices in the last call."""
 
-    def sum(
-        self,
-        operands: Sequence[RawTensor],
-        form: ResultForm,
-        executor: Any,
-        progress: bool,
-        checkpoint: Checkpoint | None,
-    ) -> Part:
+    def sum(self, call: Call, form: ResultForm, executor: Any, progress: bool, checkpoint: Checkpoint | None) -> Part:
+        operands, _keep_alive = self._operands(call)
         saved = checkpoint.load(operands, partial(self._uncut, form)) if checkpoint else None
         if saved and saved.collector.sum.done == saved.remote.slicing.count:
             self.slices = saved.remote.slicing.count
@@ -81,6 +79,22 @@ class InParts:
                 if checkpoint:
                     checkpoint.save_if_due(remote, collector.sum)
         return collector.whole()
+
+    def _operands(self, call: Call) -> tuple[list[RawTensor], object]:
+        """All of them, the constants too, and what holds their memory."""
+        spec, constants = self._spec, self._plans.constants
+        arrays = call.arrays[: len(spec.variables)]
+        if call.has_files:  # A slice needs addresses, so datasets that do not fit are copied to memory maps.
+            sizes = {n: Layout(*call.layouts[n]).nbytes for n, x in enumerate(arrays) if datasets.is_dataset(x)}
+            fit = sum(sizes.values()) <= memory_limit_for(spec.memory_limit, spec.options, get_device(HOST), ()) / 2
+            for n, nbytes in sizes.items():
+                arrays[n] = datasets.loaded(arrays[n], None if fit else temporary_file(nbytes).owner)
+        tensors = {
+            position: RawTensor(Layout(*fields), described(array)[1])
+            for position, fields, array in zip(spec.variables, call.layouts, arrays, strict=False)
+        }
+        tensors |= constants.tensors if constants else {}
+        return [tensors[position] for position in range(len(tensors))], arrays
 
     def _path(self) -> Path:
         is_searched = self._spec.constants and self._spec.optimize is Finder.AUTO

@@ -1,5 +1,6 @@
 """Arrays that lie in files: h5py's datasets, Zarr's arrays and NumPy's memory maps."""
 
+import itertools
 import os
 import sys
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from tensorops.base.errors import InvalidValueError, TensorOpsError
 from tensorops.base.layout import ANYWHERE, Layout, packed_layout
 
 _PACKAGES = {("h5py", "Dataset"), ("zarr", "Array")}
+_LARGEST_COPY = 2**22
 
 
 class ArrayFileError(TensorOpsError, OSError):
@@ -80,11 +82,15 @@ def write_from(source: np.ndarray, dataset: Any, selection: tuple[slice, ...]) -
         dataset[selection] = source
 
 
-def loaded(dataset: Any) -> np.ndarray:
-    """All of a dataset, as its layout describes it."""
+def loaded(dataset: Any, memory: Any = None) -> np.ndarray:
+    """All of a dataset, as its layout describes it, in new memory or else in the given buffer."""
     layout = dataset_layout(dataset)
-    array = np.empty(layout.shape, layout.dtype)
-    if array.size:
+    array = np.ndarray(layout.shape, layout.dtype, memory)
+    if array.nbytes > _LARGEST_COPY and not _is_hdf5(dataset):  # Zarr makes a copy of all that one read asks for.
+        axes = zip(array.shape, dataset.chunks, strict=True)
+        for chunk in itertools.product(*([slice(n, n + step) for n in range(0, end, step)] for end, step in axes)):
+            read_into(array[chunk], dataset, chunk)
+    elif array.size:
         read_into(array, dataset, (slice(None),) * array.ndim)
     return array
 

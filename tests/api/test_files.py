@@ -234,6 +234,29 @@ def test_the_memory_stays_within_the_limit(stored, kind):
     assert (out[...] == 1024).all()
 
 
+@pytest.mark.parametrize("kind", ["hdf5", "zarr"])
+def test_calls_in_parts_do_not_hold_a_dataset_in_memory(stored, tmp_path, kind):
+    a, limit = numbers(1500, 1000), 2**22
+    file = stored(a) if kind == "hdf5" else zarr.create_array({}, data=a, chunks=(200, 300))
+    with to.Contraction("ij->i", file, memory_limit=limit) as operation:
+        operation.execute_scaled(a)
+        tracemalloc.start()
+        mantissa, exponent = operation.execute_scaled(file, checkpoint=tmp_path / "run")
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak <= limit
+    np.testing.assert_allclose(mantissa * 10.0**exponent, a.sum(axis=1))
+
+
+def test_each_shard_is_written_once(monkeypatch):
+    a, written, write = numbers(400), [], datasets.write_from
+    monkeypatch.setattr(datasets, "write_from", lambda *call: (written.append(call[2]), write(*call)))
+    out = zarr.create_array({}, shape=(400, 400), dtype=float, chunks=(25, 25), shards=(100, 100), compressors=None)
+    assert_same(to.contract("i,j->ij", a, a, out=out, memory_limit="600KiB"), np.outer(a, a))
+    assert len(written) > 1
+    assert all(one.start % 100 == 0 for slices in written for one in slices)
+
+
 @pytest.mark.parametrize("extent", [5, 70])
 def test_bound_and_awaited_calls_and_constants(stored, extent):
     a = numbers(extent, extent)

@@ -112,19 +112,20 @@ class TileScheduler:
             body, epilogue = (tree.renumbered(part, numbers) for part in (node.body, node.epilogue))
             node = replace(with_operands(node, [node.operands[n] for n in read]), body=body, epilogue=epilogue)
             views = [views[n] for n in (*read, -1)]
-        arrays = tuple(map(self._described, [*(x.modes for x in node.operands), node.result.dimensions], views))
+        operands = map(self._described, [x.modes for x in node.operands], views)
+        arrays = (*operands, self._described(node.result.dimensions, views[-1], is_written=True))
         key = node, extents or self._extents, arrays, self._room - sum(nbytes for _, nbytes in self._resident)
         plan = self._plans.get((key, path)) or self._plans.add((key, path), TilePlan(*key, self._request, path))
         self._jobs.append(TileJob(plan, views))
 
-    def _described(self, modes: tuple[int, ...], view: SourceView) -> TiledArray:
+    def _described(self, modes: tuple[int, ...], view: SourceView, is_written: bool = False) -> TiledArray:
         layout, source, offset = view
         strides = tuple(stride if extent > 1 else 0 for extent, stride in zip(*layout[:2], strict=True))
         is_staged = isinstance(source, DatasetSource) or layout.device != self._device.name
         if source.is_file and layout.nbytes:  # Such a memory map would need a copy for a matrix product anyway.
             steps = [stride for stride in strides if stride] or [layout.dtype.itemsize]
             is_staged |= not layout.dtype.isnative or layout.alignment == 1 or min(steps) != layout.dtype.itemsize
-        chunks = source.chunks(offset, layout) if layout.nbytes else ()
+        chunks = source.chunks(offset, layout, is_written) if layout.nbytes else ()
         return TiledArray(modes, layout._replace(strides=strides), is_staged, source.is_file, chunks)
 
     def _copy(self, source: SourceView, target: SourceView) -> None:

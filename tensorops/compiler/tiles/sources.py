@@ -30,7 +30,7 @@ class MemorySource:
     def block(self) -> Block:
         return self._allocate()
 
-    def chunks(self, offset: int, layout: Layout) -> tuple[int, ...]:
+    def chunks(self, offset: int, layout: Layout, is_written: bool) -> tuple[int, ...]:
         return ()
 
     def read(self, offset: int, layout: Layout, target: np.ndarray) -> None:
@@ -95,9 +95,11 @@ class DatasetSource:
                 slices[own], axes[own] = slice(low, high + 1, abs(stride) // strides[own]), axis
         return (tuple(slices), dict(sorted(axes.items()))) if layout.dtype == dtype else None
 
-    def chunks(self, offset: int, layout: Layout) -> tuple[int, ...]:
+    def chunks(self, offset: int, layout: Layout, is_written: bool) -> tuple[int, ...]:
         """How many of a view's indices a chunk spans along each axis. It is empty if there are no chunks."""
-        chunks, found = self.array.chunks, self.selection(offset, layout)
+        # Zarr reads single chunks of a shard, but writes the whole shard.
+        chunks = (is_written and getattr(self.array, "shards", None)) or self.array.chunks
+        found = self.selection(offset, layout)
         if not (chunks and found):
             return ()
         lengths = {axis: ceil_div(chunks[own], found[0][own].step) for own, axis in found[1].items()}
