@@ -12,6 +12,7 @@ import zarr
 import tensorops as to
 from tensorops.api import streaming
 from tensorops.runtime import datasets
+from tests.support.random_programs import RandomProgram
 
 LIMIT = 2**14
 KINDS = ["memmap", "strided memmap", "hdf5", "chunked hdf5", "zarr"]
@@ -148,6 +149,14 @@ def test_programs(stored, function, kind):
     expected = function(x, y, 2.0)
     found = to.compile(function, memory_limit=4 * LIMIT)(stored(x, kind), stored(y), 2.0)
     np.testing.assert_equal(found, expected)
+
+
+@pytest.mark.parametrize("seed", [7, 43, 104, 153, 163, 187, 215, 299])
+def test_random_programs(stored, seed):
+    program = RandomProgram(seed, extents=(1, 5, 12, 16, 23), most_elements=20_000, length=9)
+    kinds = itertools.cycle(KINDS[:4])
+    files = [stored(x, next(kinds)) if isinstance(x, np.ndarray) and x.size else x for x in program.arguments]
+    program.check(to.compile(program, memory_limit=LIMIT)(*files))
 
 
 def test_a_program_with_constants_writes_to_files_that_are_its_arguments(stored):

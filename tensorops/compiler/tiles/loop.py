@@ -10,7 +10,7 @@ import numpy as np
 from tensorops.base.layout import HOST, Layout, packed_layout
 from tensorops.compiler.tiles.plans import TilePlan
 from tensorops.compiler.tiles.search import TiledArray
-from tensorops.compiler.tiles.sources import OffsetSource, SourceView
+from tensorops.compiler.tiles.sources import MemorySource, OffsetSource, SourceView
 from tensorops.runtime.device import Device
 from tensorops.runtime.executable import Executable, Scalars
 from tensorops.runtime.staging import Staging, TileBuffer
@@ -89,8 +89,8 @@ def run_tiles(
     shared: dict[object, _Lane] = {}  # An array that is given twice with the same modes is read once.
     operands, result = [], lane_for(plan.arrays[-1], views[-1])
     for array, view in zip(plan.arrays[:-1], views[:-1], strict=True):
-        owner = view.source if view.source.array is None else view.source.array
-        operands.append(shared.setdefault((id(owner), view.offset, array), lane_for(array, view)))
+        place = view.source.block.pointer if isinstance(view.source, MemorySource) else id(view.source.array)
+        operands.append(shared.setdefault((place, view.offset, array), lane_for(array, view)))
     for position in plan.positions:
         offsets = TiledArray((), packed_layout((), position.dtype, HOST), True, False, ())
         operands.append(_Lane(offsets, OffsetSource(), 0, list(enumerate(position.steps)), plan))
