@@ -48,12 +48,14 @@ class SavedRun(NamedTuple):
 
 
 def _slicing_fields(slicing: Slicing) -> dict[str, Any]:
-    """The lengths are a list, because their order matters."""
-    return {"lengths": list(slicing.lengths.items())}
+    """The lengths are a list, because their order is that of the loops."""
+    most_kept = None if slicing.most_kept == math.inf else slicing.most_kept
+    return {"lengths": list(slicing.lengths.items()), "most_kept": most_kept}
 
 
 def _slicing_from(fields: Mapping[str, Any], network: Network) -> Slicing:
-    return Slicing(network, {mode: _within(n, 1, network.extents[mode]) for mode, n in fields["lengths"]})
+    lengths = {mode: _within(n, 1, network.extents[mode]) for mode, n in fields["lengths"]}
+    return Slicing(network, lengths, math.inf if fields["most_kept"] is None else float(fields["most_kept"]))
 
 
 def _within(number: Any, least: int, most: float) -> int:

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -170,12 +171,15 @@ def test_a_workers_error_keeps_what_was_finished(file):
 
 
 def test_the_order_of_the_cuts_and_the_decisions_are_followed(file, caplog):
-    stop(small, file, memory_limit="1MiB")
+    spying = partial(mock.patch.object, RemoteSpec, "plan", autospec=True, side_effect=RemoteSpec.plan)
+    with spying() as started:
+        stop(small, file, memory_limit="1MiB")
     fields, arrays = checkpoint_file.read(file)
-    with mock.patch.object(RemoteSpec, "plan", autospec=True, side_effect=RemoteSpec.plan) as planning:
+    with spying() as planning:
         small(file, optimize=sliced_tree("ij,jk,kl", "ijk"))
     remote = planning.call_args.args[0]
     assert list(map(list, remote.slicing.lengths.items())) == fields["slicing"]["lengths"]
+    assert remote.slicing == started.call_args.args[0].slicing
     assert list(map(tuple, remote.decisions)) == [tuple(step.values()) for step in fields["plan"]["steps"]] != []
     assert not caplog.text
     fields["plan"]["environment"]["device"] = "another card"
