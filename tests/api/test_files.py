@@ -12,6 +12,7 @@ import zarr
 import tensorops as to
 from tensorops.api import streaming
 from tensorops.runtime import datasets
+from tests.support.random_programs import RandomProgram
 
 LIMIT = 2**14
 KINDS = ["memmap", "strided memmap", "hdf5", "chunked hdf5", "zarr"]
@@ -150,6 +151,14 @@ def test_programs(stored, function, kind):
     np.testing.assert_equal(found, expected)
 
 
+@pytest.mark.parametrize("seed", [7, 43, 104, 153, 163, 187, 215, 299])
+def test_random_programs(stored, seed):
+    program = RandomProgram(seed, extents=(1, 5, 12, 16, 23), most_elements=20_000, length=9)
+    kinds = itertools.cycle(KINDS[:4])
+    files = [stored(x, next(kinds)) if isinstance(x, np.ndarray) and x.size else x for x in program.arguments]
+    program.check(to.compile(program, memory_limit=LIMIT)(*files))
+
+
 def test_a_program_with_constants_writes_to_files_that_are_its_arguments(stored):
     x, y, w = (numbers(70, 70, seed=n) for n in range(3))
     files = stored(x), stored(y, "memmap")
@@ -214,6 +223,12 @@ def test_the_largest_operand_is_read_once_along_its_chunks(stored, reads):
     assert (counts == 1).all()
 
 
+def test_an_operand_that_is_given_twice_is_read_once(stored, reads):
+    file = stored(a := numbers(70, 70))
+    assert to.einsum("ij,ij->", file, file) == (a * a).sum()
+    assert sum(a[slices].size for _, slices in reads) == a.size
+
+
 @pytest.mark.parametrize("kind", KINDS[:3])
 def test_the_memory_stays_within_the_limit(stored, kind):
     a, b, limit = stored(np.ones((1024, 1024)), kind), np.ones((1024, 64)), 2**20
@@ -226,6 +241,29 @@ def test_the_memory_stays_within_the_limit(stored, kind):
         tracemalloc.stop()
     assert peak <= limit
     assert (out[...] == 1024).all()
+
+
+@pytest.mark.parametrize("kind", ["hdf5", "zarr"])
+def test_calls_in_parts_do_not_hold_a_dataset_in_memory(stored, tmp_path, kind):
+    a, limit = numbers(1500, 1000), 2**22
+    file = stored(a) if kind == "hdf5" else zarr.create_array({}, data=a, chunks=(200, 300))
+    with to.Contraction("ij->i", file, memory_limit=limit) as operation:
+        operation.execute_scaled(a)
+        tracemalloc.start()
+        mantissa, exponent = operation.execute_scaled(file, checkpoint=tmp_path / "run")
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak <= limit
+    np.testing.assert_allclose(mantissa * 10.0**exponent, a.sum(axis=1))
+
+
+def test_each_shard_is_written_once(monkeypatch):
+    a, written, write = numbers(400), [], datasets.write_from
+    monkeypatch.setattr(datasets, "write_from", lambda *call: (written.append(call[2]), write(*call)))
+    out = zarr.create_array({}, shape=(400, 400), dtype=float, chunks=(25, 25), shards=(100, 100), compressors=None)
+    assert_same(to.contract("i,j->ij", a, a, out=out, memory_limit="600KiB"), np.outer(a, a))
+    assert len(written) > 1
+    assert all(one.start % 100 == 0 for slices in written for one in slices)
 
 
 @pytest.mark.parametrize("extent", [5, 70])

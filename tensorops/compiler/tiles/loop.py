@@ -10,7 +10,7 @@ import numpy as np
 from tensorops.base.layout import HOST, Layout, packed_layout
 from tensorops.compiler.tiles.plans import TilePlan
 from tensorops.compiler.tiles.search import TiledArray
-from tensorops.compiler.tiles.sources import OffsetSource, SourceView
+from tensorops.compiler.tiles.sources import MemorySource, OffsetSource, SourceView
 from tensorops.runtime.device import Device
 from tensorops.runtime.executable import Executable, Scalars
 from tensorops.runtime.staging import Staging, TileBuffer
@@ -82,15 +82,20 @@ def run_tiles(
     report: Callable[[], None],
 ) -> None:
     """Return once the result is complete. `views` are the operands and then the result."""
-    *operands, result = (
-        _Lane(array, view.source, view.offset, list(zip(array.modes, array.layout.strides, strict=True)), plan)
-        for array, view in zip(plan.arrays, views, strict=True)
-    )
+
+    def lane_for(array: TiledArray, view: SourceView) -> _Lane:
+        return _Lane(array, view.source, view.offset, list(zip(array.modes, array.layout.strides, strict=True)), plan)
+
+    shared: dict[object, _Lane] = {}  # An array that is given twice with the same modes is read once.
+    operands, result = [], lane_for(plan.arrays[-1], views[-1])
+    for array, view in zip(plan.arrays[:-1], views[:-1], strict=True):
+        place = view.source.block.pointer if isinstance(view.source, MemorySource) else id(view.source.array)
+        operands.append(shared.setdefault((place, view.offset, array), lane_for(array, view)))
     for position in plan.positions:
         offsets = TiledArray((), packed_layout((), position.dtype, HOST), True, False, ())
         operands.append(_Lane(offsets, OffsetSource(), 0, list(enumerate(position.steps)), plan))
     lanes = [*operands, result]
-    for lane in lanes:
+    for lane in dict.fromkeys(lanes):
         lane.allocate(staging)
     sums, workspace = device.hold(plan.sum_bytes, "sum of tiles"), device.hold(plan.workspace_bytes, "workspace")
 
