@@ -19,7 +19,7 @@ import tensorops as to
 from bench import generated_networks, suites
 from bench.suites import Network
 
-LIMITS = {"unsliced": 2**200, "1 GiB": 2**30}
+LIMITS = {"unsliced": 2**62, "1 GiB": 2**30}
 GRACE = 2
 """A peer that has no path when its time is up gets this many times as long."""
 
@@ -59,7 +59,7 @@ def cutensornet(network: Network, limit: int, _seconds: float) -> Iterator[float
         configure("SEED", seed)
         info = library.create_contraction_optimizer_info(handle, described)
         with suppress(library.cuTensorNetError):
-            library.contraction_optimize(handle, described, config, min(limit, 2**63), info)
+            library.contraction_optimize(handle, described, config, limit, info)
             attribute = library.ContractionOptimizerInfoAttribute.FLOP_COUNT
             library.contraction_optimizer_info_get_attribute(handle, info, attribute, flops.ctypes.data, flops.nbytes)
             yield float(flops) / flops_a_product

@@ -119,6 +119,8 @@ class Checkpoint:
             remote = uncut(saved.path, math.inf if limit is None else _within(limit, 0, math.inf))
             slicing = _slicing_from(fields["slicing"], remote.slicing.network)
             remote = replace(remote, slicing=slicing, range_length=_within(fields["range_length"], 1, slicing.count))
+            if remote.form.is_scaled and fields.get("lean"):
+                remote = replace(remote, form=ResultForm.LEAN_SCALED_PARTIAL_SUMS)
             collector = Collector(remote.contraction, slicing)
             collector.sum = self._saved_sum(collector.sum, slicing)
             self._rate = fields["rate"] and float(fields["rate"])
@@ -182,6 +184,7 @@ class Checkpoint:
             "memory_limit": None if remote.memory_limit == math.inf else int(remote.memory_limit),
             "slicing": _slicing_fields(remote.slicing),
             "range_length": remote.range_length,
+            "lean": remote.form is ResultForm.LEAN_SCALED_PARTIAL_SUMS,
             "done": total.done,
             "rate": self._rate,
         }

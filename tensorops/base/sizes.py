@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 _UNITS = {"": 1, "b": 1} | {
     prefix + suffix: base**power
-    for power, prefix in enumerate("kmgt", start=1)
+    for power, prefix in enumerate("kmgtpe", start=1)
     for suffix, base in (("b", 1000), ("ib", 1024), ("", 1024))
 }
 _AMOUNT = re.compile(r"(\d{1,20}(?:\.\d*)?|\.\d+)\s*(%|[a-z]*)")

@@ -5,13 +5,13 @@ import os
 import socket
 import threading
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 from tensorops.base import dtypes
-from tensorops.base.errors import DeviceError
+from tensorops.base.errors import DeviceError, OutOfMemoryError
 from tensorops.base.forking import import_module, new_lock
 from tensorops.base.layout import HOST, Layout, packed_layout
 from tensorops.base.options import Autotune, Options
@@ -67,8 +67,18 @@ class RemoteSpec:
         dtype = partial_sums.total_dtype(node.body, dtypes.arithmetic(node.dtype), self.slicing.terms)
         return dtype.itemsize * math.prod(self.slicing.extents[mode] for mode in node.result.dimensions)
 
-    def fitted(self, layouts: Sequence[Layout], device: Device, sliced: Iterable[int]) -> Self:
+    def fitted(self, layouts: Sequence[Layout], device: Device, sliced: Sequence[int]) -> Self:
         """The same with the slices that the memory limit forces. The modes in `sliced` are cut in any case."""
+        if self.form is not ResultForm.SCALED_PARTIAL_SUMS:
+            return self._cut(layouts, device, sliced)
+        # Copies of all the operands keep more of the range, but they are not worth a slice.
+        lean = replace(self, form=ResultForm.LEAN_SCALED_PARTIAL_SUMS)._cut(layouts, device, sliced)
+        with suppress(OutOfMemoryError):
+            if (full := self._cut(layouts, device, sliced)).slicing.count <= lean.slicing.count:
+                return full
+        return lean
+
+    def _cut(self, layouts: Sequence[Layout], device: Device, sliced: Sequence[int]) -> Self:
         target = self.target(layouts, device)
         loop = pipeline.fitted_schedule(self.computation, target, self.path, self.memory_limit, sliced).loop
         assert loop is not None

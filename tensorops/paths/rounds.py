@@ -69,7 +69,7 @@ class _Rounds:
         self._bits = {rest.first_steps: ModeBits(rest.network) for rest in (self._whole, self._reduced)}
         self._sweeps = Sweeps(self._reduced.network, self._random)
         self._free = _Track(math.inf, 1, [partial(self._swept, 0), self._eliminated, partial(self._swept, 1)])
-        kinds = [self._best_free, *(partial(self._swept, bisections) for bisections in (2, 1, 3))]
+        kinds: list[Callable[[], _Start]] = [self._best_free, *(partial(self._swept, times) for times in (2, 1, 3))]
         self._fitted = _Track(max(1, ranking.room / ranking.cost_model.itemsize), _LENGTH_WHEN_SLICED, kinds)
 
     def run(self) -> None:

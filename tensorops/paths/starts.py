@@ -134,7 +134,7 @@ class Sweeps:
         return self._order(best)
 
     def path(self, bisections: int = 0) -> Path:
-        """With `bisections`, pieces are swept apart and then joined. Few steps are then wide, so few cuts serve them."""
+        """With `bisections`, each piece is swept alone. Only the joins are then wide, so few cuts serve."""
         pairs: list[tuple[int, int]] = []
 
         def join(first: int, second: int) -> int:
