@@ -11,7 +11,6 @@ from tensorops.paths.budget import Budget
 from tensorops.paths.cost_model import PathCostModel
 from tensorops.paths.optimize import Finder, Given, Optimize, ask, checked_path, input_order, input_order_from_both_ends
 from tensorops.paths.ranking import Ranking
-from tensorops.paths.rounds import improve
 from tensorops.paths.tree import Network, Path, Tree, volume
 
 _MOST_FOR_DP, _MOST_FOR_OUTER_PRODUCTS = 8, 6
@@ -69,7 +68,7 @@ class _PathSearch:
         if count <= _MOST_FOR_DP:
             ranking.consider(self._ask_dp())
         if (count > _MOST_FOR_DP or ranking.leader.peak > self._memory) and ranking.allowed > _LEAST_SECONDS_TO_ANNEAL:
-            improve(ranking)
+            import_module("tensorops.paths.rounds").improve(ranking)  # It loads NumPy's generators.
         return ranking.best_path()
 
     def _ask_by_number(self, finder: Callable[..., Any], terms: Sequence[frozenset[int]] = ()) -> Path:

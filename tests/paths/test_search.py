@@ -5,6 +5,7 @@ import logging
 import math
 
 import numpy as np
+import opt_einsum
 import pytest
 
 import tensorops as to
@@ -131,7 +132,11 @@ def test_the_cost_of_a_given_path_can_be_read():
     terms = generated_networks.lattice(20, 20)
     explanation = to.Contraction(*specs_of(terms, 7), optimize="input-order", memory_limit=2**62).explain()
     assert explanation.path == list(input_order(400))
-    assert explanation.largest_intermediate == pytest.approx(7**21)
+    shapes = interleaved([(7,) * len(term) for term in terms], terms, [])
+    _, info = opt_einsum.contract_path(*shapes, optimize=explanation.path, shapes=True)
+    assert "too slow to run" in str(explanation)
+    assert explanation.flops == pytest.approx(int(info.opt_cost))
+    assert explanation.largest_intermediate == pytest.approx(int(info.largest_intermediate))
 
 
 def test_a_plan_file_keeps_the_slices_of_the_search(tmp_path):
