@@ -17,7 +17,7 @@ from bench import gpu, suites, torch_networks
 from bench.suites import Case, Network
 
 AUTOTUNE_ITERATIONS = 3
-SLICED = ["ao2mo_4index", "rqc_48q_d16", "ising_2d_24x24"]
+SLICED, FRACTIONS, MOST_SLICES = ["ao2mo_4index", "rqc_*", "ising_*", "peps_*"], (8, 64), 2**14
 
 
 def operands(network: Network) -> list[cupy.ndarray]:
@@ -56,11 +56,15 @@ class CutensorGraph:
         return self._steps[-1].out
 
 
-def cuquantum(network: Network, arrays: list[cupy.ndarray], stack: ExitStack, known: bool) -> Callable:
+def cuquantum(network: Network, arrays: list[cupy.ndarray], stack: ExitStack, known: bool, **options: int) -> Callable:
     from cuquantum import tensornet
 
-    theirs = stack.enter_context(tensornet.Network(*network.interleaved(arrays), options={"blocking": "auto"}))
-    theirs.contract_path(optimize={"path": list(map(tuple, network.known_path))} if known else None)
+    theirs = stack.enter_context(
+        tensornet.Network(*network.interleaved(arrays), options={"blocking": "auto"} | options)
+    )
+    _, info = theirs.contract_path(optimize={"path": list(map(tuple, network.known_path))} if known else None)
+    if info.num_slices > MOST_SLICES:
+        raise OverflowError(f"it takes {info.num_slices} slices")
     theirs.autotune(iterations=AUTOTUNE_ITERATIONS)
     return lambda: cupy.asarray(theirs.contract(), order="C")
 
@@ -152,19 +156,13 @@ def summarise(rows: list[dict], ours: str) -> None:
             )
 
 
-def run_sliced(arguments: Namespace) -> list[dict]:
-    """With a limit of an eighth of what each would take. The peak is what a call takes from the driver."""
-    print("\nsliced networks")
-    rows = []
-    for network in suites.load("networks", SLICED if arguments.only == ["*"] else arguments.only):
-        arrays = operands(network)
-        expected, out = reference(network, arrays), cupy.empty(network.shape_of(network.output), network.dtype)
-        with to.Contraction(*network.interleaved(arrays)) as operation:
-            whole, limit = (
-                _time(operation.bind(*arrays, out=out), expected)[0],
-                operation.explain().workspace_bytes // 8,
-            )
+def _run_sliced(network: Network, arrays: list[cupy.ndarray], expected: torch.Tensor, limit: int) -> dict:
+    """The peak is what a call takes from the driver."""
+    out, row = cupy.empty(network.shape_of(network.output), network.dtype), {"seconds": {}, "wrong": False}
+    try:
         with to.Contraction(*network.interleaved(arrays), memory_limit=limit) as operation:
+            if (slices := operation.explain().slices) > MOST_SLICES:
+                raise OverflowError(f"it takes {slices} slices")
             operation.execute(*arrays, out=out)
             _release()
             free = cupy.cuda.runtime.memGetInfo()[0]
@@ -172,12 +170,34 @@ def run_sliced(arguments: Namespace) -> list[dict]:
             with cupy.cuda.using_allocator(pool.malloc):
                 operation.execute(*arrays, out=out)
             peak = max(pool.total_bytes(), free - cupy.cuda.runtime.memGetInfo()[0])
-            seconds, error = _time(operation.bind(*arrays, out=out), expected)
-            slices, wrong = operation.explain().slices, not error <= torch_networks.tolerance(network)
-        rows.append({"name": network.name, "limit": limit, "peak": peak, "slices": slices, "wrong": wrong})
-        print(
-            f"=> {network.name:20} limit {limit / 2**20:,.0f} MiB, peak {peak / 2**20:,.0f} MiB, {slices} slices, "
-            f"{seconds * 1e3:.2f} ms against {whole * 1e3:.2f} unsliced{' WRONG' * wrong}",
-            flush=True,
-        )
+            row["seconds"]["ours"], error = _time(operation.bind(*arrays, out=out), expected)
+        row |= {"slices": slices, "peak": peak, "wrong": not error <= torch_networks.tolerance(network)}
+    except (MemoryError, OverflowError) as error:
+        row["ours failed"] = str(error)[-100:]
+    try:
+        with ExitStack() as stack:
+            seconds, error = _time(cuquantum(network, arrays, stack, known=False, memory_limit=limit), expected)
+        if not error <= torch_networks.tolerance(network):
+            raise ArithmeticError(f"its error is {error:.1e}")
+        row["seconds"]["cuquantum"] = seconds
+    except Exception as error:  # A peer's failure is a finding, and must not end the run.
+        row["cuquantum failed"] = f"{type(error).__name__}: {error}".partition("\n")[0]
+    return row
+
+
+def run_sliced(arguments: Namespace) -> list[dict]:
+    """With fractions of the memory that each network would take, beside cuQuantum under the same limit."""
+    print("\nsliced networks")
+    deadline, rows = time.monotonic() + arguments.time_limit, []
+    for network in suites.load("networks", SLICED if arguments.only == ["*"] else arguments.only):
+        if time.monotonic() > deadline:
+            break
+        expected = reference(network, arrays := operands(network))
+        with to.Contraction(*network.interleaved(arrays)) as operation:
+            whole, nbytes = _time(operation.bind(*arrays), expected)[0], operation.explain().workspace_bytes
+        for fraction in FRACTIONS:
+            row = {"limit": nbytes // fraction} | _run_sliced(network, arrays, expected, nbytes // fraction)
+            print(f"=> {network.name:20} 1/{fraction}, {whole:.2e} s unsliced: {row}", flush=True)
+            rows.append(row | {"name": f"{network.name} / {fraction}", "unsliced": whole})
+    summarise([row for row in rows if "ours" in row["seconds"]], "ours")
     return rows

@@ -31,7 +31,8 @@ def cotengra(network: Network, limit: int, seconds: float) -> Iterator[float]:
     slicing = {"target_size": limit // np.dtype(network.dtype).itemsize // 2}
     options = {"slicing_reconf_opts": slicing} if limit < LIMITS["unsliced"] else {"reconf_opts": {}}
     search = cotengra.HyperOptimizer(max_repeats=1, max_time=seconds, parallel=False, minimize="flops", **options)
-    inputs, sizes = [[*map(str, term)] for term in network.inputs], {str(m): n for m, n in enumerate(network.sizes)}
+    inputs = [[*map(cotengra.get_symbol, term)] for term in network.inputs]
+    sizes = {cotengra.get_symbol(mode): extent for mode, extent in enumerate(network.sizes)}
     yield math.inf
     while True:
         yield search.search(inputs, [], sizes).contraction_cost()
@@ -46,7 +47,7 @@ def cutensornet(network: Network, limit: int, _seconds: float) -> Iterator[float
         library.contraction_optimizer_config_set_attribute(handle, config, attribute, value.ctypes.data, value.nbytes)
 
     handle, flops = library.create(), np.zeros(())
-    code, flops_a_product = {"float32": (0, 2), "complex64": (4, 8)}[network.dtype]
+    code = {"float32": 0, "complex64": 4}[network.dtype]
     described, config = library.create_network(handle), library.create_contraction_optimizer_config(handle)
     for term in network.inputs:
         library.network_append_tensor(handle, described, len(term), network.shape_of(term), term, 0, code)
@@ -62,7 +63,7 @@ def cutensornet(network: Network, limit: int, _seconds: float) -> Iterator[float
             library.contraction_optimize(handle, described, config, limit, info)
             attribute = library.ContractionOptimizerInfoAttribute.FLOP_COUNT
             library.contraction_optimizer_info_get_attribute(handle, info, attribute, flops.ctypes.data, flops.nbytes)
-            yield float(flops) / flops_a_product
+            yield float(flops) / 2  # It counts a complex product as a real one.
 
 
 PEERS = {"cotengra": cotengra, "cutensornet": cutensornet}

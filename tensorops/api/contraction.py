@@ -56,7 +56,7 @@ class Contraction(Operation):
     optimize
         The order in which three or more operands are contracted:
 
-        - `"auto"` takes the path with the lowest predicted time among those of several finders.
+        - `"auto"` takes the path with the lowest predicted time that its search finds.
         - `"input-order"` takes the operands from left to right.
         - `"cotengra"` and `"cutensornet"` run that library's search. The latter needs cuQuantum, but no GPU.
         - Any other name is a finder of opt_einsum, such as `"greedy"`, `"dp"` or `"optimal"`, a name registered with

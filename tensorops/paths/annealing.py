@@ -20,8 +20,8 @@ from tensorops.paths.slicing import MOST_SLICES, SLICE_SECONDS, Slicing
 from tensorops.paths.tree import Path, linear_path, slices_of, with_slices
 
 MOVE_SECONDS, _CUT_SECONDS = 0.8e-6, 4e-4
-_SHARE_OF_TRAFFIC = 0.35
-"""Traffic and arithmetic overlap, and at its full weight traffic would hide the moves that save arithmetic."""
+_SHARE_OF_TRAFFIC, _MOST_FOR_AN_ELEMENT = 0.8, 30
+"""Traffic and arithmetic overlap. At its full weight on a GPU, traffic would hide the moves that save arithmetic."""
 _SHARE_OF_WAIT = 0.1
 """Only the waits along the longest branch add up, but a move cannot tell whether it is on that branch."""
 _SMALL_FOOTPRINT = 64
@@ -80,7 +80,7 @@ class AnnealedTree:
         network, self._least_size = rest.network, FULL_ALIGNMENT / cost_model.itemsize
         self._bits, self._random, count = bits, random, len(network.terms)
         self._count, self.step_count = count, count - 1
-        self._element = _SHARE_OF_TRAFFIC * cost_model.element / cost_model.multiply_add
+        self._element = min(_MOST_FOR_AN_ELEMENT, _SHARE_OF_TRAFFIC * cost_model.element / cost_model.multiply_add)
         self._wait = _SHARE_OF_WAIT * cost_model.wait / cost_model.multiply_add
         self._overhead = (SLICE_SECONDS + _SHARE_OF_WAIT * count * cost_model.step) / cost_model.multiply_add
         self._left, self._right, pool = [-1] * count, [-1] * count, list(range(count))

@@ -1,6 +1,7 @@
 """The paths that a search has found, judged by their predicted time within the memory limit."""
 
 import bisect
+import math
 
 from tensorops.paths.budget import Budget, Clock
 from tensorops.paths.cost_model import PathCostModel
@@ -26,6 +27,11 @@ class Ranking:
     def leader(self) -> SlicingEstimate:
         """The quickest path if memory is ignored."""
         return self._whole[0]
+
+    @property
+    def seconds(self) -> float:
+        """The predicted time of the best path that has been fitted to the memory limit."""
+        return self.best.seconds if self.best else math.inf
 
     @property
     def allowed(self) -> float:

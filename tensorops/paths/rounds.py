@@ -27,8 +27,7 @@ _MOST_TABLE_BITS = 2**28
 """The operands times the bits of all modes. Beyond this, moves are too slow to be of use."""
 _SHORTEST_ROUND_SECONDS, _START_SECONDS, _START_SECONDS_AN_OPERAND = 0.002, 0.01, 3e-5
 _FIRST_SWEEPS, _GROWTH, _LENGTH_WHEN_SLICED = 40, 3, 4
-_STALL = 8
-"""The search ends when it has taken this many times as long as it had at its last gain."""
+_STALLED_ROUNDS = 3
 _COOLEST, _COOL, _HOTTEST_WHEN_SLICED, _HOTTEST = 0.1, 0.2, 0.35, 0.55
 _SHARE_FOR_ABSORBING = 0.01
 _LEAST_GAIN, _WORTH_JUDGING, _JUDGING_SECONDS_AN_OPERAND = 0.98, 1.5, 5e-4
@@ -67,6 +66,7 @@ class _Rounds:
         rest = absorbed(network, _SHARE_FOR_ABSORBING * ranking.leader.multiply_adds / len(network.terms))
         self._reduced = rest if rest.first_steps and len(rest.network.terms) > 2 else self._whole
         self._bits = {rest.first_steps: ModeBits(rest.network) for rest in (self._whole, self._reduced)}
+        self._mean_log_extent = float(np.log2([network.extents[mode] for mode in network.holders()]).mean())
         self._sweeps = Sweeps(self._reduced.network, self._random)
         self._free = _Track(math.inf, 1, [partial(self._swept, 0), self._eliminated, partial(self._swept, 1)])
         kinds: list[Callable[[], _Start]] = [self._best_free, *(partial(self._swept, times) for times in (2, 1, 3))]
@@ -78,7 +78,7 @@ class _Rounds:
         self._anneal(self._free, _Start(self._whole, ranking.leader.tree.path, _COOL), seconds)
         if ranking.best and ranking.best.slicing.lengths:
             self._anneal(self._fitted, _Start(self._whole, ranking.best.tree.path, _COOL), seconds)
-        record, gained_at, is_extended = math.inf, 0.0, False
+        record, last_gain, is_extended = ranking.seconds, -1, False
         for number in itertools.count():
             length, left = 2 * sum(track.length for track in self._tracks), ranking.allowed - clock.spent
             if is_last := number > 0 and left < (1 + _GROWTH) * length * seconds:
@@ -87,14 +87,14 @@ class _Rounds:
                 return
             if not is_extended and ranking.allowed > ranking.budget.most_seconds < clock.spent + length * seconds:
                 message = "the best path so far would take %.2g s, so the search goes on for up to %.0f s"
-                logger.warning(message, (ranking.best or ranking.leader).seconds, ranking.allowed)
+                logger.warning(message, ranking.seconds, ranking.allowed)
                 is_extended = True
             self._round(self._free, seconds)
             if self._fitted in self._tracks:
                 self._round(self._fitted, seconds * self._fitted.length)
-            if (now := (ranking.best or ranking.leader).seconds) < _LEAST_GAIN * record:
-                record, gained_at = now, clock.spent
-            if is_last or clock.spent > _STALL * gained_at:
+            if (now := ranking.seconds) < _LEAST_GAIN * record:
+                record, last_gain = now, number
+            if is_last or number - last_gain >= _STALLED_ROUNDS:
                 return
             seconds *= _GROWTH
 
@@ -117,7 +117,9 @@ class _Rounds:
     def _anneal(self, track: _Track, start: _Start, seconds: float) -> float:
         ranking, rest = self._ranking, start.rest
         tree = AnnealedTree(rest, self._bits[rest.first_steps], start.path, ranking.cost_model, self._random)
-        cost, path = anneal(tree, track.room, start.temperature, seconds, self._clock)
+        # A move costs a power of an extent, so long modes may need more heat to get past it.
+        temperature = start.temperature * self._mean_log_extent ** self._random.random()
+        cost, path = anneal(tree, track.room, temperature, seconds, self._clock)
         # The annealer's costs are rough, so a close second is judged too, if that takes little time beside its run.
         is_long = seconds > _JUDGING_SECONDS_AN_OPERAND * len(ranking.network.terms)
         if cost < track.cost * (_WORTH_JUDGING if is_long else 1):

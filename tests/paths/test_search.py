@@ -130,9 +130,9 @@ def test_a_plan_that_is_too_slow_to_run_is_still_explained(extent, error):
 
 def test_the_cost_of_a_given_path_can_be_read():
     terms = generated_networks.lattice(20, 20)
-    explanation = to.Contraction(*specs_of(terms, 7), optimize="input-order", memory_limit=2**62).explain()
+    explanation = to.Contraction(*specs_of(terms, 6), optimize="input-order", memory_limit=2**62).explain()
     assert explanation.path == list(input_order(400))
-    arrays = interleaved([np.empty((7,) * len(term)) for term in terms], terms, [])
+    arrays = interleaved([np.empty((6,) * len(term)) for term in terms], terms, [])
     _, info = opt_einsum.contract_path(*arrays, optimize=explanation.path)
     assert "too slow to run" in str(explanation)
     assert explanation.flops == pytest.approx(int(info.opt_cost))
