@@ -12,7 +12,14 @@ from tensorops.base.sizes import format_size
 from tensorops.compiler.memory import arena_bytes, fixed_bytes
 from tensorops.compiler.schedule import Schedule
 from tensorops.compiler.target import ResultForm, Target
-from tensorops.paths.slicing import SHARE_WHEN_SLICED, YEAR_SECONDS, Slicing, SlicingEstimate, room_for_a_slice
+from tensorops.paths.slicing import (
+    MOST_SLICES,
+    SHARE_WHEN_SLICED,
+    YEAR_SECONDS,
+    Slicing,
+    SlicingEstimate,
+    room_for_a_slice,
+)
 from tensorops.paths.tree import Tree, slices_of, volume
 
 logger = logging.getLogger(__name__)
@@ -87,14 +94,17 @@ def _with_slices(
             goal, nests = cut.peak, False  # Keeping less costs less than another cut, and may be enough.
 
 
-def _refusal(whole: SlicingEstimate, cut: SlicingEstimate, whole_bytes: float, limit: float) -> TooSlowError:
+def _refusal(whole: SlicingEstimate, cut: SlicingEstimate, whole_bytes: float, limit: float) -> TensorOpsError:
     advice = "A larger tune_seconds may find a better path, or pass one as optimize="
     slices = f"{cut.slicing.count:,}" if cut.slicing.count < 10**9 else f"{cut.slicing.count:.1e}"
     sliced = f"Within the memory limit of {_size(limit)} that takes at least {slices} slices, and {_cost(cut)}"
+    described = cut if cut.peak <= limit else whole
     if whole.seconds < YEAR_SECONDS:
-        return SlowSlicesError(f"the intermediates need {_size(whole_bytes)}. {sliced}. {advice}").about(cut)
+        message = f"the intermediates need {_size(whole_bytes)}. {sliced}. {advice}"
+        is_impossible = cut.peak > limit and cut.slicing.count <= MOST_SLICES
+        return OutOfMemoryError(message) if is_impossible else SlowSlicesError(message).about(described)
     rest = advice if cut is whole else f"{sliced}. {advice}"
-    return SlowPathError(f"the path would take {_cost(whole)}. {rest}").about(cut)
+    return SlowPathError(f"the path would take {_cost(whole)}. {rest}").about(described)
 
 
 def _with_checkpoints(

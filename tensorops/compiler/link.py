@@ -29,8 +29,8 @@ def link(
     def linked(stage: Sequence[Job]) -> LinkedStage:
         # Recording a graph again for each slice's pointers would cost more than launching its parts.
         moves = any(not moving.isdisjoint(job.reads + job.writes) for job in stage)
-        as_graph = not (moves or schedule.inner_loops)
-        return LinkedStage(link_stage(stage, pointers, device, arena_limit, as_graph), moves)
+        as_graph, takes_scalars = not (moves or schedule.inner_loops), any(job.scalars is None for job in stage)
+        return LinkedStage(link_stage(stage, pointers, device, arena_limit, as_graph), moves, takes_scalars)
 
     executable = linked(common).executable
     if loop:

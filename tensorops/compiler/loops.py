@@ -17,6 +17,8 @@ class LinkedStage(NamedTuple):
     executable: Executable
     moves: bool
     """Whether its pointers differ from slice to slice."""
+    takes_scalars: bool
+    """If not, it is given none, so that other scalars do not make it record its graph again."""
 
 
 class LinkedBody(NamedTuple):
@@ -91,9 +93,10 @@ class LoopRun:
         self._launch(self._body.finish, stream)
 
     def _launch(self, stage: LinkedStage | None, stream: int) -> None:
+        scalars = self._scalars if stage and stage.takes_scalars else ()
         if stage and stage.moves:
-            stage.executable.launcher(self._moved, self._scalars, self._arena, stream)()
+            stage.executable.launcher(self._moved, scalars, self._arena, stream)()
         elif stage:
             if (key := (id(stage), stream)) not in self._launches:
-                self._launches[key] = stage.executable.launcher(self._pointers, self._scalars, self._arena, stream)
+                self._launches[key] = stage.executable.launcher(self._pointers, scalars, self._arena, stream)
             self._launches[key]()

@@ -14,8 +14,13 @@ class Rest(NamedTuple):
 
     first_steps: Path
     network: Network
-    operands: int
-    """How many of its tensors are still the caller's. They come first."""
+    operands: frozenset[int]
+    """The tensors that are still the caller's. One with a mode of its own is not, as that mode is summed first."""
+
+    @classmethod
+    def whole(cls, network: Network) -> "Rest":
+        shared = network.holders().keys()
+        return cls((), network, frozenset(n for n, term in enumerate(network.terms) if term <= shared))
 
 
 def absorbed(network: Network, most_points: float) -> Rest:
@@ -43,4 +48,5 @@ def absorbed(network: Network, most_points: float) -> Rest:
                     holders[mode][waiting[-1]] = None
                 break
     rest = Network(tuple(terms.values()), network.output, extents)
-    return Rest(linear_path(pairs, count), rest, sum(tensor < count for tensor in terms))
+    given = Rest.whole(network).operands
+    return Rest(linear_path(pairs, count), rest, frozenset(n for n, tensor in enumerate(terms) if tensor in given))

@@ -16,7 +16,7 @@ from tensorops.paths.absorbing import Rest
 from tensorops.paths.budget import Clock
 from tensorops.paths.cost_model import PathCostModel
 from tensorops.paths.mode_bits import ModeBits
-from tensorops.paths.slicing import MOST_SLICES, SLICE_SECONDS, Slicing
+from tensorops.paths.slicing import MOST_SLICES, Slicing
 from tensorops.paths.tree import Path, linear_path, slices_of, with_slices
 
 MOVE_SECONDS, _CUT_SECONDS = 0.8e-6, 4e-4
@@ -82,7 +82,7 @@ class AnnealedTree:
         self._count, self.step_count = count, count - 1
         self._element = min(_MOST_FOR_AN_ELEMENT, _SHARE_OF_TRAFFIC * cost_model.element / cost_model.multiply_add)
         self._wait = _SHARE_OF_WAIT * cost_model.wait / cost_model.multiply_add
-        self._overhead = (SLICE_SECONDS + _SHARE_OF_WAIT * count * cost_model.step) / cost_model.multiply_add
+        self._overhead = (cost_model.slice + _SHARE_OF_WAIT * count * cost_model.step) / cost_model.multiply_add
         self._left, self._right, pool = [-1] * count, [-1] * count, list(range(count))
         inside = list(map(bits.of, network.terms))
         for positions in path:
@@ -98,7 +98,7 @@ class AnnealedTree:
             for child, sibling in itertools.permutations((self._left[step], self._right[step])):
                 self._modes[child] = inside[child] & (inside[sibling] | self._modes[step])
         self._heights = [0] * len(inside)
-        self._copies = [0] * rest.operands + [1] * (len(inside) - rest.operands)
+        self._copies = [int(n not in rest.operands) for n in range(len(inside))]
         """How many buffers each tensor takes. The operands and an unsliced result are the caller's."""
         self.update(Slicing(network, slices_of(path)), math.inf)
 

@@ -24,6 +24,8 @@ class PathCostModel(NamedTuple):
     wait: float
     """The extra time of a step that cannot overlap the one before."""
     on_host: bool
+    slice: float = 50e-6
+    """The overhead of one slice."""
 
     @classmethod
     def of(cls, device: Device, dtype: DType) -> Self:

@@ -6,9 +6,9 @@ import math
 from tensorops.paths.budget import Budget, Clock
 from tensorops.paths.cost_model import PathCostModel
 from tensorops.paths.slicing import Slicing, SlicingEstimate, room_for_a_slice
-from tensorops.paths.tree import Network, Path, Tree, slices_of, volume, with_slices
+from tensorops.paths.tree import Network, Path, Tree, slices_of, volume
 
-_MOST_SLICED, _MOST_EXCESS = 4, 2**11
+_MOST_SLICED, _FEW_OPERANDS, _MOST_EXCESS = 4, 8, 2**11
 """Slicing a long path that was found without regard to memory is slow, and of no use if it needs far too much."""
 _ESTIMATE_SECONDS_AN_OPERAND = 4e-5
 
@@ -20,6 +20,7 @@ class Ranking:
         self.clock = Clock(budget.repeatable)
         self._whole: list[SlicingEstimate] = []
         """The quickest of the paths that came without slices, whether they fit or not."""
+        self._sliced: set[SlicingEstimate] = set()
         self.best: SlicingEstimate | None = None
         """The quickest of those that fit or came with slices."""
 
@@ -53,7 +54,7 @@ class Ranking:
         whole = SlicingEstimate(tree, Slicing(network), self.cost_model)
         if whole.peak <= self.memory or slices_of(path):
             self._fit(whole)
-        if not slices_of(path):
+        if not slices_of(path) and self._rank(whole) not in map(self._rank, self._whole):
             bisect.insort(self._whole, whole, key=lambda found: found.seconds)
             del self._whole[_MOST_SLICED:]
 
@@ -71,12 +72,20 @@ class Ranking:
         """Times that differ only by rounding are equal, and then less memory is better."""
         return estimate.peak > self.memory, float(f"{estimate.seconds:.6g}"), estimate.peak
 
-    def best_path(self) -> Path:
+    def slice_the_leaders(self) -> None:
+        """Cut the paths that were found without regard to memory, where that is quick and may win."""
+        count = len(self.network.terms)
         for whole in self._whole:
-            is_promising = self.best and (False, whole.seconds) < self._rank(self.best)[:2]
-            if self.best is None or (
-                is_promising and whole.peak * len(self.network.terms) < _MOST_EXCESS * self.memory
-            ):
+            is_promising = self.best is None or (False, whole.seconds) < self._rank(self.best)[:2]
+            is_quick = count <= _FEW_OPERANDS or whole.peak * count < _MOST_EXCESS * self.memory
+            if is_promising and is_quick and whole not in self._sliced:
+                self._sliced.add(whole)
                 self._fit(whole)
+
+    def best_path(self) -> Path:
+        """It keeps the slices that it came with, from which the compiler derives the same as were ranked here."""
+        self.slice_the_leaders()
+        if self.best is None:
+            self._fit(self.leader)
         assert self.best is not None
-        return with_slices(self.best.tree.path, self.best.slicing.lengths)
+        return self.best.tree.path

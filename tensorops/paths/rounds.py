@@ -19,7 +19,7 @@ from tensorops.paths.annealing import MOVE_SECONDS, AnnealedTree, anneal
 from tensorops.paths.mode_bits import ModeBits
 from tensorops.paths.ranking import Ranking
 from tensorops.paths.starts import Sweeps, by_elimination
-from tensorops.paths.tree import Path, slices_of, with_slices
+from tensorops.paths.tree import Path, slices_of, volume, with_slices
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ _MOST_TABLE_BITS = 2**28
 """The operands times the bits of all modes. Beyond this, moves are too slow to be of use."""
 _SHORTEST_ROUND_SECONDS, _START_SECONDS, _START_SECONDS_AN_OPERAND = 0.002, 0.01, 3e-5
 _FIRST_SWEEPS, _GROWTH, _LENGTH_WHEN_SLICED = 40, 3, 4
-_STALLED_ROUNDS = 3
+_STALLED_ROUNDS, _MOST_IN_A_SMALL_NETWORK = 3, 8
 _COOLEST, _COOL, _HOTTEST_WHEN_SLICED, _HOTTEST = 0.1, 0.2, 0.35, 0.55
 _SHARE_FOR_ABSORBING = 0.01
 _LEAST_GAIN, _WORTH_JUDGING, _JUDGING_SECONDS_AN_OPERAND = 0.98, 1.5, 5e-4
@@ -62,22 +62,25 @@ class _Rounds:
     def __init__(self, ranking: Ranking) -> None:
         self._ranking, self._clock, self._random = ranking, ranking.clock, np.random.default_rng(0)
         network = ranking.network
-        self._whole = Rest((), network, len(network.terms))
-        rest = absorbed(network, _SHARE_FOR_ABSORBING * ranking.leader.multiply_adds / len(network.terms))
+        self._whole = Rest.whole(network)
+        # The annealer does not see the absorbed steps, so they must matter neither for time nor for memory.
+        room = max(1, ranking.room / ranking.cost_model.itemsize)
+        rest = absorbed(network, _SHARE_FOR_ABSORBING * min(room, ranking.leader.multiply_adds / len(network.terms)))
         self._reduced = rest if rest.first_steps and len(rest.network.terms) > 2 else self._whole
         self._bits = {rest.first_steps: ModeBits(rest.network) for rest in (self._whole, self._reduced)}
         self._mean_log_extent = float(np.log2([network.extents[mode] for mode in network.holders()]).mean())
         self._sweeps = Sweeps(self._reduced.network, self._random)
         self._free = _Track(math.inf, 1, [partial(self._swept, 0), self._eliminated, partial(self._swept, 1)])
         kinds: list[Callable[[], _Start]] = [self._best_free, *(partial(self._swept, times) for times in (2, 1, 3))]
-        self._fitted = _Track(max(1, ranking.room / ranking.cost_model.itemsize), _LENGTH_WHEN_SLICED, kinds)
+        self._fitted = _Track(room, _LENGTH_WHEN_SLICED, kinds)
 
     def run(self) -> None:
         ranking, clock = self._ranking, self._clock
         seconds = max(_SHORTEST_ROUND_SECONDS, _FIRST_SWEEPS * MOVE_SECONDS * len(self._reduced.network.terms))
         self._anneal(self._free, _Start(self._whole, ranking.leader.tree.path, _COOL), seconds)
-        if ranking.best and ranking.best.slicing.lengths:
-            self._anneal(self._fitted, _Start(self._whole, ranking.best.tree.path, _COOL), seconds)
+        if (best := ranking.best) and best.slicing.lengths:
+            path = with_slices(best.tree.path, best.slicing.lengths)
+            self._anneal(self._fitted, _Start(self._whole, path, _COOL), seconds)
         record, last_gain, is_extended = ranking.seconds, -1, False
         for number in itertools.count():
             length, left = 2 * sum(track.length for track in self._tracks), ranking.allowed - clock.spent
@@ -85,7 +88,7 @@ class _Rounds:
                 seconds = left / length
             if left <= 0:
                 return
-            if not is_extended and ranking.allowed > ranking.budget.most_seconds < clock.spent + length * seconds:
+            if not is_extended and min(ranking.allowed, clock.spent + length * seconds) > ranking.budget.most_seconds:
                 message = "the best path so far would take %.2g s, so the search goes on for up to %.0f s"
                 logger.warning(message, ranking.seconds, ranking.allowed)
                 is_extended = True
@@ -94,9 +97,17 @@ class _Rounds:
                 self._round(self._fitted, seconds * self._fitted.length)
             if (now := ranking.seconds) < _LEAST_GAIN * record:
                 record, last_gain = now, number
-            if is_last or number - last_gain >= _STALLED_ROUNDS:
+            if is_last or number - last_gain >= self._patience:
                 return
             seconds *= _GROWTH
+
+    @property
+    def _patience(self) -> int:
+        """The rounds without a gain that end the search. A small network, or one like a chain, hides little."""
+        network, leader = self._ranking.network, self._ranking.leader
+        grows = leader.largest > max(volume(term, network.extents) for term in (*network.terms, network.output))
+        is_hard = grows or self._fitted in self._tracks
+        return _STALLED_ROUNDS if is_hard and len(network.terms) > _MOST_IN_A_SMALL_NETWORK else 1
 
     @property
     def _tracks(self) -> Sequence[_Track]:

@@ -68,6 +68,7 @@ class _PathSearch:
         if count <= _MOST_FOR_DP:
             ranking.consider(self._ask_dp())
         if (count > _MOST_FOR_DP or ranking.leader.peak > self._memory) and ranking.allowed > _LEAST_SECONDS_TO_ANNEAL:
+            ranking.slice_the_leaders()
             import_module("tensorops.paths.rounds").improve(ranking)  # It loads NumPy's generators.
         return ranking.best_path()
 

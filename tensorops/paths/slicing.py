@@ -6,6 +6,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 from tensorops.base.forking import cached_property
 from tensorops.base.layout import FULL_ALIGNMENT
@@ -16,12 +17,12 @@ from tensorops.paths.tree import Modes, Network, Tree, volume
 YEAR_SECONDS = 365 * 24 * 3600
 MOST_SLICES = 2**100
 """Cutting stops here, as a network that needs more is of no interest even to plan."""
-SLICE_SECONDS = 50e-6
 SHARE_WHEN_SLICED = 0.9
 """The rest of the memory limit is left for the engines' workspace."""
 _HOST_BUFFER_BYTES = 2**20
 _MOST_RAGGED_MODES = 2
 """Each mode that is cut unevenly doubles the number of slice shapes, and every shape needs a plan."""
+_LARGEST_TRIED_DIVISOR = 2**18
 _LEAST_GAIN_FROM_NESTING = 1.05
 
 
@@ -32,6 +33,12 @@ def unseen_bytes(on_host: bool, limit: float) -> float:
 
 def room_for_a_slice(on_host: bool, limit: float) -> float:
     return SHARE_WHEN_SLICED * limit - unseen_bytes(on_host, limit)
+
+
+@lru_cache(maxsize=1024)
+def _divisors(extent: int) -> list[int]:
+    small = [n for n in range(1, min(math.isqrt(extent), _LARGEST_TRIED_DIVISOR) + 1) if extent % n == 0]
+    return small + [extent // n for n in small]
 
 
 @dataclass(frozen=True)
@@ -78,13 +85,8 @@ class Slicing:
             found[mode] = range(self.network.extents[mode])[index * self.lengths[mode] :][: self.lengths[mode]]
         return found
 
-    def shape(self, number: int) -> tuple[int, ...]:
-        """A slice's extents along the modes that are cut, in the order of `lengths`."""
-        ranges = self.ranges(number)
-        return tuple(len(ranges[mode]) for mode in self.lengths)
-
     def shapes(self) -> Iterator[tuple[int, ...]]:
-        """Every `shape`, the largest first."""
+        """The extents that a slice can have along the modes in `lengths`, the largest first."""
         extents = self.network.extents
         return itertools.product(*(dict.fromkeys((n, extents[mode] % n or n)) for mode, n in self.lengths.items()))
 
@@ -108,7 +110,7 @@ class Slicing:
         extent, half = self.network.extents[mode], ceil_div(self.extents[mode], 2)
         ragged = sum(self.network.extents[other] % n > 0 for other, n in self.lengths.items() if other != mode)
         shortest = half * 2 // 3 if ragged < _MOST_RAGGED_MODES else 0
-        length = next((n for n in range(half, shortest, -1) if extent % n == 0), half)
+        length = max((n for n in _divisors(extent) if shortest < n <= half), default=half)
         return replace(self, lengths={**self.lengths, mode: length})
 
     @cached_property
@@ -160,7 +162,7 @@ class SlicingEstimate:
         self.seconds = sum((work + cost_model.step) * slicing.runs[depths[node]] for node, work in self._work.items())
         self.seconds += waits[tree.root] * cost_model.wait
         if slicing.lengths:
-            self.seconds += (slicing.count - 1) * (SLICE_SECONDS + self._adding_seconds(slicing.terms > 1))
+            self.seconds += (slicing.count - 1) * (cost_model.slice + self._adding_seconds(slicing.terms > 1))
 
     @property
     def multiply_adds(self) -> float:
@@ -244,7 +246,7 @@ class SlicingEstimate:
                 freed[mode] += self._bytes[node] * (excess[life.stop] - excess[life.start])
             for mode in tree.spanned(node):
                 divided[mode] += self._work[node]
-        overheads = SLICE_SECONDS + len(self._work) * self._cost_model.step
+        overheads = self._cost_model.slice + len(self._work) * self._cost_model.step
 
         def merit(mode: int) -> float:
             adding = 0 if mode in tree.network.output else self._adding_seconds(True)

@@ -6,6 +6,7 @@ from typing import Any
 
 from tensorops.base import dtypes
 from tensorops.base.dtypes import DType
+from tensorops.base.errors import OutOfMemoryError
 from tensorops.base.forking import cached_property
 from tensorops.base.options import Autotune
 from tensorops.compiler.pipeline import Plan, plan_for
@@ -19,7 +20,8 @@ from tensorops.paths import exhaustive
 from tensorops.paths.cost_model import PathCostModel
 from tensorops.paths.optimize import Finder
 from tensorops.paths.search import find_path
-from tensorops.paths.tree import Network, Path
+from tensorops.paths.slicing import Slicing, SlicingEstimate
+from tensorops.paths.tree import Network, Path, Tree
 from tensorops.plans.cache import PlanCache
 from tensorops.plans.equations import program_subject
 from tensorops.plans.explanation import Subject
@@ -28,6 +30,8 @@ from tensorops.plans.program_spec import ProgramSpec
 from tensorops.runtime.device import Device
 from tensorops.tuning.store import SavedDecision
 
+_DETERRENT_SECONDS = 1e3
+
 
 class FactorisationChooser:
     """Decides one program's memory limit and factorisation, as a `PathChooser` does for a contraction."""
@@ -35,6 +39,7 @@ class FactorisationChooser:
     def __init__(self, spec: ProgramSpec, device: Device) -> None:
         self._spec, self._device = spec, device
         self._last: Equations | None = None
+        self._search_needs_slices = self._avoids_slices = False
         types = [node.result.dtype for node in spec.traced.nodes if dtypes.is_inexact(node.result.dtype)]
         self.dtype = max(dict.fromkeys(types), key=types.count, default=dtypes.FLOAT64)
         self.cost_model = PathCostModel.of(device, self.dtype)
@@ -64,7 +69,19 @@ class FactorisationChooser:
         if len(network.terms) <= exhaustive.MOST_OPERANDS:
             return exhaustive.quickest_path(network, cost_model)
         budget = search_budget(options, hurried=options.autotune is Autotune.INCREMENTAL)
-        return find_path(network, Finder.AUTO, cost_model, self.memory_limit, budget, None)
+        if self._avoids_slices:
+            cost_model, budget = cost_model._replace(slice=_DETERRENT_SECONDS), replace(budget, extended_seconds=0)
+        path = find_path(network, Finder.AUTO, cost_model, self.memory_limit, budget, None)
+        whole = SlicingEstimate(Tree(network, path), Slicing(network), cost_model)
+        self._search_needs_slices |= whole.peak > self.memory_limit
+        return path
+
+    def leaner_path(self) -> Path | None:
+        """Search once more, for the fewest slices. A program cannot always make the cuts that a contraction would."""
+        if self._avoids_slices or not self._search_needs_slices:
+            return None
+        self._avoids_slices = True
+        return self.find_path()
 
 
 class ProgramPlans(PlanCache):
@@ -93,7 +110,13 @@ class ProgramPlans(PlanCache):
         limit = self.paths.memory_limit - bytes_for_scalars(len(spec.scalars))
         constants = self.constants.layouts if self.constants else {}
         target = Target(tuple(equations.table.extents), signature, spec.options, self.paths.cost_model, constants)
-        schedule = program_schedule(equations, target, self._device, limit)
+        try:
+            schedule = program_schedule(equations, target, self._device, limit)
+        except OutOfMemoryError:
+            if path != self._path or (leaner := self.paths.leaner_path()) is None:
+                raise
+            self._path = leaner
+            return self._compile(signature, leaner, request, timed, ())
         staged = sum(step.inputs[0].buffer.nbytes for step in schedule.unstaging)
         products = [step.problem for step in schedule.steps if len(step.problem.summed_factors) == 2]
         request = replace(request, among_products=any(one.flops >= 2 * SMALLEST_THREADED_GEMM for one in products))

@@ -71,9 +71,9 @@ def test_any_cuts_of_any_network(backend, reading, seed):
 
 
 def test_nesting_saves_work_within_the_limit_and_with_ragged_cuts(backend, reading):
-    network = grid(np.random.default_rng(0), 5, 7, open_legs=1)
+    network = grid(np.random.default_rng(0), 4, 9, open_legs=1)
     placed = list(map(backend.put, network[0]))
-    options = {"memory_limit": "100KiB", "tune_seconds": 0.3, "deterministic": True}
+    options = {"memory_limit": "100KiB", "optimize": "greedy"}
     with to.Contraction(*interleaved(placed, *network[1:]), **options) as operation, ThreadPoolExecutor(2) as pool:
         for executor in (None, pool):
             np.testing.assert_allclose(backend.get(operation.execute(*placed, executor=executor)), exact(*network))

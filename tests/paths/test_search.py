@@ -16,6 +16,7 @@ from tensorops.paths.budget import Budget
 from tensorops.paths.cost_model import PathCostModel
 from tensorops.paths.mode_bits import ModeBits
 from tensorops.paths.optimize import Finder, checked_path, input_order
+from tensorops.paths.ranking import Ranking
 from tensorops.paths.search import find_path
 from tensorops.paths.slicing import Slicing, SlicingEstimate
 from tensorops.paths.starts import Sweeps, by_elimination
@@ -68,7 +69,7 @@ def test_the_annealed_costs_follow_the_moves(seed):
 
 def test_the_annealed_peak_is_that_of_the_estimate():
     network = network_of(generated_networks.lattice(6, 6), 4)
-    rng, rest = np.random.default_rng(0), Rest((), network, 36)
+    rng, rest = np.random.default_rng(0), Rest.whole(network)
     tree = AnnealedTree(rest, ModeBits(network), Sweeps(network, rng).path(), COSTS, rng)
     tree.cut(2000, 0)
     sliced = estimate(network, tree.path_of(*tree.snapshot())).under(tree.slicing)
@@ -122,7 +123,7 @@ def test_a_plan_that_is_too_slow_to_run_is_still_explained(extent, error):
     explanation = operation.explain()
     assert (explanation.engine, len(explanation.path)) == ("none", 399)
     assert explanation.flops > extent**20
-    assert explanation.slices > 1
+    assert (explanation.slices > 1) == (explanation.workspace_bytes <= 2**20)
     assert "too slow to run" in str(explanation)
     with pytest.raises(error, match=r"1.0 MiB that takes at least \S+ slices, and about \S+ years .* tune_seconds"):
         operation.plan()
@@ -141,10 +142,13 @@ def test_the_cost_of_a_given_path_can_be_read():
 
 def test_a_plan_file_keeps_the_slices_of_the_search(tmp_path):
     network, file = grid(np.random.default_rng(0), 5, 6), tmp_path / "plan.json"
-    saved, loaded = (to.Contraction(*interleaved(*network), memory_limit="100KiB", tune_seconds=n) for n in (0.2, 0))
+    options = {"memory_limit": "40KiB", "deterministic": True}
+    saved, loaded = (to.Contraction(*interleaved(*network), tune_seconds=n, **options) for n in (0.5, 0))
     saved.save_plan(file)
     fields = json.loads(file.read_text())
-    assert math.prod(math.ceil(6 / length) for _, length in fields["slices"]) == saved.explain().slices
+    loaded.load_plan(file)
+    assert fields["slices"]
+    assert loaded.explain() == saved.explain()
     for slices in ([[-1, 1], [10**6, 2], [0, 99]], []):  # What does not apply is left out.
         file.write_text(json.dumps(fields | {"slices": slices}))
         loaded.load_plan(file)
@@ -153,3 +157,31 @@ def test_a_plan_file_keeps_the_slices_of_the_search(tmp_path):
         file.write_text(json.dumps(fields | {"slices": slices}))
         with pytest.raises(ValueError, match=r"plan\.json is damaged.*slices must list"):
             loaded.load_plan(file)
+
+
+def test_the_plan_has_the_slices_that_were_ranked(monkeypatch):
+    rankings, best_path = [], Ranking.best_path
+    monkeypatch.setattr(Ranking, "best_path", lambda ranking: (rankings.append(ranking), best_path(ranking))[1])
+    terms = [[*term, 100 + n] for n, term in enumerate(generated_networks.lattice(4, 5))]  # Each has a mode of its own.
+    for limit in (8000, 10_000, 13_000):
+        operation = to.Contraction(*specs_of(terms, 4), memory_limit=limit, tune_seconds=0.2, deterministic=True)
+        assert operation.explain().slices == rankings[-1].best.slicing.count > 1
+
+
+@pytest.mark.parametrize(
+    ("extent", "length"), [(2**31 - 1, 2**30), (3 * (2**31 - 1), 3 * 2**30 - 1), (35, 18), (12, 6)]
+)
+def test_any_extent_is_halved_at_once(extent, length):
+    assert Slicing(Network((frozenset([0]),), frozenset(), (extent,))).halved(0).lengths == {0: length}
+
+
+def test_a_limit_that_no_slices_meet_is_not_called_slow():
+    with pytest.raises(MemoryError, match="memory limit of 100 bytes"):
+        to.Contraction(*specs_of(generated_networks.lattice(5, 5), 6), memory_limit=100, tune_seconds=0.1).explain()
+
+
+def test_a_program_that_cannot_make_the_cuts_of_the_search_takes_a_leaner_path():
+    arrays, terms, output = grid(np.random.default_rng(0), 6, 4, open_legs=1)
+    options = {"memory_limit": "128KiB", "deterministic": True, "tune_seconds": 0.6}
+    doubled = to.compile(lambda *x: 2 * to.einsum(*interleaved(x, terms, output)), **options)
+    np.testing.assert_allclose(doubled(*arrays), 2 * exact(arrays, terms, output))
