@@ -65,8 +65,6 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
             parser.error(f"{', '.join(sorted(unknown))}: not one of {', '.join(known)}")
     for name in {"overhead", "networks", "slicing"}.intersection(arguments.suites) if arguments.device == "cpu" else ():
         parser.error(f"the {name} suite needs --device cuda")
-    if "blocks" in arguments.suites and arguments.device != "cpu":
-        parser.error("the blocks suite needs --device cpu")
     tables = [name for name in arguments.suites if name in [*suites.NAMES, "networks", "blocks"]]
     if tables and not any(suites.load(name, arguments.only) for name in tables):
         parser.error(f"no case matches {', '.join(arguments.only)}")
