@@ -42,11 +42,11 @@ class TooSlowError(TensorOpsError):
 
 
 class SlowPathError(TooSlowError, InvalidPathError):
-    pass
+    """It would be too slow even without slices."""
 
 
 class SlowSlicesError(TooSlowError, OutOfMemoryError):
-    pass
+    """Only the slices that the memory limit forces make it too slow."""
 
 
 def fit(attempt: Attempt, target: Target, tree: Tree, limit: float, sliced: Iterable[int]) -> Schedule:

@@ -18,6 +18,7 @@ from tensorops.scalar.formula import SCALING, Formula, Load, Reduce, with_epilog
 _FEWEST_TO_REPLAY = 8
 """With fewer slices or steps, a graph would not repay the copies and its recording."""
 _MOST_GATHERED_BYTES, _SHARE_FOR_GATHERS = 2**20, 1 / 4
+"""The most for the copy of one operand's slice, and for all copies as a share of the largest intermediate."""
 
 
 def lower(computation: Computation, layouts: Mapping[int, Layout], target: Target, slicing: Slicing) -> Schedule:
@@ -176,7 +177,7 @@ class Lowering:
                     [total.operand, *epilogue.operands[1:]], epilogue.result, epilogue.as_epilogue(1), True
                 )
             gathers = {self._gather(x, extents): slicing.depth_of(x.value.dimensions) for x in gathered}
-            if not slicing.most_kept:
+            if not slicing.most_kept:  # All steps lie in the innermost loop. A program's must be lowered together.
                 return LoopBody(self._stage(repeated, extents), start, add, finish, tuple(gathers), gathers)
             steps = {step: depths[node.result.number] for node in repeated for step in self._stage([node], extents)}
             return LoopBody(tuple(steps), start, add, finish, tuple(gathers), gathers | steps)

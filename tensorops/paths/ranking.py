@@ -14,6 +14,8 @@ _ESTIMATE_SECONDS_AN_OPERAND = 4e-5
 
 
 class Ranking:
+    """It also keeps the search's clock, as the time that a search deserves follows from its best path."""
+
     def __init__(self, network: Network, cost_model: PathCostModel, memory: float, budget: Budget) -> None:
         self.network, self.cost_model, self.memory, self.budget = network, cost_model, memory, budget
         self.room = room_for_a_slice(cost_model.on_host, memory)

@@ -30,7 +30,8 @@ from tensorops.plans.program_spec import ProgramSpec
 from tensorops.runtime.device import Device
 from tensorops.tuning.store import SavedDecision
 
-_DETERRENT_SECONDS = 1e3
+_PROHIBITIVE_SLICE_SECONDS = 1e3
+"""At this cost for a slice, the quickest path is the one with the fewest."""
 
 
 class FactorisationChooser:
@@ -70,7 +71,8 @@ class FactorisationChooser:
             return exhaustive.quickest_path(network, cost_model)
         budget = search_budget(options, hurried=options.autotune is Autotune.INCREMENTAL)
         if self._avoids_slices:
-            cost_model, budget = cost_model._replace(slice=_DETERRENT_SECONDS), replace(budget, extended_seconds=0)
+            cost_model = cost_model._replace(slice=_PROHIBITIVE_SLICE_SECONDS)
+            budget = replace(budget, extended_seconds=0)
         path = find_path(network, Finder.AUTO, cost_model, self.memory_limit, budget, None)
         whole = SlicingEstimate(Tree(network, path), Slicing(network), cost_model)
         self._search_needs_slices |= whole.peak > self.memory_limit
