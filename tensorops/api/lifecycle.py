@@ -27,7 +27,7 @@ from tensorops.plans.operation_spec import OperationSpec
 from tensorops.runtime.activity import Activity, wait_in_thread
 from tensorops.runtime.arrays import Call
 from tensorops.runtime.device import Binding, get_device
-from tensorops.runtime.recording import Invocation, NeedsFrameworkError, Recorder, is_intercepted
+from tensorops.runtime.recording import Invocation, NeedsFrameworkError, Recorder, caller_keeps_arrays, is_intercepted
 from tensorops.tuning import store
 
 logger = printable_logger(__name__)
@@ -394,7 +394,11 @@ class Operation(Runnable):
         return self._device.name != HOST and not all(there)
 
     def _plan_for(self, call: Call, stream: Any, shortcut: Any = None) -> CachedPlan:
-        return self._plans.plan_for(self._signature_of(call), self._device.is_capturing(call, stream), shortcut)
+        signature, capturing = self._signature_of(call), self._device.is_capturing(call, stream)
+        if capturing and caller_keeps_arrays.get():  # Compiled code may have warmed up with other alignments.
+            with self._device.active(), self._device.despite_captures():
+                return self._plans.plan_for(signature, False, shortcut)
+        return self._plans.plan_for(signature, capturing, shortcut)
 
     def _signature_of(self, call: Call) -> CallSignature:
         return self._spec.signature_of(*self._layouts(call), call.has_result and self._spec.overlaps(call))

@@ -15,6 +15,7 @@ from tensorops.base.layout import HOST, Layout, alignment_of, packed_layout
 from tensorops.base.options import Autotune
 from tensorops.base.spec import RawTensor
 from tensorops.runtime.recording import caller_keeps_arrays
+from tensorops.transforms import fixed_shapes
 from tensorops.transforms.recipes import Recipe
 from tensorops.transforms.sources import ArrayType
 
@@ -43,8 +44,7 @@ def pays(recipe: Recipe, types: Sequence[ArrayType], numbers: Sequence[Any], pla
         or spec.memory_limit is not None
     ):
         return True
-    moved = [*(one for one in spec.arrays if one.value in spec.values_read), *spec.results]
-    return _gains(recipe.matrix_flops(types, numbers), sum(one.layout.nbytes for one in moved), platform)
+    return _gains(recipe.matrix_flops(types, numbers), recipe.bytes_moved(types, numbers), platform)
 
 
 def _gains(flops: int, nbytes: int, platform: str) -> bool:
@@ -74,13 +74,14 @@ def run(recipe: Recipe, types: Sequence[ArrayType], numbers: Sequence[Any], plat
         device = HOST if platform == HOST else _gpu_of(spare)
         tensors = [RawTensor(_placed(layout, device, at), at) for layout, at in zip(layouts, addresses, strict=True)]
         token = caller_keeps_arrays.set(True)
+        arguments = tensors[: len(types)], numbers, tensors[len(types) :], None if platform == HOST else context.stream
         try:
-            recipe.run(
-                tensors[: len(types)], numbers, tensors[len(types) :], None if platform == HOST else context.stream
-            )
+            if not fixed_shapes.run(recipe, (signature, device), *arguments):
+                recipe.run(*arguments)
         finally:
             caller_keeps_arrays.reset(token)
 
+    signature = repr(layouts)  # A string keeps its hash.
     address_of = _host_address if platform == HOST else _gpu_address
     shapes = [jax.ShapeDtypeStruct(shape, _carried(dtype)) for shape, dtype in results]
     passed = [x.view(_carried(x.dtype)) for x, is_read in zip(arrays, reads, strict=True) if is_read]

@@ -5,8 +5,8 @@ contraction itself, and `tensorops::contract_backward` is kept for the exports t
 """
 
 import json
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import compress
 from typing import Any
 
@@ -28,6 +28,7 @@ from tensorops.interop import torch_autograd, versions
 from tensorops.interop.pytorch import in_torch_terms
 from tensorops.interop.torch_guards import specialised
 from tensorops.runtime.recording import Invocation, NeedsFrameworkError, caller_keeps_arrays
+from tensorops.transforms import fixed_shapes
 from tensorops.transforms.invocations import prepare, source_for
 from tensorops.transforms.recipes import BATCH, GRADIENTS, TANGENTS, Recipe, parse_transformations
 from tensorops.transforms.sources import ArrayType, ProgramSource
@@ -36,6 +37,7 @@ versions.require_version("torch", torch.__version__, versions.TORCH_OPERATOR, "i
 
 Tensors = Sequence[torch.Tensor]
 Kernel = Callable[..., Sequence[Any]]
+_PLAIN_BACKENDS = torch.DispatchKey.CPU, torch.DispatchKey.CUDA
 
 
 def call(invocation: Invocation, text: str, tensors: list[torch.Tensor], numbers: list[Any]) -> Any:
@@ -100,21 +102,31 @@ def _stand_ins(numbers: Sequence[Any]) -> list[Any]:
 # Running
 
 
-@contextmanager
-def _unfollowed() -> Iterator[None]:
+def _run(recipe: Recipe, tensors: Tensors, numbers: Sequence[Any]) -> Sequence[torch.Tensor]:
+    with torch.no_grad(), forward_ad._set_fwd_grad_enabled(False):
+        return _run_unfollowed(recipe, tensors, numbers)
+
+
+def _run_unfollowed(recipe: Recipe, tensors: Tensors, numbers: Sequence[Any]) -> Sequence[torch.Tensor]:
+    if not recipe.transformations:
+        recipe.source.defaults = current_defaults()
     token = caller_keeps_arrays.set(True)
     try:
-        with torch.no_grad(), forward_ad._set_fwd_grad_enabled(False):
-            yield
+        return (
+            _with_fixed_shapes(recipe, tensors, numbers)
+            or _backward_pass(recipe, tensors, numbers)
+            or recipe.run(tensors, numbers)
+        )
     finally:
         caller_keeps_arrays.reset(token)
 
 
-def _run(recipe: Recipe, tensors: Tensors, numbers: Sequence[Any]) -> Sequence[torch.Tensor]:
-    if not recipe.transformations:
-        recipe.source.defaults = current_defaults()
-    with _unfollowed():
-        return _backward_pass(recipe, tensors, numbers) or recipe.run(tensors, numbers)
+def _with_fixed_shapes(recipe: Recipe, tensors: Tensors, numbers: Sequence[Any]) -> Sequence[torch.Tensor] | None:
+    """The call did not see the axis of a batch when it was recorded, so that extent may vary."""
+    if not recipe.source.has_fixed_shapes or BATCH in [one.name for one in recipe.transformations]:
+        return None
+    signature = tuple([(x.shape, x.stride(), x.dtype, x.device) for x in tensors])
+    return fixed_shapes.run(recipe, signature, tensors, numbers)
 
 
 def _backward_pass(recipe: Recipe, tensors: Tensors, numbers: Sequence[Any]) -> list[torch.Tensor] | None:
@@ -230,6 +242,15 @@ def _has_tangent(tensor: torch.Tensor) -> bool:
         return forward_ad.unpack_dual(tensor, level=0).tangent is not None
 
 
+def _needs_only_running(keys: Any, tensors: Tensors) -> bool:
+    """Whether neither autograd nor anything below it follows a call, as in compiled code."""
+    if (keys & torch._C._after_autograd_keyset).highestPriorityTypeId() not in _PLAIN_BACKENDS:
+        return False
+    if torch.is_grad_enabled() and torch._C._any_requires_grad(tensors):
+        return False
+    return not forward_ad._is_fwd_grad_enabled() or all([torch._unpack_dual(x, 0)[1] is None for x in tensors])  # noqa: C419
+
+
 def _sources(recipe: Recipe, types: Sequence[ArrayType], numbers: Sequence[Any], results: Tensors) -> list[int]:
     """For each result, a bit for each input that gets a gradient from it."""
     example = isinstance(recipe.source, ProgramSource) and not recipe.transformations and _example(types, numbers)
@@ -308,7 +329,12 @@ def _define(name: str, schema: str) -> None:
 
         return on_arguments
 
+    run_unfollowed = adapted(_run_unfollowed)
+
     def autograd(keys: Any, *arguments: Any) -> Any:
+        if _needs_only_running(keys, arguments[0]):
+            return run_unfollowed(*arguments)
+
         def run() -> Tensors:
             results = packet.default.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
             return results if has_several else [results]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from tensorops.api.lifecycle import BY_TOKEN
 from tensorops.api.program import Program
@@ -18,7 +19,7 @@ from tensorops.interop.torch_guards import CAPTURES_TOO_MUCH, guard_functions, s
 from tensorops.ir.notation import Subscripts, warn_of_negative_labels
 from tensorops.runtime.recording import Invocation
 from tensorops.transforms import invocations
-from tensorops.transforms.sources import ARRAY, NUMBER, Roles
+from tensorops.transforms.sources import ARRAY, FIXED_SHAPES, NUMBER, Roles
 
 _PROGRAMS = ModuleType("programs")
 """The compiler can use a constant only if it is a number or a string. It finds any other object here, by a name."""
@@ -36,6 +37,9 @@ def trace(invocation: Invocation) -> Any:
     # The compiler would lose the fields of a named tuple.
     plain = expression if isinstance(expression, str) else (expression.inputs, expression.output)
     roles = specialised((values[0].inputs, values[0].scalars))
+    shapes_are_fixed = all([has_static_value(n) for x in values[1] for n in x.shape])  # noqa: C419
+    if invocation.is_function and shapes_are_fixed and not torch.compiler.is_exporting():
+        keywords = {**keywords, FIXED_SHAPES: True}
     text = _write_source(invocations.name_of_source(invocation.source), specialised(plain), keywords, roles)
     return torch_operator.call(invocation, text, values[1], values[2]) if text else _run_eagerly(invocation)
 

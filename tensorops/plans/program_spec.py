@@ -130,7 +130,7 @@ class ProgramSpec:
             zip(call.layouts, call.pointers, strict=True)
         ):
             low, high = span(shape, strides, dtype.itemsize)
-            if low < high:
+            if low < high and (position >= len(self.arrays) or self.arrays[position].value in self.values_read):
                 ranges.append((pointer + low, pointer + high, position >= len(self.arrays)))
         end_of_any = end_of_results = 0
         for start, end, is_result in sorted(ranges):

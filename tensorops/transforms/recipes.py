@@ -89,13 +89,13 @@ class Recipe:
         """The numbers that its program takes."""
         return [x for x, is_fixed in zip(numbers, self.source.fixed(numbers), strict=True) if not is_fixed]
 
-    def _key(self, types: Sequence[ArrayType], numbers: Sequence[Any]) -> tuple[Any, ...]:
+    def key(self, types: Sequence[ArrayType], numbers: Sequence[Any]) -> tuple[Any, ...]:
         kinds = [(type(x), is_fixed and x) for x, is_fixed in zip(numbers, self.source.fixed(numbers), strict=True)]
         return self.transformations, tuple(types), tuple(kinds)
 
     def spec(self, types: Sequence[ArrayType], numbers: Sequence[Any]) -> ProgramSpec:
         """Its program, on the host and with no options."""
-        cache, key = self.source.cache, self._key(types, numbers)
+        cache, key = self.source.cache, self.key(types, numbers)
         if (spec := cache.get(key)) is None:
             with concerning(self.source.expression):
                 if self.transformations:
@@ -113,7 +113,7 @@ class Recipe:
 
     def equations(self, types: Sequence[ArrayType], numbers: Sequence[Any]) -> Equations:
         """Its program with sums factored and products in pairs, for a framework that looks at the steps."""
-        cache, key = self.source.cache, (self._key(types, numbers), "equations")
+        cache, key = self.source.cache, (self.key(types, numbers), "equations")
         if (equations := cache.get(key)) is None:
             spec = self.spec(types, numbers).on(HOST, Options(precision=self.source.options().precision))
             equations = cache.add(key, FactorisationChooser(spec, get_device(HOST)).equations(None))
@@ -126,6 +126,11 @@ class Recipe:
             node for node in computation.nodes if isinstance(node, Einsum) and node.product and node.reduced_modes
         ]
         return sum(2 * table.volume(modes_of(node)) for node in products if len(node.operands) > 1)
+
+    def bytes_moved(self, types: Sequence[ArrayType], numbers: Sequence[Any]) -> int:
+        spec = self.spec(types, numbers)
+        moved = [*(one for one in spec.arrays if one.value in spec.values_read), *spec.results]
+        return sum(one.layout.nbytes for one in moved)
 
     def run(
         self, arrays: Sequence[Any], numbers: Sequence[Any], outs: Sequence[Any] | None = None, stream: Any = None
@@ -142,13 +147,18 @@ class Recipe:
 
     def _program(self, types: Sequence[ArrayType], numbers: Sequence[Any], device: str) -> FlatProgram:
         source = self.source
-        key = self._key(types, numbers), device, source.defaults
-        if (program := source.cache.get(key)) is None:
-            options = source.options()
-            device = source.constants.device if source.constants else options.device or device
-            program = FlatProgram(self.spec(types, numbers).on(device, options))
-            program._plans.constants = source.constants_of(program._spec)
-            if source.activity:
-                program._activity = program._plans._activity = source.activity
-            program = source.cache.add(key, program)
+        key = self.key(types, numbers), device, source.defaults
+        return source.cache.get(key) or source.cache.add(
+            key, self.new_program(types, numbers, device, source.options())
+        )
+
+    def new_program(
+        self, types: Sequence[ArrayType], numbers: Sequence[Any], device: str, options: Options
+    ) -> FlatProgram:
+        source = self.source
+        device = source.constants.device if source.constants else options.device or device
+        program = FlatProgram(self.spec(types, numbers).on(device, options))
+        program._plans.constants = source.constants_of(program._spec)
+        if source.activity:
+            program._activity = program._plans._activity = source.activity
         return program

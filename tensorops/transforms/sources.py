@@ -28,6 +28,7 @@ from tensorops.base.layout import ANYWHERE, HOST, packed_layout, slowest_first
 from tensorops.base.options import Autotune, Options, parse_options
 from tensorops.base.spec import RawTensor, TensorSpec
 from tensorops.compiler.constants import Constants
+from tensorops.paths.exhaustive import MOST_OPERANDS
 from tensorops.plans.program_spec import ProgramSpec, squeezed
 from tensorops.runtime.activity import Activity
 from tensorops.runtime.arrays import layout_of
@@ -40,8 +41,11 @@ ARRAY, NUMBER, TRACED_NUMBER = "array", "number", "traced number"
 A traced number comes as a 0-d array, but is promoted as a Python number is.
 """
 
+FIXED_SHAPES = "fixed shapes"
+"""It stands among the keywords in the text of a function's call."""
+
 _PLAIN_OPTIONS = vars(Options(device=HOST))
-_PROGRAMS_KEPT = 128
+_PROGRAMS_KEPT = 1024
 
 Broadcast = Callable[[Any, Any], Any]
 """Gives the extent to which two extents broadcast. A framework can do that without fixing the values of symbols."""
@@ -61,6 +65,8 @@ class Source(ABC):
     """A call without its arrays and numbers. It keeps the programs that are derived from it."""
 
     constants: Constants | None = None
+    has_fixed_shapes = False
+    """Whether it was recorded by a compiler that would record it again for other shapes."""
     order_of_result: Sequence[int] | None = None
     """Its axes in memory, from the slowest to the fastest, if that may not be C order."""
     own_extents: Collection[int] = ()
@@ -199,11 +205,18 @@ class FunctionSource(_CallSource):
     def __init__(self, text: str) -> None:
         name, expression, keywords, *roles = json.loads(text)
         super().__init__(text, expression, FUNCTIONS[name], Roles(*from_plain(roles)) if roles else None)
+        self.has_fixed_shapes = keywords.pop(FIXED_SHAPES, False)
         self.keywords, self._has_semiring = keywords_from(keywords), keywords.get("semiring") is not None
 
-    def options(self) -> Options:
+    def suits_a_program(self, count: int, device: str) -> bool:
+        """Whether a program may stand in for a call with so many arrays on this device. Its path may be another."""
+        options, asked = self.options(), map(self.keywords.get, ("optimize", "memory_limit"))
+        is_plain = not options.deterministic and options.device in (None, device) and all(x is None for x in asked)
+        return is_plain and count <= MOST_OPERANDS
+
+    def options(self, autotune: Autotune = Autotune.INCREMENTAL) -> Options:
         given = parse_options({name: value for name, value in self.keywords.items() if name in _PLAIN_OPTIONS})
-        return Options(**{"autotune": Autotune.INCREMENTAL, **dict(self.defaults), **given})
+        return Options(**{"autotune": autotune, **dict(self.defaults), **given})
 
     def invocation(self, arrays: Sequence[Any], numbers: Sequence[Any], device: str) -> Invocation | None:
         if self._has_scalar_arrays:

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import tensorops as to
+from tensorops.transforms import fixed_shapes
 
 torch = pytest.importorskip("torch")
 
@@ -105,6 +106,63 @@ def test_the_backward_pass_has_the_defaults_of_the_forward_pass(device, monkeypa
         result = compiled(*leaves(device, (3, 3)))
     result.backward()
     assert [options.deterministic for options in seen] == [True]
+
+
+@pytest.fixture
+def programs(monkeypatch):
+    """Those that were made for calls with fixed shapes."""
+    made, make = [], fixed_shapes._program
+    monkeypatch.setattr(fixed_shapes, "_program", lambda *call: made.append(make(*call)) or made[-1])
+    monkeypatch.setattr(fixed_shapes, "_tunings", fixed_shapes.RateLimit(2, 1e3))
+    return made
+
+
+@pytest.mark.parametrize(("dynamic", "count"), [(False, 4), (True, 0)])
+def test_only_fixed_shapes_get_programs_of_their_own(device, programs, dynamic, count):
+    def function(a, b):
+        return to.einsum("ij,jk->ik", a, b) * to.einsum("ij,jk->ik", a, b.T) + to.einsum("ij,jk->ik", a.sin(), b)
+
+    compiled = torch.compile(function, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    for _ in range(2):
+        assert_compiled_agrees(compiled, function, leaves(device, (5, 4), (4, 4)))
+    assert [program._spec.options.autotune for program in programs] == ["incremental"] * count
+
+
+@pytest.mark.parametrize("keywords", [{"deterministic": True}, {"optimize": [(0, 1)]}, {"memory_limit": "1MiB"}])
+def test_a_call_that_states_how_to_plan_stays_a_contraction(device, programs, keywords):
+    function = partial(to.einsum, "ij,jk->ik", **keywords)
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    assert_compiled_agrees(compiled, function, leaves(device, (5, 4), (4, 4)))
+    assert programs == [None, None]
+
+
+@pytest.mark.gpu
+def test_a_few_long_calls_are_tuned_at_once_unless_told_otherwise(programs):
+    def function(a):
+        once = to.einsum("ij,ij->i", a, a, autotune="none", tune_seconds=0.1)
+        return once + to.einsum("ij,ij->j", a, a, tune_seconds=0.1) + to.einsum("ij,ji->j", a, a)
+
+    a = torch.randn(1024, 1024, dtype=torch.float64, device="cuda")
+    result = torch.compile(function, fullgraph=True, backend="aot_eager")(a)
+    torch.testing.assert_close(result, (a * a).sum(1) + (a * a).sum(0) + (a * a.T).sum(0))
+    assert [program._spec.options.autotune for program in programs] == ["none", "measure", "incremental"]
+
+
+def test_the_limit_on_tunings_recovers_with_time():
+    limit = fixed_shapes.RateLimit(burst=2, seconds=10)
+    assert list(map(limit.allows, [0, 1, 2, 10, 11, 99, 99, 99])) == [True, True, False, True, False, True, True, False]
+
+
+@pytest.mark.gpu
+def test_a_capture_may_bring_another_alignment():
+    flat, graph = torch.randn(4100, dtype=torch.float64, device="cuda"), torch.cuda.CUDAGraph()
+    compiled = torch.compile(lambda a: to.einsum("ij,jk->ik", a, a), fullgraph=True, backend="aot_eager")
+    compiled(flat[:4096].view(64, 64))
+    a = flat[2:4098].view(64, 64)
+    with torch.cuda.graph(graph):
+        result = compiled(a)
+    graph.replay()
+    torch.testing.assert_close(result, a @ a)
 
 
 def test_autocast_is_traced(device):

@@ -17,8 +17,8 @@ from tensorops.runtime.cuda.streams import Event, OwnedStream
 from tensorops.runtime.executable import Composite, Launch, Scalars
 
 _CAPTURE_STREAMS = 8
-_GRAPHS_KEPT = 4
-"""A memory pool cycles through a few blocks, so a few graphs cover the addresses that a loop passes."""
+_FEWEST_GRAPHS_KEPT, _LAUNCHES_KEPT = 4, 192
+"""A few graphs cover the blocks through which a memory pool cycles. A small plan may serve each layer of a model."""
 
 
 class CaptureStreams:
@@ -86,7 +86,7 @@ class Replay:
         key = (*pointers, scalars, workspace, stream)
         with self._lock:
             if key not in self._launches:
-                if len(self._launches) >= _GRAPHS_KEPT:
+                if len(self._launches) >= max(_FEWEST_GRAPHS_KEPT, _LAUNCHES_KEPT // len(self.assignments)):
                     self._launches.popitem(last=False)
                 instance = self._instantiate(self._capture.record(self, pointers, scalars, workspace), stream)
                 without_graph = partial(self.parts.launcher, pointers, scalars, workspace, stream)
