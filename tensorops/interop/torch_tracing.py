@@ -38,7 +38,7 @@ def trace(invocation: Invocation) -> Any:
     plain = expression if isinstance(expression, str) else (expression.inputs, expression.output)
     roles = specialised((values[0].inputs, values[0].scalars))
     shapes_are_fixed = all([has_static_value(n) for x in values[1] for n in x.shape])  # noqa: C419
-    if invocation.is_function and shapes_are_fixed and not torch.compiler.is_exporting():
+    if invocation.is_function and shapes_are_fixed and not _is_exporting():
         keywords = {**keywords, FIXED_SHAPES: True}
     text = _write_source(invocations.name_of_source(invocation.source), specialised(plain), keywords, roles)
     return torch_operator.call(invocation, text, values[1], values[2]) if text else _run_eagerly(invocation)
@@ -52,6 +52,12 @@ _run_function_eagerly = torch.compiler.disable(
     torch_calls.run_eagerly,
     reason=CAPTURES_TOO_MUCH,
 )
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_exporting() -> bool:
+    """Some versions of torch.compile answer True if they trace this question, so it is asked outside the trace."""
+    return bool(torch.compiler.is_exporting())
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

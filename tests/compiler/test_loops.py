@@ -40,6 +40,13 @@ def launches(monkeypatch):
     return stages
 
 
+@pytest.fixture
+def always_nested(monkeypatch):
+    """On a GPU, launches take most of such a small network's time, so nesting would gain too little."""
+    monkeypatch.setattr("tensorops.paths.slicing._LEAST_GAIN_FROM_NESTING", 0)
+
+
+@pytest.mark.usefixtures("always_nested")
 def test_a_step_runs_once_for_the_slices_that_do_not_affect_it(backend, reading, launches):
     rng = np.random.default_rng(0)
     shapes = [(3, 5, 200), (200, 200), (200, 4), (4, 5, 3)]
@@ -70,6 +77,7 @@ def test_any_cuts_of_any_network(backend, reading, seed):
             np.testing.assert_allclose(backend.get(result), expected, atol=1e-12 * scale)
 
 
+@pytest.mark.usefixtures("always_nested")
 def test_nesting_saves_work_within_the_limit_and_with_ragged_cuts(backend, reading):
     network = grid(np.random.default_rng(0), 4, 9, open_legs=1)
     placed = list(map(backend.put, network[0]))
@@ -86,11 +94,13 @@ def test_nesting_saves_work_within_the_limit_and_with_ragged_cuts(backend, readi
         for shape, body in schedule.loop.bodies.items()
         for step in body.steps
     )
-    assert nested.flops < flat
+    is_crowded = reading == "gathered" and isinstance(backend, Gpu)  # The forced copies leave no room to keep a step.
+    assert nested.flops == flat if is_crowded else nested.flops < flat
 
 
 @pytest.mark.gpu
-def test_a_gpu_replays_the_steps_of_a_slice_as_graphs():
+def test_a_gpu_replays_the_steps_of_a_slice_as_graphs(monkeypatch):
+    monkeypatch.setattr(lower, "_SHARE_FOR_GATHERS", 4)  # These intermediates are little larger than the operands.
     gpu_backend = Gpu()
     network = grid(np.random.default_rng(0), 6, 4)
     placed = list(map(gpu_backend.put, network[0]))

@@ -15,10 +15,13 @@ from tensorops.runtime.cuda import streams
 from tensorops.runtime.cuda.handles import release_with
 from tensorops.runtime.cuda.streams import Event, OwnedStream
 from tensorops.runtime.executable import Composite, Launch, Scalars
+from tensorops.runtime.recording import caller_keeps_arrays
 
 _CAPTURE_STREAMS = 8
-_FEWEST_GRAPHS_KEPT, _LAUNCHES_KEPT = 4, 192
-"""A few graphs cover the blocks through which a memory pool cycles. A small plan may serve each layer of a model."""
+_GRAPHS_KEPT = 4
+"""A memory pool cycles through a few blocks, so a few graphs cover the addresses that a loop passes."""
+_FEWEST_IN_COMPILED_CODE = 24
+"""A framework's compiled code seldom repeats its addresses, and a new graph costs more than a few launches."""
 
 
 class CaptureStreams:
@@ -81,12 +84,13 @@ class Replay:
         self._lock = threading.Lock()
 
     def launcher(self, pointers: Sequence[int], scalars: Scalars, workspace: int, stream: int) -> Launch:
-        if streams.is_capturing(stream):
+        is_short = caller_keeps_arrays.get() and len(self.assignments) < _FEWEST_IN_COMPILED_CODE
+        if is_short or streams.is_capturing(stream):
             return self.parts.launcher(pointers, scalars, workspace, stream)
         key = (*pointers, scalars, workspace, stream)
         with self._lock:
             if key not in self._launches:
-                if len(self._launches) >= max(_FEWEST_GRAPHS_KEPT, _LAUNCHES_KEPT // len(self.assignments)):
+                if len(self._launches) >= _GRAPHS_KEPT:
                     self._launches.popitem(last=False)
                 instance = self._instantiate(self._capture.record(self, pointers, scalars, workspace), stream)
                 without_graph = partial(self.parts.launcher, pointers, scalars, workspace, stream)
