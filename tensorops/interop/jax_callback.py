@@ -9,18 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
-from tensorops.base.dtypes import is_bfloat16
+from tensorops.base.dtypes import COMPLEX64, FLOAT32, is_bfloat16
 from tensorops.base.forking import import_module
 from tensorops.base.layout import HOST, Layout, alignment_of, packed_layout
-from tensorops.base.options import Autotune
+from tensorops.base.options import Autotune, Precision
 from tensorops.base.spec import RawTensor
+from tensorops.compiler.programs.nodes import modes_of
+from tensorops.ir.computation import Einsum
 from tensorops.runtime.recording import caller_keeps_arrays
 from tensorops.transforms import fixed_shapes
 from tensorops.transforms.recipes import Recipe
 from tensorops.transforms.sources import ArrayType
 
 _LEAST_HOST_FLOPS, _LEAST_HOST_FLOPS_A_BYTE = 1e8, 4
-_LEAST_GPU_FLOPS = 1e11
+_LEAST_GPU_FLOPS, _LEAST_SINGLE_FLOPS, _LEAST_SINGLE_BYTES = 1e11, 2e9, 2**27
 
 
 def pays(recipe: Recipe, types: Sequence[ArrayType], numbers: Sequence[Any], platform: str) -> bool:
@@ -44,18 +46,32 @@ def pays(recipe: Recipe, types: Sequence[ArrayType], numbers: Sequence[Any], pla
         or spec.memory_limit is not None
     ):
         return True
-    return _gains(recipe.matrix_flops(types, numbers), recipe.bytes_moved(types, numbers), platform)
+    return _gains(recipe, types, numbers, platform)
 
 
-def _gains(flops: int, nbytes: int, platform: str) -> bool:
+def _gains(recipe: Recipe, types: Sequence[ArrayType], numbers: Sequence[Any], platform: str) -> bool:
     """XLA fuses elementwise work with its neighbours, which a callback would prevent. So only products can gain.
 
-    On the CPU, they must be bound by arithmetic, where BLAS is quicker than XLA's code. On a GPU, they must last for
-    milliseconds, since a shorter one loses more to the callback and to an untuned plan than it gains.
+    On the CPU, they must be bound by arithmetic, where BLAS is quicker than XLA's code. On a GPU, XLA is slow at
+    products in full single precision, unless it can fuse them. Any other must last long enough to hide the callback.
     """
+    flops, nbytes = recipe.matrix_flops(types, numbers), recipe.bytes_moved(types, numbers)
     if platform == HOST:
         return flops >= max(_LEAST_HOST_FLOPS, _LEAST_HOST_FLOPS_A_BYTE * nbytes)
+    options = recipe.source.options()
+    is_slow_in_xla = options.precision is Precision.FULL and any(
+        node.dtype in (FLOAT32, COMPLEX64) and not _xla_fuses(node) for node in recipe.summed_products(types, numbers)
+    )
+    if is_slow_in_xla and fixed_shapes.serves(recipe, types, options.device or platform):
+        return flops >= _LEAST_SINGLE_FLOPS or nbytes >= _LEAST_SINGLE_BYTES
     return flops >= _LEAST_GPU_FLOPS
+
+
+def _xla_fuses(product: Einsum) -> bool:
+    """Whether one operand has all the modes, with the summed ones adjacent. Otherwise XLA calls cuBLAS or copies."""
+    largest = max((operand.modes for operand in product.operands), key=len)
+    summed = [axis for axis, mode in enumerate(largest) if mode in product.reduced_modes]
+    return len(set(largest)) == len(modes_of(product)) and summed[-1] - summed[0] < len(summed)
 
 
 def run(recipe: Recipe, types: Sequence[ArrayType], numbers: Sequence[Any], platform: str, *arrays: Any) -> list[Any]:
@@ -67,21 +83,26 @@ def run(recipe: Recipe, types: Sequence[ArrayType], numbers: Sequence[Any], plat
         x._replace(strides=(0,) * len(x.shape)) if n < len(types) and not reads[n] else x for n, x in enumerate(layouts)
     ]
 
+    known: dict[int, fixed_shapes.FixedCall | None] = {}
+
+    def checked(addresses: Sequence[int], stream: int) -> None:
+        device = HOST if platform == HOST else _gpu_of(max(addresses[len(types) :]))
+        tensors = [RawTensor(_placed(layout, device, at), at) for layout, at in zip(layouts, addresses, strict=True)]
+        inputs, outs = tensors[: len(types)], tensors[len(types) :]
+        fixed = known[stream] = fixed_shapes.call_for(recipe, (tuple(types), device), inputs, numbers)
+        (fixed or recipe).run(inputs, numbers, outs, None if platform == HOST else stream)
+
     def callback(context: Any, outs: Sequence[Any], *buffers: Any) -> None:
         given, addresses = iter(buffers), list(map(address_of, outs))
-        spare = max(addresses)
+        spare, stream = max(addresses), 0 if platform == HOST else context.stream
         addresses[:0] = [address_of(next(given)) if is_read else spare for is_read in reads]
-        device = HOST if platform == HOST else _gpu_of(spare)
-        tensors = [RawTensor(_placed(layout, device, at), at) for layout, at in zip(layouts, addresses, strict=True)]
         token = caller_keeps_arrays.set(True)
-        arguments = tensors[: len(types)], numbers, tensors[len(types) :], None if platform == HOST else context.stream
         try:
-            if not fixed_shapes.run(recipe, (signature, device), *arguments):
-                recipe.run(*arguments)
+            if not ((fixed := known.get(stream)) and fixed.try_launch(addresses, numbers, stream)):
+                checked(addresses, stream)
         finally:
             caller_keeps_arrays.reset(token)
 
-    signature = repr(layouts)  # A string keeps its hash.
     address_of = _host_address if platform == HOST else _gpu_address
     shapes = [jax.ShapeDtypeStruct(shape, _carried(dtype)) for shape, dtype in results]
     passed = [x.view(_carried(x.dtype)) for x, is_read in zip(arrays, reads, strict=True) if is_read]

@@ -25,7 +25,7 @@ from tensorops.base.dtypes import parse_dtype
 from tensorops.base.errors import InvalidTypeError, concerning
 from tensorops.base.layout import HOST
 from tensorops.interop import torch_autograd, versions
-from tensorops.interop.pytorch import in_torch_terms
+from tensorops.interop.pytorch import LIBRARY, in_torch_terms
 from tensorops.interop.torch_guards import specialised
 from tensorops.runtime.recording import Invocation, NeedsFrameworkError, caller_keeps_arrays
 from tensorops.transforms import fixed_shapes
@@ -37,7 +37,8 @@ versions.require_version("torch", torch.__version__, versions.TORCH_OPERATOR, "i
 
 Tensors = Sequence[torch.Tensor]
 Kernel = Callable[..., Sequence[Any]]
-_PLAIN_BACKENDS = torch.DispatchKey.CPU, torch.DispatchKey.CUDA
+_PLAIN_BACKENDS, _PLAIN_KEYS = (torch.DispatchKey.CPU, torch.DispatchKey.CUDA), set[int]()
+"""The sets of dispatch keys that were seen to have only a backend below autograd. It takes long to ask."""
 
 
 def call(invocation: Invocation, text: str, tensors: list[torch.Tensor], numbers: list[Any]) -> Any:
@@ -126,7 +127,16 @@ def _with_fixed_shapes(recipe: Recipe, tensors: Tensors, numbers: Sequence[Any])
     if not recipe.source.has_fixed_shapes or BATCH in [one.name for one in recipe.transformations]:
         return None
     signature = tuple([(x.shape, x.stride(), x.dtype, x.device) for x in tensors])
-    return fixed_shapes.run(recipe, signature, tensors, numbers)
+    if (fixed := fixed_shapes.call_for(recipe, signature, tensors, numbers)) is None:
+        return None
+    results = []
+    for shape, *storage in fixed.results:
+        strides, dtype, device = in_torch_terms(*storage[:3])
+        results.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
+    stream = 0 if device.index is None else LIBRARY.current_stream(device.index)
+    if not fixed.try_launch([x.data_ptr() for x in (*tensors, *results)], numbers, stream):
+        fixed.run(tensors, numbers, results, None)
+    return results
 
 
 def _backward_pass(recipe: Recipe, tensors: Tensors, numbers: Sequence[Any]) -> list[torch.Tensor] | None:
@@ -244,8 +254,10 @@ def _has_tangent(tensor: torch.Tensor) -> bool:
 
 def _needs_only_running(keys: Any, tensors: Tensors) -> bool:
     """Whether neither autograd nor anything below it follows a call, as in compiled code."""
-    if (keys & torch._C._after_autograd_keyset).highestPriorityTypeId() not in _PLAIN_BACKENDS:
-        return False
+    if (bits := keys.raw_repr()) not in _PLAIN_KEYS:
+        if (keys & torch._C._after_autograd_keyset).highestPriorityTypeId() not in _PLAIN_BACKENDS:
+            return False
+        _PLAIN_KEYS.add(bits)
     if torch.is_grad_enabled() and torch._C._any_requires_grad(tensors):
         return False
     return not forward_ad._is_fwd_grad_enabled() or all([torch._unpack_dual(x, 0)[1] is None for x in tensors])  # noqa: C419

@@ -200,14 +200,14 @@ def _adapter(package: str) -> Library:
 
 def library_of(array: Any) -> Library | None:
     kind = type(array)
-    if kind not in _BY_TYPE:
+    if kind not in _BY_TYPE and hasattr(kind, "__dlpack__"):
         if isinstance(array, np.memmap):  # It stays out of the table, so that every call looks at it.
             return NUMPY
         packages = {base.__module__.partition(".")[0] for base in kind.__mro__}
         packages = {_PACKAGE_ALIASES.get(package, package) for package in packages}
         if isinstance(array, np.ndarray):
             _BY_TYPE[kind] = NUMPY
-        elif hasattr(kind, "__dlpack__") and (known := packages & _ADAPTERS.keys()):
+        elif known := packages & _ADAPTERS.keys():
             _BY_TYPE[kind] = _adapter(known.pop())
     return _BY_TYPE.get(kind)
 

@@ -105,6 +105,10 @@ class Block:
     owner: object = None
 
 
+Relaunch = Callable[[tuple[int, ...], Scalars], bool]
+"""Takes workspace and launches. If it returns False it has done nothing, and the call must go through `Device.run`."""
+
+
 class Device(ABC):
     """The host or one GPU: its memory, its streams, and how an executable is launched on it."""
 
@@ -163,6 +167,13 @@ class Device(ABC):
 
     @abstractmethod
     def bind(self, executable: Executable, call: Call, stream: Any, blocking: bool, activity: Activity) -> Binding: ...
+
+    @abstractmethod
+    def relaunching(self, executable: Executable, call: Call, stream: Any) -> Relaunch | None:
+        """What repeats a call on the same stream with other pointers, or None if only `run` can.
+
+        It checks nothing and holds no array, so it suits only a framework's compiled code.
+        """
 
     def prepare_thread(self) -> None:  # noqa: B027
         """Set up one of our own threads before it uses the device."""

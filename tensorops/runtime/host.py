@@ -20,7 +20,7 @@ from tensorops.base.forking import cached_property, delaying_forks, import_modul
 from tensorops.base.layout import HOST, Layout
 from tensorops.runtime.activity import Activity
 from tensorops.runtime.arrays import NUMPY, Call, allocate, allocate_workspace
-from tensorops.runtime.device import Binding, Block, Device, Rates
+from tensorops.runtime.device import Binding, Block, Device, Rates, Relaunch
 from tensorops.runtime.executable import Executable, Launch, Scalars
 
 
@@ -83,6 +83,17 @@ class Host(Device):
     def bind(self, executable: Executable, call: Call, stream: Any, blocking: bool, activity: Activity) -> Binding:
         launch, workspace = _prepare(executable, call, stream)
         return Binding(partial(activity.call, _OwningLaunch(launch, (call.storages(), workspace))))
+
+    def relaunching(self, executable: Executable, call: Call, stream: Any) -> Relaunch:
+        def launch(pointers: tuple[int, ...], scalars: Scalars) -> bool:
+            try:
+                _workspace, address = allocate_workspace(NUMPY, executable.workspace_bytes, HOST)
+            except MemoryError:
+                return False
+            executable.launcher(pointers, scalars, address, 0)()
+            return True
+
+        return launch
 
     @contextmanager
     def test_bed(self, tensors: Sequence[tuple[DType, tuple[int, int]]]) -> Iterator["_HostTestBed"]:

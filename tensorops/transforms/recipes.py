@@ -119,13 +119,14 @@ class Recipe:
             equations = cache.add(key, FactorisationChooser(spec, get_device(HOST)).equations(None))
         return equations
 
+    def summed_products(self, types: Sequence[ArrayType], numbers: Sequence[Any]) -> list[Einsum]:
+        nodes = [node for node in self.equations(types, numbers).computation.nodes if isinstance(node, Einsum)]
+        return [node for node in nodes if node.product and node.reduced_modes and len(node.operands) > 1]
+
     def matrix_flops(self, types: Sequence[ArrayType], numbers: Sequence[Any]) -> int:
         """Two for each term of a product that is summed, as PyTorch counts for a matrix product."""
-        computation, table, _ = self.equations(types, numbers)
-        products = [
-            node for node in computation.nodes if isinstance(node, Einsum) and node.product and node.reduced_modes
-        ]
-        return sum(2 * table.volume(modes_of(node)) for node in products if len(node.operands) > 1)
+        table = self.equations(types, numbers).table
+        return sum(2 * table.volume(modes_of(node)) for node in self.summed_products(types, numbers))
 
     def bytes_moved(self, types: Sequence[ArrayType], numbers: Sequence[Any]) -> int:
         spec = self.spec(types, numbers)

@@ -137,8 +137,8 @@ def test_small_integers_are_exact(shape, engine, name, dtype):
 
     rng = np.random.default_rng(2)
     most = int(np.sqrt(2**22 / shape[2]))
-    a, b = (rng.integers(-most, most + 1, (rows, shape[2], 2)) @ [1, 1j * (dtype == "complex64")] for rows in shape[:2])
-    a, b = (cupy.asarray(x if dtype == "complex64" else x.real) for x in (a, b))
+    a, b = (rng.integers(-most, most + 1, (rows, shape[2], 2)).astype(float).view(complex) for rows in shape[:2])
+    a, b = (cupy.asarray(x[..., 0] if dtype == "complex64" else x[..., 0].real) for x in (a, b))
     for result, explanation in results(a.astype(dtype), b.astype(dtype), engine, name):
         assert (result == a @ b.T).all(), explanation
 

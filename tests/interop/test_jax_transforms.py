@@ -1,5 +1,6 @@
 """Under each of JAX's transformations, a call gives what JAX's own operations do, by either way of running it."""
 
+import json
 import math
 import os
 from functools import partial
@@ -10,6 +11,9 @@ import pytest
 import tensorops as to
 from tensorops.scalar.operators import BinaryOperator, UnaryOperator, UnnamedBinary, UnnamedUnary
 from tensorops.scalar.tracing import applied
+from tensorops.transforms.invocations import source_for
+from tensorops.transforms.recipes import Recipe
+from tensorops.transforms.sources import ArrayType
 from tests.support.random_programs import RandomProgram
 from tests.support.transformed_calls import CALLS
 
@@ -130,6 +134,36 @@ def test_large_products_and_named_options_take_our_engines(on_the_cpu):
 
     assert not takes_callback(8)
     assert all([takes_callback(1000), takes_callback(8, engine="cpu"), takes_callback(8, memory_limit=999)])
+
+
+@pytest.mark.parametrize(
+    ("expression", "dtype", "keywords", "gains"),
+    [
+        ("bij,bjk->bik", "float32", {}, True),
+        ("bij,bjk->bik", "float16", {}, False),
+        ("bij,bjk->bik", "float32", {"precision": "tf32"}, False),
+        ("bij,bjk->bik", "float32", {"optimize": "greedy"}, False),
+        ("bij,bj->bi", "float32", {}, False),
+        ("bij,bij->b", "float32", {}, False),
+        ("ibj,ij->b", "float32", {}, True),
+        ("ij,jk->ik", "float32", {}, False),
+    ],
+)
+def test_a_gpu_leaves_xla_the_products_that_are_short_fused_or_not_in_full_single_precision(
+    expression, dtype, keywords, gains
+):
+    terms = expression.split("->")[0].split(",")
+    types = [ArrayType(tuple(10**6 if x == "b" else 8 for x in term), np.dtype(dtype)) for term in terms]
+    recipe = Recipe(source_for(json.dumps(["einsum", expression, keywords])))
+    assert jax_callback._gains(recipe, types, [1], "cuda") == gains
+
+
+def test_a_callback_is_repeated_on_new_arrays(device, our_engines):
+    ours, theirs = (partial(one, "ij,jk,kl->il") for one in (to.einsum, jnp.einsum))
+    ours, theirs = (jax.jit(jax.value_and_grad(loss_of(one), (2, 1))) for one in (ours, theirs))
+    for seed in range(3):
+        inputs = [np.random.default_rng(seed).normal(size=shape) for shape in [(2, 3), (3, 4), (4, 5)]]
+        assert_close(ours(*inputs), theirs(*inputs))
 
 
 @pytest.mark.parametrize("engines", [False, True])

@@ -148,9 +148,14 @@ def test_a_few_long_calls_are_tuned_at_once_unless_told_otherwise(programs):
     assert [program._spec.options.autotune for program in programs] == ["none", "measure", "incremental"]
 
 
-def test_the_limit_on_tunings_recovers_with_time():
-    limit = fixed_shapes.RateLimit(burst=2, seconds=10)
-    assert list(map(limit.allows, [0, 1, 2, 10, 11, 99, 99, 99])) == [True, True, False, True, False, True, True, False]
+def test_a_compiled_function_is_repeated_on_new_tensors_and_numbers(device):
+    def function(a, b, alpha):
+        return to.contract("ij,jk,lk->il", a[1:], b, b, alpha=alpha)
+
+    compiled = torch.compile(function, fullgraph=True, dynamic=False, backend="aot_eager")
+    for alpha in (0.5, 0.5, 0.5, 0, 0, 1, 1):
+        inputs = leaves(device, (4, 3), (3, 5))
+        assert_compiled_agrees(partial(compiled, alpha=alpha), partial(function, alpha=alpha), inputs)
 
 
 @pytest.mark.gpu

@@ -29,6 +29,7 @@ from tensorops.runtime.cuda.handles import (
     using_context,
     when_dropped,
 )
+from tensorops.runtime.cuda.relaunch import GpuRelaunch
 from tensorops.runtime.cuda.streams import (
     DEFAULT,
     PER_THREAD,
@@ -39,7 +40,7 @@ from tensorops.runtime.cuda.streams import (
     stream_handle,
 )
 from tensorops.runtime.cuda.test_bed import GpuTestBed
-from tensorops.runtime.device import Binding, Block, Chip, Device, TestBed
+from tensorops.runtime.device import Binding, Block, Chip, Device, Relaunch, TestBed
 from tensorops.runtime.executable import Composite, Executable
 from tensorops.runtime.recording import caller_keeps_arrays
 
@@ -296,6 +297,13 @@ class Gpu(Device):
         with self.active():
             when_dropped(launch_here, release_owners)
         return Binding(launch_and_wait if blocking else launch_here, wait)
+
+    def relaunching(self, executable: Executable, call: Call, stream: Any) -> Relaunch | None:
+        with self.active():
+            library, target = call.library_on(self.name), self.stream_for(call, stream)
+            if streams.is_capturing(target) or library.current_stream(self.index) != DEFAULT:
+                return None
+            return GpuRelaunch(self, executable, library, target)
 
     def wait_for(self, stream: int) -> None:
         if not self._forked:

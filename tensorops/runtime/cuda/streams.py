@@ -97,6 +97,9 @@ class Event:
         flags = runtime.eventBlockingSync | runtime.eventDisableTiming
         self._handle, self._process, self._context = runtime.eventCreateWithFlags(flags), os.getpid(), current_context()
         weakref.finalize(self, _destroy_event, self._handle, self._process).atexit = False
+        self.move_to_end_of(stream)
+
+    def move_to_end_of(self, stream: int) -> None:
         runtime.eventRecord(self._handle, stream)
 
     def make_stream_wait(self, stream: int) -> None:
