@@ -8,9 +8,9 @@ import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor  # This import fails once the main thread has ended, so it is early.
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 Value = TypeVar("Value")
 
@@ -53,9 +53,10 @@ def import_module(name: str) -> ModuleType:
 class cached_property(functools.cached_property[Value]):  # noqa: N801 - it stands in for the standard one.
     """A `cached_property` without the lock that, before Python 3.12, all instances share while one computes."""
 
-    def __init__(self, function: Callable[[Any], Value]) -> None:
-        super().__init__(function)
-        self.lock = nullcontext()
+    if not TYPE_CHECKING:  # The base class's overloads describe it.
+
+        def __get__(self, instance, owner=None):
+            return self if instance is None else instance.__dict__.setdefault(self.attrname, self.func(instance))
 
 
 @functools.cache

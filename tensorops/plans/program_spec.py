@@ -161,5 +161,7 @@ def empty_first(returned: Sequence[NamedValue]) -> tuple[tuple[NamedValue, ...],
 
 def squeezed(layout: Layout) -> Layout:
     """Without the axes of extent 1."""
+    if 1 not in layout.shape:
+        return layout
     axes = [axis for axis, extent in enumerate(layout.shape) if extent != 1]
     return layout._replace(shape=tuple(layout.shape[n] for n in axes), strides=tuple(layout.strides[n] for n in axes))

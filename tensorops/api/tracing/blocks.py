@@ -1,5 +1,6 @@
 """Calls on block-sparse tensors in a trace. Each step is one node on the tensors' flat data."""
 
+import inspect
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -32,6 +33,8 @@ from tensorops.runtime.recording import traceable_among
 
 Cuts = dict[int, tuple[int, ...]]
 """Each mode's sections."""
+
+_SCALAR = BlockStructure.of((), [()])
 
 
 class Like(NamedTuple):
@@ -87,6 +90,9 @@ class BlockExpression:
     specs: BoundedCache[OperationSpec] | None = None
     """The dense operations that checked earlier calls."""
 
+    __signature__ = inspect.signature(lambda operands, *others: None)
+    """That of a call. Each trace asks for it, and it is slow to work out."""
+
     def __init__(self, kind: Any, expression: str | Subscripts, keywords: Mapping[str, Any]) -> None:
         self.__name__, self._kind, self._expression, self._keywords = spell(expression), kind, expression, keywords
 
@@ -99,7 +105,7 @@ class BlockExpression:
         spec = self._dense_spec(trace, operands, arrays, addend, target)
         steps = self._steps(spec, _labelled(spec.equation, operands, arrays), trace.options.deterministic)
         structure = _structure_of_result(steps[-1].table.result.structure, addend, target)
-        total = _total(trace, steps, [trace.astype(x, spec.typed.dtype) for x in arrays], structure)
+        total = _total(trace, steps, [_flat_as(trace, x, spec.typed.dtype) for x in arrays], structure)
 
         dtype = checked_dtype(spec.typed.result_dtype)
         scalars = [tracer._read(x) if isinstance(x, TracedArray) else x for x in (call.alpha, call.beta)]
@@ -156,11 +162,16 @@ class BlockExpression:
         return {"op_a": operator}
 
 
+def _flat_as(trace: ProgramTrace, array: Symbolic, dtype: DType) -> Symbolic:
+    array = array if array.dtype == dtype else trace.astype(array, dtype)
+    return array if len(array.shape) == 1 else trace.reshaped(array, (math.prod(array.shape),))
+
+
 def _total(
     trace: ProgramTrace, steps: Sequence[BlockStep], arrays: Sequence[Symbolic], structure: BlockStructure
 ) -> Symbolic:
-    """Add the steps' nodes. The last one writes this `structure`."""
-    values, (last, sources) = [trace.reshaped(x, (math.prod(x.shape),)) for x in arrays], steps[-1]
+    """Add the steps' nodes, on these flat `arrays`. The last one writes this `structure`."""
+    values, (last, sources) = list(arrays), steps[-1]
     if structure != last.result.structure:
         last = replace(last, result=last.result._replace(structure=structure))
     if not last.points:
@@ -208,8 +219,7 @@ def _labelled(equation: Equation, operands: Sequence[Any], arrays: Sequence[Symb
 
 def _structure_of_result(reached: BlockStructure, c: Like | None, out: Like | None) -> BlockStructure:
     """The blocks that the products reach and those of C, or else those of `out`. A scalar always has its one block."""
-    whole = BlockStructure.of((), [()])
-    given = {name: whole if x.structure is None else x.structure for name, x in (("c", c), ("out", out)) if x}
+    given = {name: _SCALAR if x.structure is None else x.structure for name, x in (("c", c), ("out", out)) if x}
     for name, structure in given.items():
         if structure.sections != reached.sections:
             raise InvalidValueError(
@@ -217,7 +227,7 @@ def _structure_of_result(reached: BlockStructure, c: Like | None, out: Like | No
             )
     needed = reached | given.get("c", reached)
     if out is None:
-        return needed if needed.sections else whole
+        return needed if needed.sections else _SCALAR
     if len(lacking := needed.coordinates[(given["out"].find(needed.coordinates) < 0) & (needed.sizes > 0)]):
         raise InvalidValueError(f"out lacks block {tuple(lacking[0].tolist())}, which the result has")
     return given["out"]

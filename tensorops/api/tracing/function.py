@@ -78,7 +78,7 @@ def trace_function(
             )
         results: list[Any] = []
         result = flatten(returned, results, scalars=False)
-        arrays = [TracedArray(trace, trace.full((), 0, dtypes.BOOL))._read(leaf) for leaf in results]
+        arrays = list(map(TracedArray(trace, Symbolic((0,), dtypes.BOOL))._read, results))
         for library in set(filter(None, libraries)):
             arrays = [_as_result_of(library, trace, array) for array in arrays]
     except Exception as error:

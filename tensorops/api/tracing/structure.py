@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorops.api.block_tensor import BlockTensor
 from tensorops.base import dtypes, limits
+from tensorops.base.block_structure import BlockStructure
 from tensorops.base.errors import InvalidTypeError, InvalidValueError
 from tensorops.runtime.arrays import is_transformed, library_of
 from tensorops.runtime.datasets import is_dataset
@@ -27,6 +29,8 @@ class Leaf(Enum):
     """A number that each call brings. Its key is its type."""
     FIXED = auto()
     """Anything else. Its keys are its type, itself and the state of its attributes."""
+
+    __hash__ = object.__hash__  # Each call hashes its structure, and an Enum's own hash runs in Python.
 
 
 class Structure(NamedTuple):
@@ -119,6 +123,14 @@ ARRAY = Structure(Leaf.ARRAY)
 
 def flatten(value: Any, leaves: list[Any], scalars: bool = True, depth: int = 0) -> Structure:
     """Append the arrays to `leaves`, and with `scalars` those too."""
+    if type(value) is BlockTensor:  # What follows would find the same, in several times as long.
+        limits.NESTING.check(depth, "an argument or a result")
+        structure = Structure(Leaf.FIXED, (BlockStructure, value.structure, None))
+        return Structure(
+            BlockTensor, ("structure", "data"), (structure, flatten(value.data, leaves, scalars, depth + 1))
+        )
+    if value is None or type(value) is int:
+        return _fixed(value)
     if _is_array(value):
         leaves.append(value)
         return ARRAY
@@ -177,7 +189,7 @@ def is_traced_number(array: Any) -> bool:
 
 
 def _is_array(value: Any) -> bool:
-    return library_of(value) is not None or isinstance(value, Traceable) or is_dataset(value)
+    return isinstance(value, Traceable) or library_of(value) is not None or is_dataset(value)
 
 
 def _as_number(value: Any, kind: type) -> Any:

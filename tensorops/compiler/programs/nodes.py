@@ -3,7 +3,7 @@
 from collections import Counter
 
 from tensorops.ir.builder import has_positions
-from tensorops.ir.computation import Computation, Einsum, Node, Reshape, Sum, Window
+from tensorops.ir.computation import BlockProduct, Computation, Einsum, Node, Reshape, Sum, Window
 from tensorops.scalar.formula import NO_EPILOGUE, as_product
 
 
@@ -19,6 +19,11 @@ def constant_values(computation: Computation) -> set[int]:
         if node.result not in outputs and all(operand.value.number in constants for operand in node.operands):
             constants.add(node.result.number)
     return constants
+
+
+def has_only_block_products(computation: Computation) -> bool:
+    """Then there is nothing to factor or to fuse. The copies to the outputs do not count."""
+    return all(isinstance(node, BlockProduct) or node.result in computation.output_set for node in computation.nodes)
 
 
 def modes_of(node: Node) -> tuple[int, ...]:

@@ -21,6 +21,7 @@ from tensorops.compiler.programs.factorisation import Choice
 from tensorops.compiler.programs.inline import ElementCosts, inline
 from tensorops.compiler.programs.lower import lower_program
 from tensorops.compiler.programs.networks import FindPath
+from tensorops.compiler.programs.nodes import has_only_block_products
 from tensorops.compiler.programs.recompute import may_be_recomputed, with_loops
 from tensorops.compiler.programs.sequence import Size, bytes_alive, in_lean_order
 from tensorops.compiler.programs.views import with_outputs_reshaped, without_views_of_large_values
@@ -59,6 +60,8 @@ def factored(
     choices: Sequence[Choice] | None = None,
 ) -> Equations:
     """The passes that do not depend on the arrays' strides. Raises StaleChoicesError."""
+    if has_only_block_products(computation):
+        return Equations(computation, table, ())
     table, cost_model_for = table.copy(), partial(PathCostModel.of, device)
     computation, made = factor(computation, table, cost_model_for, find_path, precision is Precision.STRICT, choices)
     return Equations(computation, table, tuple(made))
@@ -78,8 +81,10 @@ def program_schedule(equations: Equations, target: Target, device: Device, memor
     limit = memory_limit - sum(round_up(layout.nbytes, FULL_ALIGNMENT) for layout in staging.values())
     table, least = equations.table.copy(), math.inf
     unseen = unseen_bytes(target.cost_model.on_host, limit)
-    unfused = concatenate(equations.computation, table, limit * _SHARE_FOR_CONCATENATING)
-    unfused, written = with_outputs_reshaped(unfused, table, layouts | staging)
+    unfused, written = equations.computation, layouts | staging
+    if not has_only_block_products(unfused):
+        unfused = concatenate(unfused, table, limit * _SHARE_FOR_CONCATENATING)
+        unfused, written = with_outputs_reshaped(unfused, table, written)
     for computation in _attempts(unfused, table, written, target, device, limit - unseen):
         schedule = lower_program(computation, written, replace(target, extents=tuple(table.extents)))
         if (needed := fixed_bytes(schedule) + arena_bytes(schedule)) <= limit:
@@ -114,7 +119,9 @@ def _attempts(
         yield from [_with_folding(computation, table)] * bool(computation.constants)
         yield computation
 
-    quickest = fuse_epilogues(kernels(equations, 0 if on_host else _SIDE_BY_SIDE_BYTES), table, on_host)
+    quickest = equations
+    if not has_only_block_products(equations):
+        quickest = fuse_epilogues(kernels(equations, 0 if on_host else _SIDE_BY_SIDE_BYTES), table, on_host)
     yield next(with_and_without_folding(with_constants_rearranged(quickest, table, layouts, target.cost_model)))
     yield from with_and_without_folding(fuse_epilogues(kernels(equations), table, on_host))
     whole = in_lean_order(kernels(without_views_of_large_values(equations, table, limit * _SHARE_WITH_VIEWS)), size)

@@ -60,6 +60,7 @@ class KernelSource:
     geometry_bytes: int = 0
 
 
+@cache
 def c_type(dtype: DType) -> str:
     if dtype.names:
         return f"Pair<{c_type(dtype[0])}, {c_type(dtype[1])}>"
