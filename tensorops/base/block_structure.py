@@ -1,5 +1,6 @@
 """Which blocks a block-sparse tensor stores, and where each lies in its flat data."""
 
+import itertools
 import math
 import weakref
 from collections.abc import Sequence
@@ -27,12 +28,15 @@ class BlockStructure:
         self.sections, self.coordinates, self.is_dense = sections, coordinates, is_dense
         self._key, self._hash = key, hash(key)
         self.shape = tuple(map(sum, sections))
+        self.longest = tuple([max(own) if own else 0 for own in sections])
+        """The extent of each mode's longest section."""
         self.shapes = self._by_block(sections)
-        stored = math.prod(self.shape) if is_dense else self.shapes.prod(1, dtype=float).sum()
-        limits.ELEMENTS.check(int(stored), "the dense form" if is_dense else "a block-sparse tensor")
+        if (volume := math.prod(self.shape)) > limits.ELEMENTS.most:
+            stored = volume if is_dense else self.shapes.prod(1, dtype=float).sum()
+            limits.ELEMENTS.check(int(stored), "the dense form" if is_dense else "a block-sparse tensor")
         self.sizes = self.shapes.prod(1)
-        self.offsets = np.concatenate([[0], self.sizes.cumsum()])
-        self.size = math.prod(self.shape) if is_dense else int(self.offsets[-1])
+        self.offsets = running_totals(self.sizes)
+        self.size = volume if is_dense else int(self.offsets[-1])
         """The elements of the flat data."""
         for array in (coordinates, self.shapes, self.sizes, self.offsets):
             array.flags.writeable = False
@@ -40,13 +44,16 @@ class BlockStructure:
     @classmethod
     def of(cls, sections: Sequence[Sequence[int]], coordinates: Any, is_dense: bool = False) -> Self:
         """The coordinates may come in any order, and may repeat."""
-        cuts: Sections = tuple([tuple(own) for own in sections])
         coordinates = np.asarray(coordinates, np.int64).reshape(len(coordinates), len(sections))
-        (keys,) = keys_of(list(map(len, sections)), coordinates)
-        coordinates = coordinates[np.unique(keys, return_index=True)[1]]
-        key = (cuts, len(coordinates), coordinates.tobytes(), is_dense)
+        order, is_first = sorted_rows(list(map(len, sections)), coordinates)
+        return cls.of_sorted(tuple(map(tuple, sections)), coordinates.T.take(order[is_first], 1).T, is_dense)
+
+    @classmethod
+    def of_sorted(cls, sections: Sections, coordinates: np.ndarray, is_dense: bool = False) -> Self:
+        """The coordinates are sorted and distinct, and the structure keeps their array. F order is the quickest."""
+        key = (sections, len(coordinates), coordinates.T.tobytes(), is_dense)
         if (known := _interned.get(key)) is None:
-            _interned[key] = known = cls(cuts, coordinates, is_dense, key)
+            _interned[key] = known = cls(sections, coordinates, is_dense, key)
         return known  # type: ignore[return-value]
 
     def __len__(self) -> int:
@@ -75,17 +82,18 @@ class BlockStructure:
         return {tuple(where): number for number, where in enumerate(self.coordinates.tolist())}
 
     def _by_block(self, by_section: Sequence[Sequence[int]]) -> np.ndarray:
-        """Look up, for each block and mode, a number that each section has."""
-        firsts = np.cumsum([0, *map(len, by_section)])[:-1]
-        return np.array([n for numbers in by_section for n in numbers], np.int64)[self.coordinates + firsts]
+        """Look up, for each block and mode, a number that each section has. F order suits reading by modes."""
+        firsts = np.array([0, *itertools.accumulate(map(len, by_section))])[:-1, None]
+        return np.fromiter(itertools.chain(*by_section), np.int64).take(self.coordinates.T + firsts).T
 
     @cached_property
     def strides(self) -> np.ndarray:
         """In elements, for each block and mode."""
-        shapes = np.array([self.shape], np.int64) if self.is_dense else self.shapes
-        strides = np.ones_like(shapes)
-        strides[:, :-1] = shapes[:, :0:-1].cumprod(1)[:, ::-1]
-        return np.broadcast_to(strides, self.shapes.shape)
+        extents, strides = self.shape if self.is_dense else self.shapes.T, np.empty_like(self.shapes.T)
+        strides[-1:] = 1
+        for axis in range(len(strides) - 1, 0, -1):
+            strides[axis - 1] = strides[axis] * extents[axis]
+        return strides.T
 
     @cached_property
     def starts(self) -> np.ndarray:
@@ -113,6 +121,22 @@ def keys_of(counts: Sequence[int], *coordinates: np.ndarray) -> list[np.ndarray]
         return [rows @ weights for rows in coordinates]
     ranks = np.unique(np.concatenate(coordinates), axis=0, return_inverse=True)[1].ravel()
     return np.split(ranks, np.cumsum(list(map(len, coordinates)))[:-1])
+
+
+def sorted_rows(counts: Sequence[int], coordinates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the stable order of these rows and, in that order, whether each differs from the one before."""
+    (keys,) = keys_of(counts, coordinates)
+    order, is_first = keys.argsort(kind="stable"), np.empty(len(keys), bool)
+    keys = keys[order]
+    is_first[:1], is_first[1:] = True, keys[1:] != keys[:-1]
+    return order, is_first
+
+
+def running_totals(numbers: np.ndarray) -> np.ndarray:
+    """Return the sum of the numbers before each one, and then the sum of all."""
+    totals = np.zeros(len(numbers) + 1, np.int64)
+    np.add.accumulate(numbers, out=totals[1:])
+    return totals
 
 
 def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

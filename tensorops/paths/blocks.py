@@ -4,7 +4,7 @@ import heapq
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,7 +30,7 @@ class BlockStep(NamedTuple):
     """Its factors. The operands are numbered first, and then the steps' results."""
 
 
-def _kept(factors: Sequence[LabelledBlocks], others: Sequence[Sequence[int]]) -> tuple[int, ...]:
+def _kept(factors: Sequence[LabelledBlocks], others: Sequence[Iterable[int]]) -> tuple[int, ...]:
     """The modes that others need, in an order that gives copies long runs.
 
     It is the larger factor's, with the smaller one's modes in the place of the summed ones, and the short modes first.
@@ -40,9 +40,7 @@ def _kept(factors: Sequence[LabelledBlocks], others: Sequence[Sequence[int]]) ->
     place = next((axis for axis, mode in enumerate(large) if mode not in needed), len(large))
     new = (mode for modes in small for mode in modes if mode not in large)
     kept = [mode for mode in dict.fromkeys((*large[:place], *new, *large[place:])) if mode in needed]
-    longest = {
-        m: max(own, default=0) for one in factors for m, own in zip(one.modes, one.structure.sections, strict=True)
-    }
+    longest = {mode: n for one in factors for mode, n in zip(one.modes, one.structure.longest, strict=True)}
     return tuple(sorted(kept, key=lambda mode: min(_LONG_SECTION, longest[mode])))
 
 
@@ -106,8 +104,9 @@ def size_class(operands: Sequence[LabelledBlocks]) -> tuple[Any, ...]:
 
 def _shared_modes(operands: Sequence[LabelledBlocks], output: tuple[int, ...]) -> list[tuple[int, ...]]:
     """For each operand, the modes that another operand or the result has too."""
-    uses = Counter(mode for modes in (output, *(set(one.modes) for one in operands)) for mode in modes)
-    return [_kept([one], [[mode for mode in one.modes if uses[mode] > 1]]) for one in operands]
+    uses = Counter(itertools.chain(output, *[set(one.modes) for one in operands]))
+    shared = {mode for mode, count in uses.items() if count > 1}
+    return [x.modes if len(shared.intersection(x.modes)) == len(x.modes) else _kept([x], [shared]) for x in operands]
 
 
 def _dense_network(operands: Sequence[LabelledBlocks], output: tuple[int, ...]) -> Network:
@@ -139,9 +138,9 @@ def block_steps(
     tensors, flags, steps = list(operands), list(conjugated), list[BlockStep]()
 
     def add(sources: tuple[int, ...], modes: tuple[int, ...]) -> int:
-        factors = tuple(tensors[source] for source in sources)
-        tensors.append(reached(factors, modes))
-        steps.append(BlockStep(BlockTable(factors, tuple(flags[source] for source in sources), tensors[-1]), sources))
+        table = BlockTable.reaching(tuple([tensors[n] for n in sources]), tuple([flags[n] for n in sources]), modes)
+        steps.append(BlockStep(table, sources))
+        tensors.append(table.result)
         flags.append(False)
         return len(tensors) - 1
 
@@ -162,13 +161,13 @@ def _without_unread_blocks(steps: list[BlockStep], operands: int) -> list[BlockS
     """Go back from the result, and keep only those blocks of each intermediate that its reader multiplies."""
     for number in reversed(range(len(steps))):
         table, sources = steps[number]
-        factors = list(table.factors)
         for position, source in enumerate(sources):
-            read = np.unique(table.products[position]) if source >= operands else ()
-            if source >= operands and len(read) < len(factors[position].structure):
-                factors[position], writer = factors[position].only(read), steps[source - operands]  # type: ignore[arg-type]
-                pruned = BlockTable(writer.table.factors, writer.table.conjugated, factors[position])
-                steps[source - operands] = writer._replace(table=pruned)
-        if tuple(factors) != table.factors:
-            steps[number] = BlockStep(BlockTable(tuple(factors), table.conjugated, table.result), sources)
+            if source < operands:
+                continue
+            is_read = np.zeros(len(table.factors[position].structure), bool)
+            is_read[table.products[position]] = True
+            if np.count_nonzero(is_read) < len(is_read):
+                table, writer = table.only(position, is_read), steps[source - operands]
+                steps[source - operands] = BlockStep(writer.table.only(-1, is_read), writer.sources)
+        steps[number] = BlockStep(table, sources)
     return steps

@@ -4,21 +4,24 @@ Blocks are matched by sorting, so the cost grows with the products, and not with
 """
 
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorops.base import limits
-from tensorops.base.block_structure import BlockStructure, keys_of, ranges
+from tensorops.base.block_structure import BlockStructure, keys_of, ranges, sorted_rows
 from tensorops.base.dtypes import DType
 from tensorops.base.forking import cached_property
 from tensorops.base.layout import Layout
 from tensorops.problem.problem import Access, Problem
 from tensorops.scalar.formula import SCALING, Factor, Product
 from tensorops.scalar.stored_text import digest
+
+_BODIES = {count: Product(tuple(map(Factor, range(count)))).body for count in (1, 2)}
 
 
 class LabelledBlocks(NamedTuple):
@@ -31,17 +34,15 @@ class LabelledBlocks(NamedTuple):
         return [self.modes.index(mode) for mode in modes]
 
     def coordinates(self, modes: Sequence[int]) -> np.ndarray:
-        return self.structure.coordinates[:, self.axes(modes)]
+        return self.structure.coordinates.T.take(self.axes(modes), 0).T
 
     def shapes(self, modes: Sequence[int]) -> np.ndarray:
         return self.structure.shapes[:, self.axes(modes)]
 
     def volumes(self, modes: Sequence[int]) -> np.ndarray:
         """For each block, the product of its extents along these modes."""
-        volumes = np.ones(len(self.structure), np.int64)
-        for axis in self.axes(modes):
-            volumes *= self.structure.shapes[:, axis]
-        return volumes
+        columns = [self.structure.shapes[:, self.modes.index(mode)] for mode in modes]
+        return reduce(operator.mul, columns) if columns else np.ones(len(self.structure), np.int64)
 
     def strides(self, modes: Sequence[int]) -> np.ndarray:
         """For each block, its stride along each of these modes, which is 0 for one that it lacks."""
@@ -54,8 +55,9 @@ class LabelledBlocks(NamedTuple):
             return np.arange(len(self.structure))
         return np.flatnonzero((self.coordinates(self.modes) == self.structure.coordinates).all(1))
 
-    def only(self, blocks: np.ndarray) -> "LabelledBlocks":
-        return self._replace(structure=BlockStructure.of(self.structure.sections, self.structure.coordinates[blocks]))
+    def only(self, is_kept: np.ndarray) -> "LabelledBlocks":
+        coordinates = self.structure.coordinates.T.compress(is_kept, 1).T
+        return LabelledBlocks(self.modes, BlockStructure.of_sorted(self.structure.sections, coordinates))
 
 
 def shared_keys(first: LabelledBlocks, second: LabelledBlocks) -> list[np.ndarray]:
@@ -72,9 +74,10 @@ def matches(first: LabelledBlocks, second: LabelledBlocks) -> tuple[np.ndarray, 
     own_keys, other_keys = shared_keys(first, second)
     others = others[other_keys[others].argsort(kind="stable")]
     own_keys, other_keys = own_keys[own], other_keys[others]
-    starts, ends = (other_keys.searchsorted(own_keys, side) for side in ("left", "right"))
-    limits.BLOCK_PRODUCTS.check(int((ends - starts).sum()), "a step")
-    return own.repeat(ends - starts), others[ranges(starts, ends - starts)]
+    starts = other_keys.searchsorted(own_keys)
+    counts = other_keys.searchsorted(own_keys, "right") - starts
+    limits.BLOCK_PRODUCTS.check(int(counts.sum()), "a step")
+    return own.repeat(counts), others[ranges(starts, counts)]
 
 
 def _along(
@@ -82,18 +85,16 @@ def _along(
 ) -> np.ndarray:
     """For each product of these blocks, its "coordinates" or its "shapes" along the modes."""
     columns = np.empty((len(modes), len(blocks[0])), np.int64)
-    for column, mode in zip(columns, modes, strict=True):
-        tensor, numbers = next(pair for pair in zip(tensors, blocks, strict=True) if mode in pair[0].modes)
-        column[:] = getattr(tensor.structure, field)[:, tensor.modes.index(mode)][numbers]
+    owners = {mode: n for n in reversed(range(len(tensors))) for mode in tensors[n].modes}
+    for place, mode in enumerate(modes):
+        own, structure = tensors[owners[mode]]
+        columns[place] = getattr(structure, field)[:, own.index(mode)][blocks[owners[mode]]]
     return columns.T
 
 
 def reached(factors: Sequence[LabelledBlocks], modes: tuple[int, ...]) -> LabelledBlocks:
     """The result of one factor or two, with exactly the blocks that some product reaches."""
-    sections = {mode: own for one in factors for mode, own in zip(one.modes, one.structure.sections, strict=True)}
-    blocks = matches(*factors) if len(factors) == 2 else (factors[0].on_diagonal(),)
-    coordinates = _along(modes, factors, blocks, "coordinates")
-    return LabelledBlocks(modes, BlockStructure.of([sections[mode] for mode in modes], coordinates))
+    return BlockTable.reaching(tuple(factors), (False,) * len(factors), modes).result
 
 
 def dense_blocks(
@@ -125,6 +126,33 @@ class BlockTable:
     factors: tuple[LabelledBlocks, ...]
     conjugated: tuple[bool, ...]
     result: LabelledBlocks
+
+    @classmethod
+    def reaching(
+        cls, factors: tuple[LabelledBlocks, ...], conjugated: tuple[bool, ...], modes: tuple[int, ...]
+    ) -> "BlockTable":
+        """The table whose result has exactly the blocks that some product reaches. One sort gives the products too."""
+        cuts = {mode: own for one in factors for mode, own in zip(one.modes, one.structure.sections, strict=True)}
+        blocks = matches(*factors) if len(factors) == 2 else (factors[0].on_diagonal(),)
+        sections, coordinates = tuple([cuts[mode] for mode in modes]), _along(modes, factors, blocks, "coordinates")
+        order, is_first = sorted_rows(list(map(len, sections)), coordinates)
+        result = LabelledBlocks(modes, BlockStructure.of_sorted(sections, coordinates.T.take(order[is_first], 1).T))
+        return cls(factors, conjugated, result)._having([*(own[order] for own in blocks), is_first.cumsum() - 1])
+
+    def only(self, position: int, is_kept: np.ndarray) -> "BlockTable":
+        """The table with only these blocks of one of its `tensors`, and only the products that those are in."""
+        tensors, chosen = list(self.tensors), is_kept[self.products[position]]
+        products = [numbers[chosen] for numbers in self.products]
+        tensors[position], products[position] = (
+            tensors[position].only(is_kept),
+            (is_kept.cumsum() - 1)[products[position]],
+        )
+        return BlockTable(tuple(tensors[:-1]), self.conjugated, tensors[-1])._having(products)
+
+    def _having(self, products: Sequence[np.ndarray]) -> "BlockTable":
+        """Give a new table the `products` that it would otherwise find for itself."""
+        vars(self)["products"] = tuple(products)
+        return self
 
     @property
     def tensors(self) -> tuple[LabelledBlocks, ...]:
@@ -159,9 +187,8 @@ class BlockTable:
         """The terms of all the products."""
         first, second = self.tensors[:2]
         own = first.volumes([*set(first.modes)])[self.products[0]]
-        return int(
-            np.sum(own.astype(float) * second.volumes([*set(second.modes) - set(first.modes)])[self.products[1]])
-        )
+        others = second.volumes([*set(second.modes) - set(first.modes)])[self.products[1]]
+        return int(np.multiply(own, others, dtype=float).sum())
 
     @property
     def dense_points(self) -> int:
@@ -193,6 +220,11 @@ class BlockProblem(Problem):
 
     product = None
     summed_factors = ()
+    scalar_count = 1
+
+    def __hash__(self) -> int:
+        """The table tells nearly all problems apart, and is much quicker to hash than the formula."""
+        return hash(self.table)
 
     @classmethod
     def of(cls, table: BlockTable, layouts: Sequence[Layout], dtype: DType) -> "BlockProblem":
@@ -202,8 +234,7 @@ class BlockProblem(Problem):
             Access(x.dtype, tuple([sum(x.strides) * (mode == own) for mode in range(len(sizes))]), x.alignment)
             for own, x in enumerate([layouts[-1], *layouts[:-1]])
         )
-        body = Product(tuple(map(Factor, range(len(inputs))))).body
-        return cls(tuple(sizes), 1, tuple(inputs), output, body, SCALING, dtype, table)
+        return cls(tuple(sizes), 1, tuple(inputs), output, _BODIES[len(inputs)], SCALING, dtype, table)
 
     @property
     def flops(self) -> int:

@@ -193,9 +193,7 @@ def _transposed(table: BlockTable) -> list[bool]:
     left, right, result = table.tensors
     marks = []
     for tensor, down, across in ((left, result, right), (right, left, result), (result, left, right)):
-        moving = [
-            mode for mode, own in zip(tensor.modes, tensor.structure.sections, strict=True) if max(own, default=0) > 1
-        ]
+        moving = [mode for mode, longest in zip(tensor.modes, tensor.structure.longest, strict=True) if longest > 1]
         marks.append(bool(moving) and moving[-1] in down.modes and moving[-1] not in across.modes)
     return marks
 
