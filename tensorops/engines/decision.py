@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 from tensorops.base.options import Engine, Options, Precision, Workspace
+from tensorops.engines.uploads import Uploads
 from tensorops.problem.problem import Problem
 from tensorops.runtime.device import Chip, Device
 from tensorops.runtime.executable import Executable
@@ -66,6 +67,8 @@ class Request:
     """Whether a long step is timed on each library even in a hurry, as it will run many times."""
     plan_helper: PlanHelper = field(default=_no_planner, compare=False)
     """Lets `build` hand a helper problem back to the planner. The planner sets it for each build."""
+    uploads: Uploads | None = field(default=None, compare=False)
+    """Where `build` may leave a table. The planner sends those before anything is launched."""
 
     @property
     def chip(self) -> Chip:

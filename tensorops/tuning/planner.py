@@ -17,6 +17,7 @@ from tensorops.base.options import Autotune, Engine, Options, Workspace
 from tensorops.base.sizes import Share
 from tensorops.engines.decision import Decision, Request
 from tensorops.engines.offers import engines_for
+from tensorops.engines.uploads import Uploads
 from tensorops.problem.problem import Problem
 from tensorops.runtime.device import Device
 from tensorops.runtime.executable import Executable
@@ -36,6 +37,7 @@ _SHARE_FOR_RACES = 0.15
 """The share of `tune_seconds` for which a hurried plan may time libraries against each other."""
 _COMPILES_PER_PLAN, _LEAST_COMPILES_PER_PROBLEM = 100, 2
 """How many kernels may be compiled to be timed."""
+_COMPILER_THREADS = os.cpu_count()
 
 _HelperKey = tuple[Problem, Engine | None, SavedDecision | None]
 """A helper problem, the engine that it requires, and the decision that was given for it."""
@@ -87,20 +89,23 @@ class Planner:
         self._total_weight += sum(weights.values())
         chosen: dict[Problem, Selection] = {}
         shares: dict[CandidateList, float] = {}
+        request = replace(self._request, uploads=(uploads := Uploads(self._request.device)))
         with self._compilers() as compilers:
             for problem in sorted(weights, key=weights.__getitem__, reverse=True):
                 share = weights[problem] / self._total_weight
-                if selection := self._recall(problem, self._request, given.get(problem)):
+                if selection := self._recall(problem, request, given.get(problem)):
                     chosen[problem] = selection
                     continue
                 thorough = share >= _NEGLIGIBLE_SHARE and self._may_search()
-                candidates = CandidateList(problem, self._request, self._select_helper, avoid_compiling=not thorough)
+                candidates = CandidateList(problem, request, self._select_helper, avoid_compiling=not thorough)
                 shares[candidates] = share if thorough else 0
                 if self._timed or len(weights) > 1:
                     candidates.compile_ahead(self._worth_building(candidates, shares[candidates]), compilers)
             winners = {candidates: self._decide(candidates, share) for candidates, share in shares.items()}
         self._time_helpers([helper for one, winner in winners.items() if shares[one] for helper in winner.helpers])
-        return chosen | {one.problem: self._with_current_helpers(one, winner) for one, winner in winners.items()}
+        chosen |= {one.problem: self._with_current_helpers(one, winner) for one, winner in winners.items()}
+        uploads.send()
+        return chosen
 
     def contest(self, problem: Problem, rival: Selection, given: SavedDecision | None) -> Selection:
         """Choose between the engines' candidates and a `rival`, which computes the same and is already built."""
@@ -134,7 +139,7 @@ class Planner:
 
     @contextmanager
     def _compilers(self) -> Iterator[ThreadPoolExecutor]:
-        compilers = ThreadPoolExecutor(os.cpu_count(), initializer=self._request.device.prepare_thread)
+        compilers = ThreadPoolExecutor(_COMPILER_THREADS, initializer=self._request.device.prepare_thread)
         try:
             yield compilers
         finally:
@@ -216,6 +221,8 @@ class Planner:
         def build(decision: Decision) -> Executable | None:
             if (selection := candidates.try_build(decision)) is None:
                 return None
+            if candidates.request.uploads:
+                candidates.request.uploads.send()
             built[decision] = selection
             return selection.executable
 

@@ -7,6 +7,7 @@ from functools import lru_cache, reduce
 
 import numpy as np
 
+from tensorops.base.block_structure import running_totals
 from tensorops.problem.blocks import BlockTable, LabelledBlocks
 
 Run = tuple[int, ...]
@@ -22,13 +23,14 @@ class BlockJobs:
 
     def __init__(self, table: BlockTable) -> None:
         self.table, tensors, result = table, table.tensors, table.result
+        self._volumes: dict[object, np.ndarray] = {}
         self._orders = [_moving_modes(tensor) for tensor in tensors]
-        self.blocks = np.flatnonzero(result.structure.sizes)
+        self.blocks = result.structure.sizes.nonzero()[0]
         """The block of the result that each job writes."""
         if len(set(result.modes)) < len(result.modes):
             self.blocks = np.intersect1d(self.blocks, result.on_diagonal())
         self.products: Sequence[np.ndarray] = table.products
-        if not all(tensor.structure.sizes.all() for tensor in tensors):
+        if any(np.count_nonzero(tensor.structure.sizes) < len(tensor.structure) for tensor in tensors):
             filled = np.flatnonzero(table.extents.all(1))
             self.products = [numbers[filled] for numbers in self.products]
 
@@ -55,18 +57,23 @@ class BlockJobs:
         self.rows, self.batch = ([run for run in self.lines if (run in rows) == wanted] for wanted in (True, False))
         self.columns = self._sorted(columns, self.right if sizes[self.right] > sizes[-1] else -1)
 
-        self.bounds = np.append(self.products[-1].searchsorted(self.blocks), len(self.products[-1]))
+        self.bounds = self.products[-1].searchsorted(np.concatenate([self.blocks, [len(result.structure)]]))
         """Each job's first product, and then the end of the last one's."""
-        self.positions = np.append(0, self.volume(self.inner, len(self.products[-1])).cumsum())
+        self.positions = running_totals(self.volume(self.inner, len(self.products[-1])))
         """The terms of all the products are numbered in turn. This has each product's first, and then the end."""
-        self.counts, self.terms = np.diff(self.bounds), np.diff(self.positions[self.bounds])
+        self.first_terms = self.positions[self.bounds]
+        self.counts, self.terms = (own[1:] - own[:-1] for own in (self.bounds, self.first_terms))
         self.leaves_gaps = self.volume(kept).sum() < sizes[-1]
         """Whether some of the result is in no job, as in a dense form or beside a diagonal."""
 
     def volume(self, runs: Sequence[Run], count: int | None = None) -> np.ndarray:
-        if not runs:
-            return np.ones(len(self.blocks) if count is None else count, np.int64)
-        return reduce(operator.mul, map(self.extents.__getitem__, runs))
+        """For each job, the product of these runs' extents. Summed runs have one for each of `count` products."""
+        if (key := (count, *runs)) not in self._volumes:
+            extents = [self.extents[run] for run in runs] or [
+                np.ones(len(self.blocks) if count is None else count, np.int64)
+            ]
+            self._volumes[key] = reduce(operator.mul, extents)
+        return self._volumes[key]
 
     def _sorted(self, runs: Sequence[Run], tensor: int) -> list[Run]:
         order = self._orders[tensor]
@@ -103,5 +110,4 @@ def _is_whole(sections: Sequence[Sequence[int]], fast: int, slow: int) -> bool:
 
 def _moving_modes(tensor: LabelledBlocks) -> list[int]:
     """The modes along which some block has several elements, fastest first."""
-    pairs = zip(tensor.modes, tensor.structure.sections, strict=True)
-    return [mode for mode, own in pairs if max(own, default=0) > 1][::-1]
+    return [mode for mode, longest in zip(tensor.modes, tensor.structure.longest, strict=True) if longest > 1][::-1]

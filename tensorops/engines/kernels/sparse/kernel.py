@@ -1,5 +1,6 @@
 """The source of the sparse kernels, the table of one step, and the executable that joins them."""
 
+import itertools
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from tensorops.engines.kernels.source import EntryPoint, KernelSource, c_type
 from tensorops.engines.kernels.sparse import search
 from tensorops.engines.kernels.sparse.jobs import BlockJobs, Run, jobs_of
 from tensorops.engines.kernels.sparse.search import STAGES, THREADS, SparseChoice
+from tensorops.engines.uploads import Uploads
 from tensorops.problem.blocks import BlockProblem, LabelledBlocks
 from tensorops.problem.problem import Access, Problem, copy_problem
 from tensorops.runtime.device import Block
@@ -64,7 +66,7 @@ def generate(problem: BlockProblem, choice: SparseChoice, request: Request) -> t
     size, steps = problem.extents[0], [sum(access.strides) for access in problem.tensors]
     if variant.is_tiled:
         sides, rounds = [jobs.rows, jobs.columns, jobs.batch], 1
-        teams, items = np.zeros_like(jobs.blocks), search.tile_counts(jobs, variant)
+        teams, items = np.zeros(len(jobs.blocks), np.int64), search.tile_counts(jobs, variant)
     else:
         sides, (teams, boxes) = [jobs.lines, jobs.columns, []], search.teams_and_boxes(jobs, variant, request.chip)
         rounds = 1 + int(boxes.sum()) // _ITEMS_WANTED
@@ -75,8 +77,7 @@ def generate(problem: BlockProblem, choice: SparseChoice, request: Request) -> t
     order, first_items = (-jobs.terms).argsort(kind="stable"), np.empty_like(items)
     first_items[order] = items[order].cumsum() - items[order]
     start, *strides = _places(jobs.table.result, kept, jobs.blocks)
-    positions = jobs.positions[jobs.bounds]
-    header = [start, first_items, jobs.bounds[:-1], jobs.counts, positions[:-1], positions[1:], teams]
+    header = [start, first_items, jobs.bounds[:-1], jobs.counts, jobs.first_terms[:-1], jobs.first_terms[1:], teams]
     job_fields = [*header, *map(jobs.volume, sides), *(jobs.extents[run] for run in kept), *strides]
     product_fields = _product_fields(jobs, kept)
 
@@ -89,7 +90,7 @@ def generate(problem: BlockProblem, choice: SparseChoice, request: Request) -> t
         for number, field in enumerate(fields):
             part[number :: len(fields)] = field
 
-    ends = np.cumsum([0, *map(len, sides), len(jobs.inner)])
+    ends = itertools.accumulate(map(len, [*sides, jobs.inner]), initial=0)
     flags = [own[n] for own in (jobs.table.conjugated, jobs.inner_is_fastest) for n in (jobs.left, jobs.right)]
     numbers = (
         first_product,
@@ -121,11 +122,10 @@ def generate(problem: BlockProblem, choice: SparseChoice, request: Request) -> t
 
 def _places(tensor: LabelledBlocks, runs: Sequence[Run], blocks: np.ndarray) -> list[np.ndarray | int]:
     """Where each of these blocks starts, and then its stride along each run."""
-    structure, places = tensor.structure, list[np.ndarray | int]()
-    for run in runs:
-        along = [structure.strides[:, axis] for axis, mode in enumerate(tensor.modes) if mode == run[0]]
-        places.append(sum(along[1:], along[0])[blocks] if along else 0)
-    return [structure.starts[blocks], *places]
+    strides: dict[int, np.ndarray] = {}
+    for mode, own in zip(tensor.modes, tensor.structure.strides.T, strict=True):
+        strides[mode] = strides[mode] + own if mode in strides else own
+    return [tensor.structure.starts[blocks], *[strides[run[0]][blocks] if run[0] in strides else 0 for run in runs]]
 
 
 def _product_fields(jobs: BlockJobs, kept: Sequence[Run]) -> list[np.ndarray | int]:
@@ -143,9 +143,10 @@ def build(problem: BlockProblem, choice: SparseChoice, request: Request) -> Exec
         return _on_aligned_copies(problem, choice, request)
     program, table = generate(problem, choice, request)
     kernel, jobs = load(_stand_in(problem.dtype), program, request.device), jobs_of(problem.table)
-    block = request.device.hold(table.nbytes, "table of blocks")
-    if table.size:
-        request.device.write(block.pointer, table)
+    uploads = request.uploads or Uploads(request.device)
+    block = uploads.add(table)
+    if uploads is not request.uploads:
+        uploads.send()
     return _SparseStep(kernel, block, jobs.left, jobs.right, program.workspace_bytes)
 
 

@@ -1,7 +1,8 @@
 """The variants of the sparse kernels, how each divides a step's jobs, and what that is expected to cost."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -65,7 +66,8 @@ class SparseChoice(NamedTuple):
     """Each sum is computed in so many parts, which a second launch adds."""
 
 
-def variants(dtype: DType) -> list[SparseKernel]:
+@cache
+def variants(dtype: DType) -> Sequence[SparseKernel]:
     if dtype.kind == "c":
         direct, tiles = 2, [(32, 32, 4), (64, 64, 2)]
     else:
@@ -103,7 +105,8 @@ def teams_and_boxes(jobs: BlockJobs, variant: SparseKernel, chip: Chip) -> tuple
 def decisions(problem: BlockProblem, request: Request, workspace_limit: int) -> Iterator[Decision]:
     """None counts as compiling, since the first step of a dtype compiles for all the others."""
     jobs, chip, dtype = jobs_of(problem.table), request.chip, problem.dtype
-    most_splits = min(_MOST_SPLITS, min(workspace_limit, _MOST_SPLIT_BYTES) // problem.nbytes(problem.output))
+    result_bytes, work = problem.nbytes(problem.output), np.array([jobs.terms, jobs.counts, np.ones(len(jobs.terms))])
+    most_splits = min(_MOST_SPLITS, min(workspace_limit, _MOST_SPLIT_BYTES) // result_bytes)
     launch, moving = costs.LAUNCH_SECONDS * chip.clock, problem.traffic / chip.rates.bytes_per_second * chip.clock
     for variant in variants(dtype):
         name = f"{FAMILY} {variant.kernel.replace('_', ' ')}"
@@ -112,12 +115,12 @@ def decisions(problem: BlockProblem, request: Request, workspace_limit: int) -> 
         if not variant.is_tiled:
             busy, longest = _direct_cycles(jobs, variant, dtype, chip)
         elif len(problem.inputs) == 2 and variant.shared_bytes(dtype) + _RESERVED_SHARED_BYTES <= chip.shared_bytes:
-            busy, longest = _tiled_cycles(jobs, variant, dtype, request)
+            busy, longest = _tiled_cycles(jobs, work, variant, dtype, request)
         else:
             continue
         busy = math.hypot(busy / chip.multiprocessors, moving)
         splits = max(1, min(most_splits, int(longest / max(busy / 2, _START_LATENCY))))
-        adding = launch + _START_LATENCY + 2 * splits * problem.nbytes(problem.output) * moving / problem.traffic
+        adding = launch + _START_LATENCY + 2 * splits * result_bytes * moving / problem.traffic
         cycles, splits = min((math.hypot(busy, longest), 1), (math.hypot(busy, longest / splits) + adding, splits))
         if cycles < math.inf:
             seconds = (launch + _START_LATENCY + cycles) / chip.clock
@@ -133,9 +136,12 @@ def _direct_cycles(jobs: BlockJobs, variant: SparseKernel, dtype: DType, chip: C
     return float(busy), float(turns.max(initial=0)) * _TURN_LATENCY
 
 
-def _tiled_cycles(jobs: BlockJobs, variant: SparseKernel, dtype: DType, request: Request) -> tuple[float, float]:
-    chip, tiles = request.chip, tile_counts(jobs, variant)
-    if tiles.sum() > _MOST_TILES:
+def _tiled_cycles(
+    jobs: BlockJobs, work: np.ndarray, variant: SparseKernel, dtype: DType, request: Request
+) -> tuple[float, float]:
+    """The rows of `work` hold each job's terms, its products, and 1. A tile's costs are linear in those."""
+    chip, (terms, products, tiles) = request.chip, work.dot(tile_counts(jobs, variant)).tolist()
+    if tiles > _MOST_TILES:
         return math.inf, 0
     if uses_tensor_cores(dtype, request):
         flops = chip.rates.matrix_flops[dtypes.FLOAT64] * _SHARE_OF_PEAK
@@ -144,6 +150,7 @@ def _tiled_cycles(jobs: BlockJobs, variant: SparseKernel, dtype: DType, request:
     area, moving = variant.rows * variant.columns, dtype.itemsize / costs.SECOND_LEVEL_BYTES_PER_CYCLE
     multiplying = area * (8 if dtype.kind == "c" else 2) * chip.clock * chip.multiprocessors / flops
     step = variant.depth * max(multiplying, (variant.rows + variant.columns) * moving)
-    steps = jobs.terms / variant.depth + jobs.counts / 2
-    busy = tiles @ (steps * step + jobs.counts * _PRODUCT_CYCLES + (_TILE_CYCLES + area * moving))
-    return float(busy), float((steps * max(step, _STEP_LATENCY) + jobs.counts * _PRODUCT_LATENCY).max(initial=0))
+    busy = (terms / variant.depth + products / 2) * step + products * _PRODUCT_CYCLES
+    latency = max(step, _STEP_LATENCY)
+    longest = np.dot((latency / variant.depth, latency / 2 + _PRODUCT_LATENCY, 0), work).max(initial=0)
+    return busy + tiles * (_TILE_CYCLES + area * moving), float(longest)
