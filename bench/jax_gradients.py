@@ -15,6 +15,7 @@ from bench.compare import TOLERANCES
 from bench.suites import Case
 
 ROUNDS, SECONDS_IN_A_ROUND = 5, 5e-3
+MOST_AXES_FOR_XLA = 20
 
 
 def run(arguments: Namespace) -> list[dict]:
@@ -46,16 +47,19 @@ def _race(case: Case, autotunes: list[str]) -> dict:
     """The loss is the result's dot product with an array, so that both passes have all their work to do."""
     import jax
 
-    def both_passes(einsum: Callable) -> Callable:
+    def both_passes(einsum: Callable, own: Case) -> Callable:
         def loss(operands: list, weights: jax.Array) -> jax.Array:
-            return (einsum(case.expr, *operands) * weights).sum()
+            result = einsum(own.expr, *map(jax.numpy.reshape, operands, own.shapes))
+            return (result.reshape(weights.shape) * weights).sum()
 
         return jax.jit(jax.value_and_grad(loss))
 
-    *operands, weights = map(jax.random.normal, jax.random.split(jax.random.key(0), len(case.shapes)), case.shapes)
+    # XLA takes minutes and tens of gigabytes to compile a product with two dozen axes.
+    fused = case.fused() if len(case.terms[0]) > MOST_AXES_FOR_XLA else case
+    *operands, weights = map(jax.random.normal, jax.random.split(jax.random.key(0), len(case.shapes)), fused.shapes)
     functions = {
-        "tensorops": both_passes(partial(to.einsum, **{"autotune": one for one in autotunes})),  # noqa: B035
-        "jax": both_passes(partial(jax.numpy.einsum, precision="highest")),
+        "tensorops": both_passes(partial(to.einsum, **{"autotune": one for one in autotunes}), case),  # noqa: B035
+        "jax": both_passes(partial(jax.numpy.einsum, precision="highest"), fused),
     }
     calls = {name: partial(function, operands, weights) for name, function in functions.items()}
     pairs = zip(calls["tensorops"]()[1], calls["jax"]()[1], strict=True)

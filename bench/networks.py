@@ -17,7 +17,7 @@ from bench import gpu, suites, torch_networks
 from bench.suites import Case, Network
 
 AUTOTUNE_ITERATIONS = 3
-SLICED, FRACTIONS, MOST_SLICES = ["ao2mo_4index", "rqc_*", "ising_*", "peps_*"], (8, 64), 2**14
+SLICED, FRACTIONS, MOST_SLICES = ["ao2mo_4index", "rqc_*", "ising_*", "peps_*"], (8, 64), 2**11
 
 
 def operands(network: Network) -> list[cupy.ndarray]:

@@ -114,6 +114,8 @@ def from_the_host(name: str, nbytes: int, limit: int) -> dict:
     parts = {key: len(v) / len(part) * x for key, x in zip(("staging", "copy", "resident"), times, strict=True)}
     call = partial(to.contract, EXPRESSION, t, v, device="cuda:0", memory_limit=limit)
     wrong = not np.allclose(call(), expected)
+    cupy.cuda.runtime.deviceSynchronize()  # Until then, the driver's pool keeps the last call's memory.
+    cupy.get_default_memory_pool().free_all_blocks()
     peak = peak_growth(call, lambda: -cupy.cuda.runtime.memGetInfo()[0])
     return reported(name, *seconds(call), max(parts.values()), peak, limit, wrong, **parts)
 

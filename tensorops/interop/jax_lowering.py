@@ -2,7 +2,9 @@
 
 import functools
 import itertools
+import math
 import operator
+from collections import Counter
 from collections.abc import Container, Sequence
 from typing import Any
 
@@ -36,6 +38,8 @@ from tensorops.transforms.recipes import Recipe
 from tensorops.transforms.sources import ArrayType
 
 _STAND_INS_FROM = 101
+_MOST_AXES = 8
+"""XLA compiles a product with more axes slowly, so neighbours are joined. With few, that could upset their sharding."""
 _REDUCTIONS: dict[Any, Any] = {
     BinaryOperator.ADD: lambda x, axes: x.any(axes) if x.dtype == bool else x.sum(axes, x.dtype),
     BinaryOperator.MUL: lambda x, axes: x.all(axes) if x.dtype == bool else x.prod(axes, x.dtype),
@@ -143,8 +147,16 @@ class _XlaNodes:
         wide = jax.dtypes.canonicalize_dtype(dtypes.arithmetic(node.dtype))
         if len(arrays) == 1 or not _is_matrix_product(node):  # XLA would add up such terms in the operands' own type.
             arguments[::2] = [x.astype(wide) for x in arguments[::2]]
-        result = jnp.einsum(*arguments, output, precision=self._precision, preferred_element_type=wide)
-        return result.transpose([output.index(axis) for axis in range(len(output))])
+        terms, modes = [*arguments[1::2], output], modes_of(node)
+        shape = self.shape_of([modes[n] for n in output])
+        if max(map(len, terms)) > _MOST_AXES:
+            runs = _runs(terms)
+            extents = {n: math.prod(self.shape_of([modes[m] for m in run])) for n, run in runs.items()}
+            terms = [[n for n in term if n in runs] for term in terms]
+            arguments[::2] = map(jnp.reshape, arguments[::2], [[extents[n] for n in term] for term in terms])
+            arguments[1::2] = terms[:-1]
+        result = jnp.einsum(*arguments, terms[-1], precision=self._precision, preferred_element_type=wide)
+        return result.reshape(shape).transpose([output.index(axis) for axis in range(len(output))])
 
     def _sum(self, node: Sum, elements: Sequence[Any]) -> Any:
         terms = [
@@ -202,6 +214,18 @@ class _XlaNodes:
             along = dict(zip(part, self._indices(part), strict=True))
             return tuple(x.start if x.part is None else x.start + x.step * along[x.part] for x in ordered), part
         return tuple(x.start if x.part is None else _slice(x, self._extents[x.part]) for x in ordered), modes
+
+
+def _runs(terms: Sequence[Sequence[int]]) -> dict[int, list[int]]:
+    """The longest runs of modes that follow each other in every term that has any of them, by their first modes."""
+    uses = Counter(itertools.chain(*terms))
+    pairs = Counter(pair for term in terms for pair in itertools.pairwise(term))
+    following = {slow: fast for (slow, fast), count in pairs.items() if count == uses[slow] == uses[fast]}
+    runs = {mode: [mode] for mode in uses.keys() - following.values()}
+    for run in runs.values():
+        while run[-1] in following:
+            run.append(following[run[-1]])
+    return runs
 
 
 def _slice(cut: Cut, extent: Any) -> slice:

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from functools import partial
 
 import numpy as np
@@ -156,6 +157,18 @@ def test_a_gpu_leaves_xla_the_products_that_are_short_fused_or_not_in_full_singl
     types = [ArrayType(tuple(10**6 if x == "b" else 8 for x in term), np.dtype(dtype)) for term in terms]
     recipe = Recipe(source_for(json.dumps(["einsum", expression, keywords])))
     assert jax_callback._gains(recipe, types, [1], "cuda") == gains
+
+
+@pytest.mark.parametrize(
+    "expression", ["abcdefghij,XYcd->abXYefghij", "abcdefghi,ghiab->fcde", "ababcdefgh,ghi->iabcdef", "abcdefghi->ihab"]
+)
+def test_xla_is_given_neighbouring_axes_as_one(on_the_cpu, expression):
+    rng, terms = np.random.default_rng(0), expression.split("->")[0].split(",")
+    inputs = [rng.normal(size=[2 + ord(label) % 3 // 2 for label in term]) for term in terms]
+    ours, theirs = (jax.jit(jax.value_and_grad(loss_of(partial(one, expression)))) for one in (to.einsum, jnp.einsum))
+    assert_close(ours(*inputs), theirs(*inputs))
+    products = [line for line in ours.lower(*inputs).as_text().splitlines() if "dot_general" in line]
+    assert not [line for line in products if re.search(r"tensor<(\d+x){9}", line)]
 
 
 def test_a_callback_is_repeated_on_new_arrays(device, our_engines):
