@@ -24,7 +24,7 @@ class TileBuffer:
 
 
 class Staging(ABC):
-    """The calling thread reads and writes the tiles, since it may hold h5py's lock. The device works meanwhile."""
+    """The calling thread reads and writes datasets, since it may hold h5py's lock. The device works meanwhile."""
 
     stream = 0
     """A stream that may be waited for without stalling the device."""
@@ -51,7 +51,7 @@ class Staging(ABC):
         """Start the copy to the host, after the launch that writes the buffer."""
 
 
-class _Background:
+class Background:
     """Work on a thread of its own. An interrupt could leave a `Future` locked for good, but not a plain lock."""
 
     def __init__(self, work: Callable[[int], object]) -> None:
@@ -82,7 +82,7 @@ class HostStaging(Staging):
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._last: _Background | None = None
+        self._last: Background | None = None
 
     def buffer(self, nbytes: int) -> TileBuffer:
         block = self._device.hold(nbytes, "tile")
@@ -93,7 +93,7 @@ class HostStaging(Staging):
         if not buffers:  # Nothing is read or written meanwhile.
             work(0)
             return
-        self._last = _Background(work)
+        self._last = Background(work)
         for buffer in buffers:
             buffer.used = self._last
 

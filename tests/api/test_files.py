@@ -25,6 +25,7 @@ def stored(tmp_path, monkeypatch):
     default = streaming.memory_limit_for
     monkeypatch.setattr(streaming, "memory_limit_for", lambda given, *rest: default(given or LIMIT, *rest))
     monkeypatch.setattr("tensorops.runtime.arrays._SMALL_MAP_BYTES", 0)
+    monkeypatch.setattr("tensorops.compiler.tiles.loop._LEAST_BYTES_AHEAD", 2**10)
     numbers = itertools.count()
 
     def store(array, kind="hdf5"):

@@ -1,14 +1,18 @@
 """Host arrays that pass through a GPU in tiles. The fake shows the order and the lifetimes, and a GPU the values."""
 
 import asyncio
+import gc
 import itertools
+import threading
 from contextlib import contextmanager
+from unittest import mock
 
 import h5py
 import numpy as np
 import pytest
 
 import tensorops as to
+from tensorops.compiler.tiles import loop, sources
 from tests.support.fake_cuda import Subprocess, cupy, machine, on_fake_cuda
 
 LIMIT = 2**20
@@ -49,23 +53,48 @@ def checked(limit=LIMIT):
     assert all(one.freed for one in seen)
 
 
+@contextmanager
+def reading_ahead(is_on=True):
+    with mock.patch.object(loop, "_LEAST_BYTES_AHEAD", 1 if is_on else 2**60):
+        yield
+
+
+@pytest.mark.parametrize("is_ahead", [False, True])
 @on_fake_cuda
-def test_each_tile_is_copied_before_its_buffers_are_used_again():
+def test_each_tile_is_copied_before_its_buffers_are_used_again(is_ahead):
     def copy_through(work):
         if work.name not in ("upload", "download"):
             source, target = work.allocations[:2]
             work.effect = lambda: setattr(target, "content", source.content.copy())
 
     a, out = numbers(1000, 1000)[:, ::2], np.zeros((1000, 510))[:, 10:]
-    with watching(copy_through), checked():
+    with watching(copy_through), checked(), reading_ahead(is_ahead):
         to.contract("ij->ij", a, out=out, engine="kernels", **OPTIONS)
     np.testing.assert_array_equal(out, a)
 
 
 @on_fake_cuda
-def test_the_largest_operand_crosses_once_and_copies_overlap_the_launches():
+def test_a_failed_read_ahead_surfaces_and_frees_the_device():
+    read, threads = sources.MemorySource.read, []
+
+    def failing(*arguments):
+        threads.append(threading.get_ident())
+        if len(threads) == 3:
+            raise OSError("the page is gone")
+        read(*arguments)
+
+    with checked(), reading_ahead(), mock.patch.object(sources.MemorySource, "read", failing):
+        with pytest.raises(OSError, match="the page is gone"):
+            to.contract("ij->i", numbers(1000, 1000), **OPTIONS)
+        gc.collect()
+    assert [thread == threading.get_ident() for thread in threads] == [True, False, False]
+
+
+@pytest.mark.parametrize("is_ahead", [False, True])
+@on_fake_cuda
+def test_the_largest_operand_crosses_once_and_copies_overlap_the_launches(is_ahead):
     t, v = numbers(4, 4, 32, 32), numbers(32, 32, 32, 32)
-    with checked():
+    with checked(), reading_ahead(is_ahead):
         to.contract("ijcd,abcd->ijab", t, v, engine="gemm", **OPTIONS)
     assert (bytes_of("upload"), bytes_of("download")) == (t.nbytes + v.nbytes, t.nbytes)
     uploads, downloads = ([x for x in machine.launches if x.name == name] for name in ("upload", "download"))
@@ -154,10 +183,12 @@ def test_the_values_on_a_gpu(function):
 
 
 @pytest.mark.gpu
-def test_a_contraction_adds_to_a_host_out_on_a_gpu():
+@pytest.mark.parametrize("is_ahead", [False, True])
+def test_a_contraction_adds_to_a_host_out_on_a_gpu(is_ahead):
     a, b, out = numbers(1500, 1100), numbers(1100, 900), numbers(900, 1500)
     expected = 2 * (a @ b).T + 3 * out
-    to.contract("ij,jk->ki", a, b, alpha=2, beta=3, out=out, **OPTIONS)
+    with reading_ahead(is_ahead):
+        to.contract("ij,jk->ki", a, b, alpha=2, beta=3, out=out, **OPTIONS)
     np.testing.assert_array_equal(out, expected)
 
 

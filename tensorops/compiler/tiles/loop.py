@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -11,9 +12,13 @@ from tensorops.base.layout import HOST, Layout, packed_layout
 from tensorops.compiler.tiles.plans import TilePlan
 from tensorops.compiler.tiles.search import TiledArray
 from tensorops.compiler.tiles.sources import MemorySource, OffsetSource, SourceView
+from tensorops.engines.cpu.threads import despite_interrupts
 from tensorops.runtime.device import Device
 from tensorops.runtime.executable import Executable, Scalars
-from tensorops.runtime.staging import Staging, TileBuffer
+from tensorops.runtime.staging import Background, Staging, TileBuffer
+
+_LEAST_BYTES_AHEAD = 2**23
+"""A smaller tile is copied too soon to repay the start of a thread."""
 
 
 class _Lane:
@@ -28,6 +33,7 @@ class _Lane:
         self.buffers: list[TileBuffer] = []
         """The one in use comes first."""
         self._held: dict[TileBuffer, tuple[int, Layout]] = {}
+        self._reading: Background | None = None
 
     def allocate(self, staging: Staging) -> None:
         if self._array.is_staged:
@@ -38,21 +44,41 @@ class _Lane:
         tile = self._array.tile(lengths)
         return tile._replace(shape=tile.stored_shape)
 
+    def _tile(self, starts: Mapping[int, int], lengths: Sequence[int]) -> tuple[int, Layout]:
+        return self._offset + sum([starts[mode] * stride for mode, stride in self._moves]), self._stored(lengths)
+
     def go_to(self, starts: Mapping[int, int], lengths: Sequence[int], staging: Staging, is_result: bool) -> int:
         """Return the tile's address on the device, once an operand's is on its way there."""
-        offset = self._offset + sum([starts[mode] * stride for mode, stride in self._moves])
+        tile = self._tile(starts, lengths)
         if not self.buffers:
-            return int(self._source.block.pointer + offset)
-        if self._held.get(self.buffers[0]) != (tile := (offset, self._stored(lengths))):
+            return int(self._source.block.pointer + tile[0])
+        if self._held.get(self.buffers[0]) != tile:
             self.buffers.reverse()
             staging.wait(buffer := self.buffers[0])
             if is_result:
                 self._write(buffer)
             elif tile[1].nbytes:
-                self._source.read(*tile, _view(buffer, tile[1]))
+                if not self.finish_reading():
+                    self._source.read(*tile, _view(buffer, tile[1]))
                 staging.upload(buffer, tile[1].nbytes)
             self._held[buffer] = tile
         return self.buffers[0].block.pointer
+
+    def read_ahead(self, starts: Mapping[int, int], lengths: Sequence[int], staging: Staging) -> None:
+        """Copy the next tile from memory on other threads, while this one writes the last result and launches."""
+        if len(self.buffers) < 2 or self._reading or not isinstance(self._source, MemorySource):
+            return
+        tile, (current, buffer) = self._tile(starts, lengths), self.buffers
+        if tile != self._held[current] and tile[1].nbytes >= _LEAST_BYTES_AHEAD:
+            staging.wait(buffer)
+            self._reading = Background(lambda _: self._source.read(*tile, _view(buffer, tile[1])))
+
+    def finish_reading(self) -> bool:
+        """Wait for the tile that is being read ahead, and return whether there was one."""
+        if reading := self._reading:
+            reading.wait()
+            self._reading = None
+        return bool(reading)
 
     def download(self, staging: Staging) -> None:
         for buffer in self.buffers[:1]:
@@ -106,13 +132,22 @@ def run_tiles(
         for executable in executables:
             executable.launcher(pointers, scalars, workspace.pointer, stream)()
 
-    ranges = [range(0, plan.extents[mode], plan.lengths[mode]) for mode in plan.counts]
+    def place_of(corner: Sequence[int]) -> tuple[dict[int, int], tuple[int, ...]]:
+        starts = dict(zip(plan.counts, corner, strict=True))
+        return starts, tuple([min(plan.lengths[mode], plan.extents[mode] - start) for mode, start in starts.items()])
+
+    corners = itertools.product(*(range(0, plan.extents[mode], plan.lengths[mode]) for mode in plan.counts))
+    places, later = itertools.tee(map(place_of, corners))
+    next(later, None)
     try:
-        for number, corner in enumerate(itertools.product(*ranges)):
-            starts, term = dict(zip(plan.counts, corner, strict=True)), number % plan.terms
-            shape = tuple([min(plan.lengths[mode], plan.extents[mode] - start) for mode, start in starts.items()])
-            body, lengths, is_last = plan.bodies[shape], plan.lengths_of(shape), term == plan.terms - 1
-            pointers = [lane.go_to(starts, lengths, staging, lane is result) for lane in lanes]
+        for number, (starts, shape) in enumerate(places):
+            next_starts, next_shape = next(later, (starts, shape))
+            body, lengths, term = plan.bodies[shape], plan.lengths_of(shape), number % plan.terms
+            pointers = [lane.go_to(starts, lengths, staging, False) for lane in operands]
+            for lane in operands:
+                lane.read_ahead(next_starts, plan.lengths_of(next_shape), staging)
+            pointers.append(result.go_to(starts, lengths, staging, True))
+            is_last = term == plan.terms - 1
             executables = [*(body.later if term else body.first), *(body.finish if is_last else ())]
             staging.launch(partial(launch, executables, pointers), [one for lane in lanes for one in lane.buffers[:1]])
             if is_last:
@@ -120,4 +155,7 @@ def run_tiles(
             report()
         result.drain(staging)
     finally:
-        staging.finish()
+        with ExitStack() as waits:
+            waits.callback(staging.finish)
+            for lane in operands:  # Those threads read through raw pointers into the caller's arrays.
+                waits.callback(despite_interrupts, lane.finish_reading)
