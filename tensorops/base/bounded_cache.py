@@ -43,7 +43,7 @@ class BoundedCache(Generic[Kept]):
             self.weight += weight if slot is new else 0
             while self.weight > self._capacity and self._slots:
                 oldest_key, oldest = self._slots.popitem(last=False)
-                if oldest.is_used:
+                if oldest.is_used or (oldest is new and self._slots and weight <= self._capacity):
                     oldest.is_used, self._slots[oldest_key] = False, oldest
                 else:
                     self.weight -= oldest.weight

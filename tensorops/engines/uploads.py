@@ -8,7 +8,10 @@ from tensorops.runtime.device import Block, Device
 
 
 class Uploads:
-    """Tables that are waiting to be sent. Those that go together share one block, which lives as long as any does."""
+    """Tables that are waiting to be sent. Those that go together share one block, which lives as long as any does.
+
+    It has no lock, so a decision that `compiles`, and is therefore built on another thread, must not use it.
+    """
 
     def __init__(self, device: Device) -> None:
         self._device, self._waiting, self._nbytes = device, list[tuple[Block, int, np.ndarray]](), 0

@@ -12,6 +12,15 @@ def test_an_entry_that_was_used_outlives_newer_ones():
     assert [cache.get(key) for key in "abcd"] == ["A", None, "C", "D"]
 
 
+def test_a_new_entry_stays_even_if_all_the_others_were_used():
+    cache = BoundedCache(2)
+    for key in "abc":
+        cache.add(key, key.upper())
+        cache.get(key)
+    cache.add("too heavy", "", 3)
+    assert [cache.get(key) for key in "abc"] == [None, "B", "C"]
+
+
 def test_a_heavy_entry_displaces_several():
     cache = BoundedCache(4)
     for key in "abcd":
