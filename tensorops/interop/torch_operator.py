@@ -134,7 +134,9 @@ def _with_fixed_shapes(recipe: Recipe, tensors: Tensors, numbers: Sequence[Any])
         strides, dtype, device = in_torch_terms(*storage[:3])
         results.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
     stream = 0 if device.index is None else LIBRARY.current_stream(device.index)
-    if not fixed.try_launch([x.data_ptr() for x in (*tensors, *results)], numbers, stream):
+    # A tensor whose storage was freed has only its offset as its address.
+    is_freed = True in [x.data_ptr() == x.storage_offset() * x.element_size() for x in tensors]
+    if is_freed or not fixed.try_launch([x.data_ptr() for x in (*tensors, *results)], numbers, stream):
         fixed.run(tensors, numbers, results, None)
     return results
 

@@ -37,8 +37,9 @@ def trace(invocation: Invocation) -> Any:
     # The compiler would lose the fields of a named tuple.
     plain = expression if isinstance(expression, str) else (expression.inputs, expression.output)
     roles = specialised((values[0].inputs, values[0].scalars))
-    shapes_are_fixed = all([has_static_value(n) for x in values[1] for n in x.shape])  # noqa: C419
-    if invocation.is_function and shapes_are_fixed and not _is_exporting():
+    # Each value of an integer gets a program of its own, as each shape does.
+    integers = [*(n for x in values[1] for n in x.shape), *(x for x in values[2] if isinstance(x, (int, torch.SymInt)))]
+    if invocation.is_function and all([has_static_value(n) for n in integers]) and not _is_exporting():  # noqa: C419
         keywords = {**keywords, FIXED_SHAPES: True}
     text = _write_source(invocations.name_of_source(invocation.source), specialised(plain), keywords, roles)
     return torch_operator.call(invocation, text, values[1], values[2]) if text else _run_eagerly(invocation)

@@ -74,7 +74,7 @@ class FixedCall:
         """Take the addresses of the arrays and then of the results. Return False if the call needs `run`."""
         pointers, alignment = self._in_order(pointers), self._alignment
         known = self._known.get((stream, *[x % alignment for x in pointers]))
-        if known is None or 0 in pointers:
+        if known is None:
             return False
         cached, plan, relaunch = known
         if cached.plan is not plan or cached.calls_until_tuning < 0:

@@ -90,7 +90,8 @@ class Recipe:
         return [x for x, is_fixed in zip(numbers, self.source.fixed(numbers), strict=True) if not is_fixed]
 
     def key(self, types: Sequence[ArrayType], numbers: Sequence[Any]) -> tuple[Any, ...]:
-        kinds = [(type(x), is_fixed and x) for x, is_fixed in zip(numbers, self.source.fixed(numbers), strict=True)]
+        pairs = zip(numbers, self.source.fixed(numbers), strict=True)
+        kinds = [(type(x), x if is_fixed else None) for x, is_fixed in pairs]
         return self.transformations, tuple(types), tuple(kinds)
 
     def spec(self, types: Sequence[ArrayType], numbers: Sequence[Any]) -> ProgramSpec:

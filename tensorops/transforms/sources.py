@@ -210,8 +210,9 @@ class FunctionSource(_CallSource):
 
     def suits_a_program(self, count: int, device: str) -> bool:
         """Whether a program may stand in for a call with so many arrays on this device. Its path may be another."""
-        options, asked = self.options(), map(self.keywords.get, ("optimize", "memory_limit"))
-        is_plain = not options.deterministic and options.device in (None, device) and all(x is None for x in asked)
+        options, keywords = self.options(), self.keywords
+        is_free = isinstance(keywords.get("optimize"), bool | None) and keywords.get("memory_limit") is None
+        is_plain = is_free and not options.deterministic and options.device in (None, device)
         return is_plain and count <= MOST_OPERANDS
 
     def options(self, autotune: Autotune = Autotune.INCREMENTAL) -> Options:

@@ -17,8 +17,9 @@ def test_a_new_entry_stays_even_if_all_the_others_were_used():
     for key in "abc":
         cache.add(key, key.upper())
         cache.get(key)
-    cache.add("too heavy", "", 3)
     assert [cache.get(key) for key in "abc"] == [None, "B", "C"]
+    cache.add("too heavy", "", 3)
+    assert [cache.get(key) for key in ("b", "c", "too heavy")] == ["B", "C", None]
 
 
 def test_a_heavy_entry_displaces_several():

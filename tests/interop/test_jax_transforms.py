@@ -141,6 +141,7 @@ def test_large_products_and_named_options_take_our_engines(on_the_cpu):
     ("expression", "dtype", "keywords", "gains"),
     [
         ("bij,bjk->bik", "float32", {}, True),
+        ("bij,bjk->bik", "float32", {"optimize": True}, True),
         ("bij,bjk->bik", "float16", {}, False),
         ("bij,bjk->bik", "float32", {"precision": "tf32"}, False),
         ("bij,bjk->bik", "float32", {"optimize": "greedy"}, False),
@@ -169,6 +170,13 @@ def test_xla_is_given_neighbouring_axes_as_one(on_the_cpu, expression):
     assert_close(ours(*inputs), theirs(*inputs))
     products = [line for line in ours.lower(*inputs).as_text().splitlines() if "dot_general" in line]
     assert not [line for line in products if re.search(r"tensor<(\d+x){9}", line)]
+
+
+@pytest.mark.parametrize("keywords", [{}, {"engine": "cpu"}])
+def test_a_zero_scalar_is_not_taken_for_a_later_one(on_the_cpu, keywords):
+    for alpha in (0.0, 0.5, 0j, 2j):
+        function = jax.jit(partial(to.contract, "i,i->", alpha=alpha, **keywords))
+        assert function(*jnp.ones((2, 4), complex)) == 4 * alpha
 
 
 def test_a_callback_is_repeated_on_new_arrays(device, our_engines):

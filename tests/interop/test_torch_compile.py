@@ -158,6 +158,29 @@ def test_a_compiled_function_is_repeated_on_new_tensors_and_numbers(device):
         assert_compiled_agrees(partial(compiled, alpha=alpha), partial(function, alpha=alpha), inputs)
 
 
+def test_a_schedule_of_scalars_may_start_from_zero(device):
+    function = lambda a, alpha: to.contract("ij,jk->ik", a, a, alpha=alpha)  # noqa: E731
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    for alpha in (0.0, 0.1, 0.2):
+        assert_compiled_agrees(partial(compiled, alpha=alpha), partial(function, alpha=alpha), leaves(device, (3, 3)))
+
+
+def test_a_changing_integer_gets_no_program_for_each_value(programs):
+    torch.compiler.reset()
+    compiled = torch.compile(lambda a, n: to.contract("i,i->", a, a, alpha=n), fullgraph=True, backend="aot_eager")
+    assert [compiled(torch.ones(3), n).item() for n in range(2, 7)] == [6, 9, 12, 15, 18]
+    assert len(programs) == 1
+
+
+def test_a_repeated_call_refuses_a_view_whose_storage_was_freed():
+    whole, compiled = torch.ones(10), torch.compile(lambda a: to.einsum("i,i->", a, a), backend="aot_eager")
+    view = whole[8:]
+    assert [compiled(view).item() for _ in range(2)] == [2, 2]
+    whole.untyped_storage().resize_(0)
+    with pytest.raises(TypeError, match="storage was freed"):
+        compiled(view)
+
+
 @pytest.mark.gpu
 def test_a_capture_may_bring_another_alignment():
     flat, graph = torch.randn(4100, dtype=torch.float64, device="cuda"), torch.cuda.CUDAGraph()

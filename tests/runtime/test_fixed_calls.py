@@ -92,7 +92,6 @@ def test_anything_unusual_is_left_to_the_checks():
     assert not blocking.try_launch(pointers, [1], stream.ptr)
     assert not fixed.try_launch(pointers, [1], other.ptr)
     assert not fixed.try_launch([pointers[0] + 4, *pointers[1:]], [1], stream.ptr)
-    assert not fixed.try_launch([0, *pointers[1:]], [1], stream.ptr)
     stream.begin_capture(machine.GLOBAL)
     assert not fixed.try_launch(pointers, [1], stream.ptr)
     stream.end_capture()
