@@ -37,8 +37,9 @@ versions.require_version("torch", torch.__version__, versions.TORCH_OPERATOR, "i
 
 Tensors = Sequence[torch.Tensor]
 Kernel = Callable[..., Sequence[Any]]
-_PLAIN_BACKENDS, _PLAIN_KEYS = (torch.DispatchKey.CPU, torch.DispatchKey.CUDA), set[int]()
-"""The sets of dispatch keys that were seen to have only a backend below autograd. It takes long to ask."""
+_PLAIN_BACKENDS = torch.DispatchKey.CPU, torch.DispatchKey.CUDA
+_PLAIN_KEYS = set[int]()
+"""The sets of dispatch keys that have only a plain backend below autograd. They are kept, as the test is slow."""
 
 
 def call(invocation: Invocation, text: str, tensors: list[torch.Tensor], numbers: list[Any]) -> Any:
@@ -123,7 +124,7 @@ def _run_unfollowed(recipe: Recipe, tensors: Tensors, numbers: Sequence[Any]) ->
 
 
 def _with_fixed_shapes(recipe: Recipe, tensors: Tensors, numbers: Sequence[Any]) -> Sequence[torch.Tensor] | None:
-    """The call did not see the axis of a batch when it was recorded, so that extent may vary."""
+    """Run a call that was compiled for fixed shapes, or return None. The extent that `vmap` adds may still vary."""
     if not recipe.source.has_fixed_shapes or BATCH in [one.name for one in recipe.transformations]:
         return None
     signature = tuple([(x.shape, x.stride(), x.dtype, x.device) for x in tensors])

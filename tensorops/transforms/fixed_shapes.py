@@ -100,6 +100,7 @@ def call_for(recipe: Recipe, signature: Hashable, arrays: Sequence[Any], numbers
 
 
 def serves(recipe: Recipe, types: Sequence[ArrayType], device: str) -> bool:
+    """Whether the recipe can run as a `FixedCall`."""
     for transformation in reversed(recipe.transformations):
         types = transformation.inner_types(types)
     return isinstance(recipe.source, FunctionSource) and recipe.source.suits_a_program(len(types), device)

@@ -21,7 +21,7 @@ _CAPTURE_STREAMS = 8
 _GRAPHS_KEPT = 4
 """A memory pool cycles through a few blocks, so a few graphs cover the addresses that a loop passes."""
 _FEWEST_IN_COMPILED_CODE = 24
-"""A framework's compiled code seldom repeats its addresses, and a new graph costs more than a few launches."""
+"""A framework's compiled code passes more addresses than graphs are kept, and a new graph outweighs a few launches."""
 
 
 class CaptureStreams:
