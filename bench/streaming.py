@@ -96,6 +96,32 @@ def from_files(nbytes: int, folder: Path) -> list[dict]:
     return cases
 
 
+def cutensor_mg(t: np.ndarray, v: np.ndarray, expected: np.ndarray) -> dict:
+    """cuTENSORMg on the same host arrays, with the workspace that it recommends."""
+    import cupy
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    out, pool = np.empty(expected.shape), cupy.get_default_memory_pool()
+    try:
+        for library in "cutensor", "cutensorMg":  # CuPy does not find them in their wheel.
+            load_nvidia_dynamic_lib(library)
+        from cupyx.cutensor import contractionMg
+
+        def call() -> None:
+            contractionMg(1.0, t, "ijcd", v, "abcd", 0.0, out, "ijab", devices=[0])
+            cupy.cuda.runtime.deviceSynchronize()
+
+        pool.free_all_blocks()
+        held, (best,) = pool.total_bytes(), seconds(call)
+        if not np.allclose(out, expected):
+            raise ArithmeticError("its result is wrong")
+        found = {"seconds": best, "peak": pool.total_bytes() - held}
+    except Exception as error:  # A peer's failure is a finding, and must not end the run.
+        found = {"failed": f"{type(error).__name__}: {error}"}
+    print(f"   cuTENSORMg: {found}")
+    return found
+
+
 def from_the_host(name: str, nbytes: int, limit: int) -> dict:
     """The baseline is the slowest of staging, the pinned copy and the resident run, each scaled up from a part."""
     import cupy
@@ -117,7 +143,8 @@ def from_the_host(name: str, nbytes: int, limit: int) -> dict:
     cupy.cuda.runtime.deviceSynchronize()  # Until then, the driver's pool keeps the last call's memory.
     cupy.get_default_memory_pool().free_all_blocks()
     peak = peak_growth(call, lambda: -cupy.cuda.runtime.memGetInfo()[0])
-    return reported(name, *seconds(call), max(parts.values()), peak, limit, wrong, **parts)
+    row = reported(name, *seconds(call), max(parts.values()), peak, limit, wrong, **parts)
+    return row | ({"cutensor_mg": cutensor_mg(t, v, expected)} if nbytes <= HOST_BYTES else {})
 
 
 def run(arguments: Namespace) -> list[dict]:

@@ -192,6 +192,15 @@ class _PyTorch(Library):
             )
         return tensor, pointer
 
+    def scratch_on(self, stream: int, nbytes: int, device: int) -> tuple[object, int]:
+        if stream != self.current_stream(device):
+            return super().scratch_on(stream, nbytes, device)
+        try:
+            tensor = torch.empty(nbytes, dtype=torch.uint8, device=device)
+        except torch.cuda.OutOfMemoryError as error:
+            raise MemoryError from error
+        return tensor, tensor.data_ptr()
+
     def cached_bytes(self, device: int) -> int:
         return torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 

@@ -24,11 +24,10 @@ from tensorops.api.plain_data import from_plain, to_plain
 from tensorops.base.dtypes import parse_dtype
 from tensorops.base.errors import InvalidTypeError, concerning
 from tensorops.base.layout import HOST
-from tensorops.interop import torch_autograd, versions
-from tensorops.interop.pytorch import LIBRARY, in_torch_terms
+from tensorops.interop import torch_autograd, torch_fixed_calls, versions
+from tensorops.interop.pytorch import in_torch_terms
 from tensorops.interop.torch_guards import specialised
 from tensorops.runtime.recording import Invocation, NeedsFrameworkError, caller_keeps_arrays
-from tensorops.transforms import fixed_shapes
 from tensorops.transforms.invocations import prepare, source_for
 from tensorops.transforms.recipes import BATCH, GRADIENTS, TANGENTS, Recipe, parse_transformations
 from tensorops.transforms.sources import ArrayType, ProgramSource
@@ -115,31 +114,12 @@ def _run_unfollowed(recipe: Recipe, tensors: Tensors, numbers: Sequence[Any]) ->
     token = caller_keeps_arrays.set(True)
     try:
         return (
-            _with_fixed_shapes(recipe, tensors, numbers)
+            torch_fixed_calls.run(recipe, tensors, numbers)
             or _backward_pass(recipe, tensors, numbers)
             or recipe.run(tensors, numbers)
         )
     finally:
         caller_keeps_arrays.reset(token)
-
-
-def _with_fixed_shapes(recipe: Recipe, tensors: Tensors, numbers: Sequence[Any]) -> Sequence[torch.Tensor] | None:
-    """Run a call that was compiled for fixed shapes, or return None. The extent that `vmap` adds may still vary."""
-    if not recipe.source.has_fixed_shapes or BATCH in [one.name for one in recipe.transformations]:
-        return None
-    signature = tuple([(x.shape, x.stride(), x.dtype, x.device) for x in tensors])
-    if (fixed := fixed_shapes.call_for(recipe, signature, tensors, numbers)) is None:
-        return None
-    results = []
-    for shape, *storage in fixed.results:
-        strides, dtype, device = in_torch_terms(*storage[:3])
-        results.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
-    stream = 0 if device.index is None else LIBRARY.current_stream(device.index)
-    # A tensor whose storage was freed has only its offset as its address.
-    is_freed = True in [x.data_ptr() == x.storage_offset() * x.element_size() for x in tensors]
-    if is_freed or not fixed.try_launch([x.data_ptr() for x in (*tensors, *results)], numbers, stream):
-        fixed.run(tensors, numbers, results, None)
-    return results
 
 
 def _backward_pass(recipe: Recipe, tensors: Tensors, numbers: Sequence[Any]) -> list[torch.Tensor] | None:

@@ -102,6 +102,11 @@ class Library(ABC):
         """New memory that only we use, as its owner and its address. Raises MemoryError."""
         return self.empty(Layout((nbytes,), (1,), BYTE, device))
 
+    def scratch_on(self, stream: int, nbytes: int, device: int) -> tuple[object, int]:
+        """Scratch for work on a stream of the current GPU, in code that no framework is tracing."""
+        with self.using_stream(stream, device):
+            return self.scratch(nbytes, f"cuda:{device}")
+
     def cached_bytes(self, device: int) -> int:
         """The bytes of GPU memory that the library's pool holds but does not use."""
         return 0

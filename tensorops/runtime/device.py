@@ -175,6 +175,10 @@ class Device(ABC):
         It checks nothing and holds no array, so it suits only a framework's compiled code.
         """
 
+    def stream_for(self, call: Call | None, stream: Any) -> int:
+        """The handle of the stream that a call runs on."""
+        return 0
+
     def prepare_thread(self) -> None:  # noqa: B027
         """Set up one of our own threads before it uses the device."""
 

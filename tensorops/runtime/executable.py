@@ -12,6 +12,9 @@ Scalar = int | float | complex
 Launch = Callable[[], object]
 Scalars = tuple[Scalar, ...]
 
+MANY_LAUNCHES = 24
+"""From this many, a graph gains from its first run, and its branches are worth running side by side."""
+
 
 class Executable(Protocol):
     """A planned computation. It holds no data, and any thread may use it."""

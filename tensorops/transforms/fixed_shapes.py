@@ -14,9 +14,11 @@ from tensorops.base.layout import FULL_ALIGNMENT, HOST
 from tensorops.base.options import Autotune
 from tensorops.compiler.pipeline import Plan
 from tensorops.compiler.programs.scalars import words_of
+from tensorops.engines.chain import Chain, Link
 from tensorops.plans.cache import CachedPlan
 from tensorops.runtime.arrays import layout_of
-from tensorops.runtime.device import Relaunch
+from tensorops.runtime.device import Device, Relaunch
+from tensorops.runtime.executable import MANY_LAUNCHES, Executable
 from tensorops.transforms.recipes import Recipe
 from tensorops.transforms.sources import ArrayType, FunctionSource
 
@@ -63,9 +65,10 @@ class FixedCall:
             program._run(call, stream)
         if program._spec.options.blocking or not (cached := program._plans.shortcuts.get((call.layouts, False))):
             return
-        key, plan = (stream or 0, *[x % self._alignment for x in call.pointers]), cached.plan
+        device, plan = program._device, cached.plan
+        key = (device.stream_for(call, stream), *[x % self._alignment for x in call.pointers])
         is_known = (known := self._known.get(key)) and known[1] is plan
-        if not is_known and (relaunch := program._device.relaunching(plan.executable, call, stream)):
+        if not is_known and (relaunch := device.relaunching(_in_one_launch(plan, device, len(key) - 1), call, stream)):
             if len(self._known) >= _ALIGNMENTS_KEPT:
                 self._known.clear()
             self._known[key] = cached, plan, relaunch
@@ -82,6 +85,13 @@ class FixedCall:
         cached.calls_until_tuning -= 1
         types = self._program._types
         return relaunch(pointers, words_of(compress(numbers, self._varying), types) if types else ())
+
+
+def _in_one_launch(plan: Plan, device: Device, pointer_count: int) -> Executable:
+    """A short plan is bound by the host, and nothing is quicker to launch than a graph without branches."""
+    if not device.has_graphs or plan.launches >= MANY_LAUNCHES or plan.schedule.loop or plan.schedule.inner_loops:
+        return plan.executable
+    return device.replaying(Chain([Link(plan.executable, tuple(range(pointer_count)), None)], 0), [set()])
 
 
 def call_for(recipe: Recipe, signature: Hashable, arrays: Sequence[Any], numbers: Sequence[Any]) -> FixedCall | None:

@@ -375,6 +375,44 @@ def test_inductor(mode):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("is_side_stream", [False, True])
+def test_inductors_code_repeats_its_calls_without_the_dispatcher(monkeypatch, is_side_stream):
+    def function(a, b):
+        return to.einsum("ij,jk,lk->il", a.exp(), b, b).tanh() @ to.einsum("ij,jk->ik", a, b)
+
+    torch.compiler.reset()
+    compiled = torch.compile(function, fullgraph=True)
+    with torch.cuda.stream(torch.cuda.Stream() if is_side_stream else None):
+        a, b = inputs = leaves("cuda", (6, 6), (6, 5))
+        for turn in range(40):  # The last of them replay graphs.
+            a.data.normal_(), b.data.normal_()
+            assert_compiled_agrees(compiled, function, inputs)
+            if turn == 1:
+                monkeypatch.setattr("tensorops.interop.torch_fixed_calls.run", None)
+
+
+def test_a_call_site_follows_the_defaults_and_outlives_its_plan(programs):
+    from tensorops.interop.torch_fixed_calls import _CallSite
+
+    torch.compile(lambda a: to.einsum("i->", a), backend="eager")(torch.ones(1))  # This registers the operator.
+    site, text = _CallSite(), '["einsum", "ij,kj->ki", {"fixed shapes": true, "order": "C"}]'
+
+    def check(count):
+        for _ in range(3):
+            a, b = torch.randn(3, 4), torch.randn(5, 4)
+            torch.testing.assert_close(site([a, b], text, [1]), b @ a.T)
+        assert len(programs) == 1 + count
+
+    check(1)
+    with to.defaults(precision="strict"):
+        check(2)
+    assert programs[-1]._spec.options.precision == "strict"
+    check(2)
+    to.clear_cache()
+    check(3)
+
+
+@pytest.mark.gpu
 def test_a_captured_call_keeps_its_plan():
     a, graph, stream = (
         torch.randn(4, 4, dtype=torch.float64, device="cuda"),

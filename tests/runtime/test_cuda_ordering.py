@@ -350,8 +350,9 @@ def test_a_bound_call_owns_its_arrays_and_repeats_one_launch(engine):
 def test_a_graph_has_an_edge_for_every_read_after_a_write_and_every_reuse(engine, extent):
     operands = matrices(8, (extent, extent))
     operation = planned(TREE, operands, optimize=TREE_PATH, engine=engine)
+    bound = operation.bind(*operands)
     before = operands[0].fill(1)
-    nodes = launches_of(operation.execute, *operands)
+    nodes = launches_of(bound)
     after = operands[0].fill(1)
     assert all(node.in_graph and node.follows(before) and after.follows(node) for node in nodes)
     pairs = list(itertools.combinations(nodes, 2))
@@ -364,12 +365,21 @@ def test_a_graph_has_an_edge_for_every_read_after_a_write_and_every_reuse(engine
 
 
 @on_fake_cuda
-def test_a_graph_is_given_the_arrays_of_each_call():
-    calls, stream = [matrices(8) for _ in range(8)], new_stream()
-    operation = planned(TREE, calls[0], optimize=TREE_PATH)
-    for operands in calls + calls[::-1]:
-        nodes = launches_of(operation.execute, *operands, stream=stream)
-        assert {array.data.ptr for array in operands} <= {pointer for node in nodes for pointer in node.pointers}
+def test_a_few_launches_become_a_graph_of_the_calls_arrays_once_those_recur():
+    calls, stream = [matrices(9) for _ in range(8)], new_stream()
+    operation = planned(TREE, calls[0][:-1], optimize=TREE_PATH)
+    for *operands, out in calls:
+        runs = [launches_of(operation.execute, *operands, out=out, stream=stream) for _ in range(20)]
+        assert [{node.in_graph for node in nodes} for nodes in (runs[0], runs[-1])] == [{False}, {True}]
+        for nodes in runs:
+            assert {array.data.ptr for array in operands} <= {pointer for node in nodes for pointer in node.pointers}
+
+
+@on_fake_cuda
+def test_many_launches_are_a_graph_from_the_first_call():
+    operands = matrices(30)
+    with to.Contraction(*[x for n, a in enumerate(operands) for x in (a, [n, n + 1])], engine="gemm") as operation:
+        assert all(node.in_graph for node in launches_of(operation.execute, *operands))
 
 
 @pytest.mark.parametrize("how", ["execute", "bind"])

@@ -84,6 +84,17 @@ def test_a_repeat_is_queued_on_its_stream_with_that_streams_workspace(is_default
         assert not launches[-1].done
 
 
+@each_stream
+@on_fake_cuda
+def test_a_repeat_on_the_same_memory_becomes_one_graph(is_default):
+    stream, arrays = cupy.Stream.null if is_default else new_stream(), matrices(4)
+    fixed = checked_once(stream.ptr)
+    runs = [launches_of(fixed.try_launch, addresses(arrays), [1], stream.ptr) for _ in range(20)]
+    assert [[node.in_graph for node in nodes] for nodes in (runs[0], runs[-1])] == [[False, False], [True, True]]
+    assert [node.pointers for node in runs[-1]] == [node.pointers for node in runs[0]]
+    assert runs[-1][1].follows(runs[-1][0])
+
+
 @on_fake_cuda
 def test_anything_unusual_is_left_to_the_checks():
     stream, other, arrays = new_stream(), new_stream(), matrices(4)

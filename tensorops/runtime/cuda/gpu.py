@@ -21,7 +21,7 @@ from tensorops.base.sizes import format_size
 from tensorops.runtime.activity import Activity
 from tensorops.runtime.arrays import Call, allocate_workspace, gpu_library, loaded_libraries
 from tensorops.runtime.cuda import streams
-from tensorops.runtime.cuda.graphs import CaptureStreams, Replay
+from tensorops.runtime.cuda.graphs import CaptureStreams, Replay, repeating
 from tensorops.runtime.cuda.handles import (
     allow_calls_during_capture,
     current_context,
@@ -270,7 +270,8 @@ class Gpu(Device):
             with call.library.using_stream(target, self.index):
                 call.allocate_result()
                 workspace, address = self._workspace(executable, call)
-            launch = executable.launcher(call.pointers, call.scalars, address, target)
+            with repeating():
+                launch = executable.launcher(call.pointers, call.scalars, address, target)
         # CuPy destroys a stream with its last reference, and the current one may be a temporary.
         stream_objects = (stream, cupy.cuda.get_current_stream(self.index))
         owners = [*_owners(call), (workspace, executable.workspace_bytes), ((executable, launch, stream_objects), 0)]
@@ -301,9 +302,7 @@ class Gpu(Device):
     def relaunching(self, executable: Executable, call: Call, stream: Any) -> Relaunch | None:
         with self.active():
             library, target = call.library_on(self.name), self.stream_for(call, stream)
-            if streams.is_capturing(target) or library.current_stream(self.index) != DEFAULT:
-                return None
-            return GpuRelaunch(self, executable, library, target)
+            return None if streams.is_capturing(target) else GpuRelaunch(self, executable, library, target)
 
     def wait_for(self, stream: int) -> None:
         if not self._forked:

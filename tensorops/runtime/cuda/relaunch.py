@@ -1,6 +1,5 @@
 """Launching one plan again and again on one stream, for a framework that keeps the arrays alive and in order."""
 
-from contextlib import nullcontext
 from functools import lru_cache
 from typing import Any
 
@@ -30,8 +29,7 @@ class GpuRelaunch:
             return False
         if self._nbytes:
             try:
-                with self._library.using_stream(stream, gpu.index) if stream else nullcontext():
-                    _workspace, address = self._library.scratch(self._nbytes, gpu.name)
+                _workspace, address = self._library.scratch_on(stream, self._nbytes, gpu.index)
             except MemoryError:
                 return False
         try:

@@ -10,6 +10,7 @@ from tensorops.base.dtypes import DType
 from tensorops.base.errors import OutOfMemoryError
 from tensorops.base.layout import FULL_ALIGNMENT
 from tensorops.base.sizes import round_up
+from tensorops.runtime.cuda.graphs import repeating
 from tensorops.runtime.cuda.streams import DriverMemory, Event, OwnedStream
 from tensorops.runtime.executable import Executable, Launch, Scalars
 from tensorops.runtime.host import sample_bytes
@@ -64,7 +65,8 @@ class GpuTestBed:
                 raise
 
         def launch() -> None:  # Read the workspace's address late, as a later candidate may have moved it.
-            executable.launcher(self._pointers, scalars, self._workspace, self._stream.handle)()
+            with repeating():
+                executable.launcher(self._pointers, scalars, self._workspace, self._stream.handle)()
 
         return launch
 
