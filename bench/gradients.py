@@ -18,6 +18,8 @@ from bench.suites import Case, Network
 NETWORKS = ["ao2mo_4index", "dmrg_*", "mps_overlap_*", "peps_norm_*", "tt_linear_*", "rqc_20q_d24", "rqc_53q_d8"]
 """PyTorch cannot take the many axes of the larger circuits."""
 _MOST_AXES_FOR_TORCH = 25
+_TURNS_A_ROUND = 4
+"""A short backward pass waits for autograd's thread to wake, which makes its time vary more than a kernel's."""
 
 
 def run(arguments: Namespace) -> list[dict]:
@@ -91,7 +93,9 @@ def _race(
     }
     wide = [x.to(torch.complex128 if x.is_complex() else torch.float64) for x in their_tensors]
     error = max(map(_error, calls["tensorops"](), _both_passes(theirs, wide)()))
-    samples = [{name: machine.seconds(call) for name, call in calls.items()} for _ in range(machine.ROUNDS)]
+    samples = [
+        {name: machine.seconds(call) for name, call in calls.items()} for _ in range(_TURNS_A_ROUND * machine.ROUNDS)
+    ]
     seconds = {name: min(sample[name] for sample in samples) for name in calls}
     return {"seconds": seconds, "error": error, "wrong": error > tolerance}
 

@@ -38,7 +38,7 @@ class Staging(ABC):
 
     @abstractmethod
     def wait(self, buffer: TileBuffer) -> None:
-        """Wait until the host may read or overwrite its side of the buffer."""
+        """Wait until the host may read or overwrite its side of the buffer. Any thread may do so."""
 
     @abstractmethod
     def finish(self) -> None:

@@ -79,7 +79,7 @@ def test_a_failed_read_ahead_surfaces_and_frees_the_device():
 
     def failing(*arguments):
         threads.append(threading.get_ident())
-        if len(threads) == 3:
+        if len(threads) > 2:
             raise OSError("the page is gone")
         read(*arguments)
 
@@ -87,7 +87,17 @@ def test_a_failed_read_ahead_surfaces_and_frees_the_device():
         with pytest.raises(OSError, match="the page is gone"):
             to.contract("ij->i", numbers(1000, 1000), **OPTIONS)
         gc.collect()
-    assert [thread == threading.get_ident() for thread in threads] == [True, False, False]
+    assert threads.count(threading.get_ident()) == 1 < len(threads)
+
+
+@pytest.mark.parametrize("shape", [(2,) * 12, (3, 5, 273), (4096,), (1, 7, 1, 600)])
+def test_a_tile_is_copied_in_parts_whatever_its_extents(monkeypatch, shape):
+    monkeypatch.setattr(sources, "_BYTES_IN_A_PART", 2**10)
+    source, target = numbers(*shape).T[::-1], np.zeros(shape[::-1])
+    with mock.patch.object(np, "copyto", side_effect=np.copyto) as copy:
+        sources._copy(target, source)
+    np.testing.assert_array_equal(target, source)
+    assert max(call.args[0].nbytes for call in copy.call_args_list) < 2**11
 
 
 @pytest.mark.parametrize("is_ahead", [False, True])

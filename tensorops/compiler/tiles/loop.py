@@ -1,7 +1,7 @@
 """The loop over one node's tiles. The next tile is read, and the last is written, while the device computes."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -20,6 +20,15 @@ from tensorops.runtime.staging import Background, Staging, TileBuffer
 _LEAST_BYTES_AHEAD = 2**23
 """A smaller tile is copied too soon to repay the start of a thread."""
 
+Place = tuple[dict[int, int], tuple[int, ...]]
+"""Where a tile starts along each mode that is cut, and its length along each."""
+
+
+def _places(plan: TilePlan) -> Iterator[Place]:
+    for corner in itertools.product(*(range(0, plan.extents[mode], plan.lengths[mode]) for mode in plan.counts)):
+        starts = dict(zip(plan.counts, corner, strict=True))
+        yield starts, tuple([min(plan.lengths[mode], plan.extents[mode] - start) for mode, start in starts.items()])
+
 
 class _Lane:
     """One array's way to or from the device. A staged one has two buffers, which its tiles take in turns."""
@@ -28,17 +37,21 @@ class _Lane:
         self, array: TiledArray, source: Any, offset: int, moves: Sequence[tuple[int, int]], plan: TilePlan
     ) -> None:
         """`moves` gives each mode's stride."""
-        self._array, self._source, self._offset, self._lengths = array, source, offset, plan.lengths
+        self._array, self._source, self._offset, self._plan = array, source, offset, plan
         self._moves = [(mode, stride) for mode, stride in moves if stride and mode in plan.counts]
         self.buffers: list[TileBuffer] = []
         """The one in use comes first."""
         self._held: dict[TileBuffer, tuple[int, Layout]] = {}
-        self._reading: Background | None = None
+        self._readers: dict[TileBuffer, Background] = {}
+        self._later: Iterator[Place] = iter(())
+        """The places that have not been read ahead."""
 
     def allocate(self, staging: Staging) -> None:
         if self._array.is_staged:
-            nbytes = self._stored(self._lengths).nbytes
+            nbytes = self._stored(self._plan.lengths).nbytes
             self.buffers = [staging.buffer(nbytes) for _ in range(1 + bool(self._moves))]
+            if self._moves and nbytes >= _LEAST_BYTES_AHEAD and isinstance(self._source, MemorySource):
+                self._later = _places(self._plan)
 
     def _stored(self, lengths: Sequence[int]) -> Layout:
         tile = self._array.tile(lengths)
@@ -54,31 +67,40 @@ class _Lane:
             return int(self._source.block.pointer + tile[0])
         if self._held.get(self.buffers[0]) != tile:
             self.buffers.reverse()
-            staging.wait(buffer := self.buffers[0])
+            buffer = self.buffers[0]
             if is_result:
+                staging.wait(buffer)
                 self._write(buffer)
             elif tile[1].nbytes:
-                if not self.finish_reading():
-                    self._source.read(*tile, _view(buffer, tile[1]))
+                self._read_ahead(tile, staging)
+                if not self._finish_reading(buffer):
+                    self._read(tile, buffer, staging)
                 staging.upload(buffer, tile[1].nbytes)
             self._held[buffer] = tile
         return self.buffers[0].block.pointer
 
-    def read_ahead(self, starts: Mapping[int, int], lengths: Sequence[int], staging: Staging) -> None:
-        """Copy the next tile from memory on other threads, while this one writes the last result and launches."""
-        if len(self.buffers) < 2 or self._reading or not isinstance(self._source, MemorySource):
-            return
-        tile, (current, buffer) = self._tile(starts, lengths), self.buffers
-        if tile != self._held[current] and tile[1].nbytes >= _LEAST_BYTES_AHEAD:
-            staging.wait(buffer)
-            self._reading = Background(lambda _: self._source.read(*tile, _view(buffer, tile[1])))
+    def _read(self, tile: tuple[int, Layout], buffer: TileBuffer, staging: Staging) -> None:
+        staging.wait(buffer)
+        self._source.read(*tile, _view(buffer, tile[1]))
 
-    def finish_reading(self) -> bool:
-        """Wait for the tile that is being read ahead, and return whether there was one."""
-        if reading := self._reading:
-            reading.wait()
-            self._reading = None
-        return bool(reading)
+    def _read_ahead(self, present: tuple[int, Layout], staging: Staging) -> None:
+        """Start on the next tile before the present one is complete, so that the copying threads never run dry."""
+        for starts, shape in self._later:
+            if (tile := self._tile(starts, self._plan.lengths_of(shape))) != present:
+                buffer = self.buffers[1]
+                self._readers[buffer] = Background(lambda _: self._read(tile, buffer, staging))  # noqa: B023
+                return
+
+    def _finish_reading(self, buffer: TileBuffer) -> bool:
+        """Wait for a tile that is being read ahead into the buffer, and return whether there was one."""
+        if reader := self._readers.get(buffer):
+            reader.wait()
+            del self._readers[buffer]
+        return bool(reader)
+
+    def finish_reading(self) -> None:
+        for buffer in self.buffers:
+            self._finish_reading(buffer)
 
     def download(self, staging: Staging) -> None:
         for buffer in self.buffers[:1]:
@@ -132,20 +154,10 @@ def run_tiles(
         for executable in executables:
             executable.launcher(pointers, scalars, workspace.pointer, stream)()
 
-    def place_of(corner: Sequence[int]) -> tuple[dict[int, int], tuple[int, ...]]:
-        starts = dict(zip(plan.counts, corner, strict=True))
-        return starts, tuple([min(plan.lengths[mode], plan.extents[mode] - start) for mode, start in starts.items()])
-
-    corners = itertools.product(*(range(0, plan.extents[mode], plan.lengths[mode]) for mode in plan.counts))
-    places, later = itertools.tee(map(place_of, corners))
-    next(later, None)
     try:
-        for number, (starts, shape) in enumerate(places):
-            next_starts, next_shape = next(later, (starts, shape))
+        for number, (starts, shape) in enumerate(_places(plan)):
             body, lengths, term = plan.bodies[shape], plan.lengths_of(shape), number % plan.terms
             pointers = [lane.go_to(starts, lengths, staging, False) for lane in operands]
-            for lane in operands:
-                lane.read_ahead(next_starts, plan.lengths_of(next_shape), staging)
             pointers.append(result.go_to(starts, lengths, staging, True))
             is_last = term == plan.terms - 1
             executables = [*(body.later if term else body.first), *(body.finish if is_last else ())]

@@ -1,5 +1,6 @@
 """Where tiles are read from and written to: memory, temporary files and datasets, all addressed by byte offsets."""
 
+import itertools
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -17,7 +18,7 @@ from tensorops.runtime.arrays import host_view
 from tensorops.runtime.device import Block
 
 _COPYING_THREADS = min(16, os.cpu_count() or 1)
-_BYTES_A_THREAD = 2**21
+_BYTES_IN_A_PART, _LEAST_BYTES_IN_A_PART = 2**22, 2**17
 
 
 class MemorySource:
@@ -41,20 +42,27 @@ class MemorySource:
 
 
 def _copy(target: np.ndarray, source: np.ndarray) -> None:
-    """One thread alone copies at a fraction of the rate of a GPU's link."""
-    count = min(_COPYING_THREADS, target.nbytes // _BYTES_A_THREAD)
-    axis = next((axis for axis in slowest_first(source.strides) if source.shape[axis] >= count), None)
-    if count < 2 or axis is None:
+    """One thread alone copies at a fraction of the rate of a GPU's link. Many parts keep all of them busy to the end.
+
+    A tile that is spread over a large array is shared out even if it is small, as its time may go on page faults.
+    """
+    low, high = np.lib.array_utils.byte_bounds(target)
+    for_faults = min(_COPYING_THREADS, (high - low) // _BYTES_IN_A_PART, target.nbytes // _LEAST_BYTES_IN_A_PART)
+    if (left := (count := max(target.nbytes // _BYTES_IN_A_PART, for_faults))) < 2:
         np.copyto(target, source)
         return
+    cuts = [[slice(None)]] * target.ndim
+    for axis in slowest_first(source.strides):
+        extent = source.shape[axis]
+        parts = min(extent, left)
+        cuts[axis] = [slice(extent * n // parts, extent * (n + 1) // parts) for n in range(parts)]
+        left = ceil_div(left, parts)
 
-    def copy_part(parts: tuple[np.ndarray, np.ndarray], _: int) -> Iterator[None]:
-        np.copyto(*parts)
+    def copy_part(part: tuple[slice, ...], _: int) -> Iterator[None]:
+        np.copyto(target[part], source[part])
         yield
 
-    share_out(
-        zip(np.array_split(target, count, axis), np.array_split(source, count, axis), strict=True), copy_part, count
-    )
+    share_out(itertools.product(*cuts), copy_part, min(count, _COPYING_THREADS))
 
 
 def temporary_file(nbytes: int) -> Block:

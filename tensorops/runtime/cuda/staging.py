@@ -13,7 +13,7 @@ from tensorops.runtime.staging import Staging, TileBuffer
 
 
 class GpuStaging(Staging):
-    """The GPU's context must be current throughout."""
+    """The GPU's context must be current throughout, except for `wait`."""
 
     def __init__(self, device: Device) -> None:
         self._device, self._owned = device, [OwnedStream() for _ in range(3)]
@@ -47,7 +47,8 @@ class GpuStaging(Staging):
 
     def wait(self, buffer: TileBuffer) -> None:
         if buffer.copied:
-            buffer.copied.wait()
+            with self._device.active():
+                buffer.copied.wait()
 
     def finish(self) -> None:
         for stream in self._owned:
