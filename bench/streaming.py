@@ -130,20 +130,21 @@ def from_the_host(name: str, nbytes: int, limit: int) -> dict:
     part = v[: max(1, len(v) * limit // v.nbytes)]
     pinned = np.frombuffer(cupy.cuda.alloc_pinned_memory(part.nbytes), v.dtype, part.size).reshape(part.shape)
     there, small = cupy.asarray(part), cupy.asarray(t)
+    call = partial(to.contract, EXPRESSION, t, v, device="cuda:0", memory_limit=limit)
     with ThreadPoolExecutor(16) as pool:
         pieces = [np.array_split(array.reshape(-1), 16) for array in (pinned, part)]
-        times = seconds(
+        ours, *times = seconds(
+            call,
             lambda: list(pool.map(np.copyto, *pieces)),
             lambda: (there.set(pinned), cupy.cuda.runtime.deviceSynchronize()),
             partial(to.contract, EXPRESSION, small, there, blocking=True),
         )
     parts = {key: len(v) / len(part) * x for key, x in zip(("staging", "copy", "resident"), times, strict=True)}
-    call = partial(to.contract, EXPRESSION, t, v, device="cuda:0", memory_limit=limit)
     wrong = not np.allclose(call(), expected)
     cupy.cuda.runtime.deviceSynchronize()  # Until then, the driver's pool keeps the last call's memory.
     cupy.get_default_memory_pool().free_all_blocks()
     peak = peak_growth(call, lambda: -cupy.cuda.runtime.memGetInfo()[0])
-    row = reported(name, *seconds(call), max(parts.values()), peak, limit, wrong, **parts)
+    row = reported(name, ours, max(parts.values()), peak, limit, wrong, **parts)
     return row | ({"cutensor_mg": cutensor_mg(t, v, expected)} if nbytes <= HOST_BYTES else {})
 
 

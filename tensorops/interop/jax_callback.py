@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from importlib.util import find_spec
+from itertools import groupby
 from typing import Any
 
 import jax
@@ -68,10 +69,10 @@ def _gains(recipe: Recipe, types: Sequence[ArrayType], numbers: Sequence[Any], p
 
 
 def _xla_fuses(product: Einsum) -> bool:
-    """Whether one operand has all the modes, with the summed ones adjacent. Otherwise XLA calls cuBLAS or copies."""
+    """Whether one operand has all the modes, with the summed or the kept ones adjacent. Otherwise XLA may copy it."""
     largest = max((operand.modes for operand in product.operands), key=len)
-    summed = [axis for axis, mode in enumerate(largest) if mode in product.reduced_modes]
-    return len(set(largest)) == len(modes_of(product)) and summed[-1] - summed[0] < len(summed)
+    runs = list(groupby(mode in product.reduced_modes for mode in largest))
+    return len(set(largest)) == len(modes_of(product)) and len(runs) <= 3
 
 
 def run(recipe: Recipe, types: Sequence[ArrayType], numbers: Sequence[Any], platform: str, *arrays: Any) -> list[Any]:

@@ -147,7 +147,8 @@ def test_large_products_and_named_options_take_our_engines(on_the_cpu):
         ("bij,bjk->bik", "float32", {"optimize": "greedy"}, False),
         ("bij,bj->bi", "float32", {}, False),
         ("bij,bij->b", "float32", {}, False),
-        ("ibj,ij->b", "float32", {}, True),
+        ("ibj,ij->b", "float32", {}, False),
+        ("ibjk,ij->bk", "float32", {}, True),
         ("ij,jk->ik", "float32", {}, False),
     ],
 )

@@ -28,8 +28,8 @@ _WIDEST_SPARE_TEAM = 8
 """Lanes that share a sum only to fill the GPU leave each row's neighbours enough lanes to use a whole sector."""
 
 # In cycles. A turn is one round of loads by one warp, and a step multiplies one stage of a tile.
-_START_LATENCY, _PRODUCT_LATENCY, _TURN_LATENCY, _STEP_LATENCY = 1500, 500, 500, 350
-_TURN_CYCLES, _TILE_CYCLES, _PRODUCT_CYCLES = 32, 200, 100
+_START_LATENCY, _PRODUCT_LATENCY, _TURN_LATENCY, _STEP_LATENCY = 1500, 500, 700, 350
+_TURN_CYCLES, _TILE_CYCLES, _PRODUCT_CYCLES = 64, 200, 100
 _SHARE_OF_PEAK, _SHARE_OF_PEAK_IF_PLAIN = 0.8, 0.4
 
 
