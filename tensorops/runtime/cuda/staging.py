@@ -47,8 +47,7 @@ class GpuStaging(Staging):
 
     def wait(self, buffer: TileBuffer) -> None:
         if buffer.copied:
-            with self._device.active():
-                buffer.copied.wait()
+            buffer.copied.wait()
 
     def finish(self) -> None:
         for stream in self._owned:
