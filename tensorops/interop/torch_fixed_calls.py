@@ -3,14 +3,15 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 from weakref import ref
 
 import torch
 from torch._C._dynamo import guards
+from torch.autograd import profiler
 
 from tensorops.api.defaults import current_defaults
-from tensorops.interop import versions
 from tensorops.interop.pytorch import LIBRARY, in_torch_terms
 from tensorops.transforms import fixed_shapes
 from tensorops.transforms.fixed_shapes import FixedCall
@@ -54,14 +55,15 @@ def _try_launch(fixed: FixedCall, tensors: Tensors, numbers: Sequence[Any], resu
 class _CallSite:
     """Stands for the operator in Inductor's code, where the arguments' layouts never change and autograd is off.
 
-    The dispatcher and its checks would take longer than the launches. A site holds no plan, so caches stay bounded.
+    The dispatcher and its checks would take longer than the launches. A site refers to its plan weakly, so that
+    `clear_cache` and eviction still free it.
     """
 
     def __init__(self) -> None:
         self._known: tuple[Any, ...] | None = None
 
     def __call__(self, tensors: Tensors, text: str, numbers: Sequence[Any] | None, *more: str) -> Any:
-        if self._known:
+        if self._known and not profiler._is_profiler_enabled:  # A profile names only what the dispatcher sees.
             weak_source, weak_call, defaults, is_forward, allocate, layouts, gpu = self._known
             if (source := weak_source()) and (fixed := weak_call()):
                 if is_forward:
@@ -79,13 +81,14 @@ class _CallSite:
         return returned
 
     def _learn(self, recipe: Recipe, tensors: Tensors, numbers: Sequence[Any], results: Tensors) -> None:
+        source, gpu, defaults = recipe.source, results[0].device.index, recipe.source.defaults
         # Only the dispatcher resolves a pending conjugation or negation.
         if any(x.is_complex() or x.is_neg() for x in tensors) or not (fixed := _call_for(recipe, tensors, numbers)):
             return
-        source, gpu = recipe.source, results[0].device.index
         allocate = guards._empty_strided_cpu if gpu is None else guards._empty_strided_cuda
         layouts = [(tuple(x.shape), x.stride(), x.dtype) for x in results]
-        self._known = ref(source), ref(fixed), source.defaults, not recipe.transformations, allocate, layouts, gpu
+        if source.defaults == defaults:  # Another thread may have run it with others meanwhile.
+            self._known = ref(source), ref(fixed), defaults, not recipe.transformations, allocate, layouts, gpu
 
 
 def _write_call(node: Any, write_line: Callable[[Any], None]) -> None:
@@ -106,7 +109,7 @@ def _write_call(node: Any, write_line: Callable[[Any], None]) -> None:
 
 # Inductor's code imports only PyTorch, and may come from a cache on disk, so it finds its sites there by their content.
 torch.ops.tensorops.call_sites = defaultdict(_CallSite)
-if not versions.is_older(torch.__version__, versions.TORCH_CODEGEN):
+with suppress(ImportError):  # Older releases have no such registry, and their code calls the operator.
     from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
 
     for name in ("compute", "contract"):

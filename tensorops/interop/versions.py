@@ -12,8 +12,6 @@ TORCH_AUTOCAST = (2, 4)
 """The first release whose autocast state can be read by device type."""
 TORCH_OPERATOR = (2, 8)
 """The first release whose `torch.compiler.disable` takes a reason."""
-TORCH_CODEGEN = (2, 11)
-"""A release whose Inductor lets a library write the line that calls its operator."""
 
 
 def is_older(found: str, needed: tuple[int, ...]) -> bool:

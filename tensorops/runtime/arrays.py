@@ -103,7 +103,7 @@ class Library(ABC):
         return self.empty(Layout((nbytes,), (1,), BYTE, device))
 
     def scratch_on(self, stream: int, nbytes: int, device: int) -> tuple[object, int]:
-        """Scratch for work on a stream of the current GPU, in code that no framework is tracing."""
+        """Scratch for work on a stream of the current GPU. Unlike `scratch`, it need not check for tracers."""
         with self.using_stream(stream, device):
             return self.scratch(nbytes, f"cuda:{device}")
 

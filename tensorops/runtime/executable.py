@@ -13,7 +13,7 @@ Launch = Callable[[], object]
 Scalars = tuple[Scalar, ...]
 
 MANY_LAUNCHES = 24
-"""From this many, a graph gains from its first run, and its branches are worth running side by side."""
+"""With at least this many launches, a graph pays off at once, and its branches are worth running side by side."""
 
 
 class Executable(Protocol):

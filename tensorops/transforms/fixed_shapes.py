@@ -16,6 +16,7 @@ from tensorops.compiler.pipeline import Plan
 from tensorops.compiler.programs.scalars import words_of
 from tensorops.engines.chain import Chain, Link
 from tensorops.plans.cache import CachedPlan
+from tensorops.plans.observing import wants_nvtx
 from tensorops.runtime.arrays import layout_of
 from tensorops.runtime.device import Device, Relaunch
 from tensorops.runtime.executable import MANY_LAUNCHES, Executable
@@ -88,8 +89,12 @@ class FixedCall:
 
 
 def _in_one_launch(plan: Plan, device: Device, pointer_count: int) -> Executable:
-    """A short plan is bound by the host, and nothing is quicker to launch than a graph without branches."""
-    if not device.has_graphs or plan.launches >= MANY_LAUNCHES or plan.schedule.loop or plan.schedule.inner_loops:
+    """Wrap a short plan in one graph without branches, which is the quickest kind to launch.
+
+    Even a single step gains, as it may have several kernels or call a library. NVTX ranges would be lost in a graph.
+    """
+    is_long = plan.launches >= MANY_LAUNCHES or plan.schedule.loop or plan.schedule.inner_loops
+    if is_long or wants_nvtx() or not device.has_graphs:
         return plan.executable
     return device.replaying(Chain([Link(plan.executable, tuple(range(pointer_count)), None)], 0), [set()])
 

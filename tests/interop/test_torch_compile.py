@@ -410,6 +410,9 @@ def test_a_call_site_follows_the_defaults_and_outlives_its_plan(programs):
     check(2)
     to.clear_cache()
     check(3)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        check(3)
+    assert "tensorops::contract" in [event.name for event in profile.events()]
 
 
 @pytest.mark.gpu

@@ -1,6 +1,10 @@
 """The calls that a framework's compiled code repeats without checks. The fake CUDA is no evidence about a GPU."""
 
 import json
+import os
+import sys
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -93,6 +97,17 @@ def test_a_repeat_on_the_same_memory_becomes_one_graph(is_default):
     assert [[node.in_graph for node in nodes] for nodes in (runs[0], runs[-1])] == [[False, False], [True, True]]
     assert [node.pointers for node in runs[-1]] == [node.pointers for node in runs[0]]
     assert runs[-1][1].follows(runs[-1][0])
+
+
+@on_fake_cuda
+def test_every_repeat_has_its_nvtx_range():
+    names, arrays = [], matrices(4)
+    nvtx = SimpleNamespace(RangePush=names.append, RangePop=lambda: None)
+    with mock.patch.dict(os.environ, TENSOROPS_NVTX="1"), mock.patch.dict(sys.modules, {"cupy.cuda.nvtx": nvtx}):
+        fixed = checked_once(0, tune_seconds=1.5)  # Other tests have no plan with these options.
+        names.clear()
+        assert all(fixed.try_launch(addresses(arrays), [1], 0) for _ in range(20))
+    assert len(names) == 20
 
 
 @on_fake_cuda

@@ -44,7 +44,7 @@ class MemorySource:
 def _copy(target: np.ndarray, source: np.ndarray) -> None:
     """One thread alone copies at a fraction of the rate of a GPU's link. Many parts keep all of them busy to the end.
 
-    A tile that is spread over a large array is shared out even if it is small, as its time may go on page faults.
+    Even a small tile is shared out if it is written across a large array, since page faults may dominate.
     """
     low, high = np.lib.array_utils.byte_bounds(target)
     for_faults = min(_COPYING_THREADS, (high - low) // _BYTES_IN_A_PART, target.nbytes // _LEAST_BYTES_IN_A_PART)

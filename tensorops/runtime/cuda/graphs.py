@@ -22,7 +22,7 @@ _CAPTURE_STREAMS = 8
 _GRAPHS_KEPT = 4
 """A memory pool cycles through a few blocks, so a few graphs cover the addresses that a loop passes."""
 _RUNS_BEFORE_A_GRAPH = 12
-"""Recording a few launches costs as much as their graph saves in many runs, so it waits until the arguments recur."""
+"""Recording costs about what a dozen replays save, so a short plan is recorded only after its arguments recur."""
 
 _will_repeat = ContextVar("tensorops_will_repeat", default=False)
 

@@ -47,7 +47,8 @@ class GpuStaging(Staging):
 
     def wait(self, buffer: TileBuffer) -> None:
         if buffer.copied:
-            buffer.copied.wait()
+            with self._device.despite_captures():
+                buffer.copied.wait()
 
     def finish(self) -> None:
         for stream in self._owned:
