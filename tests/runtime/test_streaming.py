@@ -74,6 +74,17 @@ def test_each_tile_is_copied_before_its_buffers_are_used_again(is_ahead):
 
 
 @on_fake_cuda
+def test_reading_ahead_does_not_spoil_another_threads_capture():
+    a, stream = numbers(1000, 1000), cupy.Stream(non_blocking=True)
+    with reading_ahead(), to.Contraction("ij->i", a, **OPTIONS) as operation:
+        operation.execute(a)
+        stream.begin_capture(machine.GLOBAL)
+        asyncio.run(operation.execute_async(a))
+        stream.end_capture()
+    assert bytes_of("upload") == 2 * a.nbytes
+
+
+@on_fake_cuda
 def test_a_failed_read_ahead_surfaces_and_frees_the_device():
     read, threads = sources.MemorySource.read, []
 

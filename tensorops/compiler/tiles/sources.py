@@ -17,7 +17,8 @@ from tensorops.runtime import datasets
 from tensorops.runtime.arrays import host_view
 from tensorops.runtime.device import Block
 
-_COPYING_THREADS = min(16, os.cpu_count() or 1)
+_COPYING_THREADS = min(16, ceil_div(3 * (os.cpu_count() or 1), 4))
+"""Some cores stay free, as the thread that starts the uploads must not wait for one."""
 _BYTES_IN_A_PART, _LEAST_BYTES_IN_A_PART = 2**22, 2**17
 
 
