@@ -61,6 +61,8 @@ def _plan_of(operation):
 
 
 def _on_gpu(case):
+    from tensorops.runtime.cuda.graphs import repeating  # It needs CuPy, or the fake.
+
     operands, keywords = _arguments(case, np.ones if case.from_host else cupy.empty)
     out = {"out": keywords["out"]} if "out" in keywords else {}
     with _build(case, operands, device="cuda:0", **out) as operation, ThreadPoolExecutor(1) as executor:
@@ -69,7 +71,8 @@ def _on_gpu(case):
         planning = [work for work in machine.launches if work.name != "upload"]
         machine.launches.clear()
         spread = {"executor": executor} if case.on_executor else {}
-        result = getattr(operation, case.method)(*_variables(case, operands), **keywords, **case.scalars, **spread)
+        with repeating():  # Otherwise a short plan would show its graph only after many calls.
+            result = getattr(operation, case.method)(*_variables(case, operands), **keywords, **case.scalars, **spread)
         call, description = list(machine.launches), _plan_of(operation)
     result = result[0] if isinstance(result, tuple) else result
     names = _PointerNames({f"operand{n}": x for n, x in enumerate(operands)} | keywords | {"result": result})
