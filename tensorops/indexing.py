@@ -24,7 +24,7 @@ from tensorops.base.dtypes import BOOL, INT32, INT64, UINT64, DType, check_stora
 from tensorops.base.errors import InvalidIndexError, InvalidTypeError, InvalidValueError, concerning
 from tensorops.ir.notation import Explicit, Term, parse, spell, split_arguments, split_explicit
 from tensorops.runtime.arrays import as_operand, is_transformed, library_of
-from tensorops.runtime.recording import Recorder, is_dynamo_tracing
+from tensorops.runtime.recording import FrameworkHooks, is_dynamo_tracing
 from tensorops.scalar.reductions import Reducer
 
 __all__ = ["argwhere", "find", "gather", "masked_get", "masked_set", "scatter"]
@@ -71,7 +71,7 @@ def gather(*arguments: Operand[Array], out: Result | None = None, stream: Stream
     [[3, 4], [1, 2]]
     """
     if is_dynamo_tracing():
-        return Recorder.whole_call("indexing.gather", *arguments, out=out, stream=stream)
+        return FrameworkHooks.whole_call("indexing.gather", *arguments, out=out, stream=stream)
     call = split_explicit(arguments)
     with concerning(call.text):
         data, *indices = arrays = _borrowed(call)
@@ -121,7 +121,7 @@ def scatter(*arguments: Operand[AnyArray], out: Out, stream: Stream = None) -> O
     [4, 0, 2]
     """
     if is_dynamo_tracing():
-        return Recorder.whole_call("indexing.scatter", *arguments, out=out, stream=stream)
+        return FrameworkHooks.whole_call("indexing.scatter", *arguments, out=out, stream=stream)
     call = split_explicit(arguments)
     with concerning(call.text):
         library = library_of(out)

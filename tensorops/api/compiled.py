@@ -25,7 +25,7 @@ from tensorops.base.dtypes import FLOAT64
 from tensorops.base.errors import concerning
 from tensorops.base.options import Autotune, parse_memory_limit, parse_options
 from tensorops.runtime.arrays import library_of
-from tensorops.runtime.recording import Recorder, is_dynamo_tracing, open_traces, traceable_among
+from tensorops.runtime.recording import FrameworkHooks, is_dynamo_tracing, open_traces, traceable_among
 
 Compiled = TypeVar("Compiled", bound=Callable[..., Any])
 
@@ -121,7 +121,7 @@ class CompiledFunction:
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         if is_dynamo_tracing():
-            return Recorder.compiled_call(self, arguments, keywords)
+            return FrameworkHooks.compiled_call(self, arguments, keywords)
         leaves: list[Any] = []
         with concerning(self._expression):
             structure = flatten((arguments, keywords), leaves)

@@ -26,9 +26,9 @@ from tensorops.base.layout import Layout, is_packed
 from tensorops.ir.notation import Subscripts, resolve, spell, split_arguments
 from tensorops.runtime.arrays import Call, check_items, symmray_for
 from tensorops.runtime.recording import (
+    FrameworkHooks,
     Invocation,
     NeedsFrameworkError,
-    Recorder,
     is_intercepted,
     open_traces,
     traceable_among,
@@ -141,7 +141,7 @@ def einsum(
                 return _returned(operation._run(call, stream), out)
             except NeedsFrameworkError:
                 pass
-        return Recorder.run(Invocation(TorchEinsum, expression, keywords, operands, UNSCALED, out, stream))
+        return FrameworkHooks.run(Invocation(TorchEinsum, expression, keywords, operands, UNSCALED, out, stream))
     except TensorOpsError as error:
         error.concerning(spell(expression))
         raise

@@ -34,9 +34,9 @@ from tensorops.base.errors import InvalidTypeError, TensorOpsError, concerning
 from tensorops.ir.notation import spell, split_arguments
 from tensorops.runtime.arrays import Call
 from tensorops.runtime.recording import (
+    FrameworkHooks,
     Invocation,
     NeedsFrameworkError,
-    Recorder,
     is_intercepted,
     never_traced,
     open_traces,
@@ -524,7 +524,7 @@ def _run(
                 return operation._run(operation._accept(call, scalars), stream)
             except NeedsFrameworkError:
                 pass
-        return Recorder.run(Invocation(kind, expression, keywords, inputs, scalars, out, stream))
+        return FrameworkHooks.run(Invocation(kind, expression, keywords, inputs, scalars, out, stream))
     except TensorOpsError as error:
         error.concerning(spell(expression))
         raise

@@ -27,7 +27,13 @@ from tensorops.plans.operation_spec import OperationSpec
 from tensorops.runtime.activity import Activity, wait_in_thread
 from tensorops.runtime.arrays import Call
 from tensorops.runtime.device import Binding, get_device
-from tensorops.runtime.recording import Invocation, NeedsFrameworkError, Recorder, caller_keeps_arrays, is_intercepted
+from tensorops.runtime.recording import (
+    FrameworkHooks,
+    Invocation,
+    NeedsFrameworkError,
+    caller_keeps_arrays,
+    is_intercepted,
+)
 from tensorops.tuning import store
 
 logger = printable_logger(__name__)
@@ -290,7 +296,7 @@ class Operation(Runnable):
                     return self._execute_directly(arguments, out, stream)
                 except NeedsFrameworkError:
                     pass
-            return Recorder.run(Invocation(self, self._expression, {}, arguments[0], arguments[1], out, stream))
+            return FrameworkHooks.run(Invocation(self, self._expression, {}, arguments[0], arguments[1], out, stream))
         except TensorOpsError as error:  # Not `concerning`, which would cost a tenth of a small call.
             error.concerning(self._expression)
             raise

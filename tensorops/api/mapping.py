@@ -27,9 +27,9 @@ from tensorops.base.layout import HOST, Layout
 from tensorops.ir.notation import Subscripts, spell, split_arguments
 from tensorops.runtime.arrays import NUMPY, Call, allocate, gpu_library
 from tensorops.runtime.recording import (
+    FrameworkHooks,
     Invocation,
     NeedsFrameworkError,
-    Recorder,
     is_intercepted,
     open_traces,
     traceable_among,
@@ -385,7 +385,7 @@ def run_map(
             return run_map_directly(expression, function, operands, out, stream, keywords)
         except NeedsFrameworkError:
             pass
-    return Recorder.run(Invocation(Map, expression, {**keywords, "fn": function}, operands, (), out, stream))
+    return FrameworkHooks.run(Invocation(Map, expression, {**keywords, "fn": function}, operands, (), out, stream))
 
 
 def run_map_directly(

@@ -19,7 +19,7 @@ from tensorops.base.errors import InvalidTypeError, InvalidValueError, concernin
 from tensorops.base.options import parse_memory_limit
 from tensorops.plans.program_spec import ProgramSpec
 from tensorops.runtime.arrays import is_transformed
-from tensorops.runtime.recording import Recorder, is_dynamo_tracing
+from tensorops.runtime.recording import FrameworkHooks, is_dynamo_tracing
 
 
 class Program(FlatProgram):
@@ -131,7 +131,7 @@ class Program(FlatProgram):
         [3.0, 5.0]
         """
         if is_dynamo_tracing() and out is None and stream is None:
-            return Recorder.compiled_call(self, arguments, {})
+            return FrameworkHooks.compiled_call(self, arguments, {})
         with concerning(self._expression):
             return self._execute_leaves(self._leaves(arguments), self._outs(out), stream)
 

@@ -4,7 +4,7 @@ from functools import cache
 from typing import Any
 
 from tensorops.base.forking import import_module
-from tensorops.runtime.recording import Invocation, Recorder, is_dynamo_tracing
+from tensorops.runtime.recording import FrameworkHooks, Invocation, is_dynamo_tracing
 
 
 def _record(invocation: Invocation) -> Any:
@@ -47,5 +47,5 @@ def _untraced_call(function: Any, *arguments: Any) -> Any:
     return torch_tracing.untraced_call(function, *arguments)
 
 
-Recorder.run, Recorder.traced_call, Recorder.untraced_call = _record, _traced_call, _untraced_call
-Recorder.compiled_call, Recorder.whole_call = _compiled_call, _whole_call
+FrameworkHooks.run, FrameworkHooks.traced_call, FrameworkHooks.untraced_call = _record, _traced_call, _untraced_call
+FrameworkHooks.compiled_call, FrameworkHooks.whole_call = _compiled_call, _whole_call

@@ -12,7 +12,7 @@ from tensorops.interop import torch_autograd, versions
 from tensorops.interop.pytorch import CANNOT_FOLLOW
 from tensorops.ir.notation import Subscripts
 from tensorops.runtime.arrays import is_transformed
-from tensorops.runtime.recording import Invocation, NeedsFrameworkError, Recorder
+from tensorops.runtime.recording import FrameworkHooks, Invocation, NeedsFrameworkError
 from tensorops.transforms import invocations
 
 NUMBERS = int, float, complex, torch.SymInt, torch.SymFloat
@@ -22,7 +22,7 @@ _HAS_OPERATOR = not versions.is_older(torch.__version__, versions.TORCH_OPERATOR
 
 def run(invocation: Invocation) -> Any:
     if torch.compiler.is_dynamo_compiling():  # After a graph break, the compiler may start again here.
-        return Recorder.traced_call(invocation)
+        return FrameworkHooks.traced_call(invocation)
     apply_autocast(invocation)
     return run_eagerly(invocation)
 

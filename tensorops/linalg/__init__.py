@@ -23,7 +23,7 @@ from tensorops.linalg import forms
 from tensorops.linalg.blocks import BlockOperand
 from tensorops.linalg.dense import DenseOperand
 from tensorops.linalg.truncation import Truncation
-from tensorops.runtime.recording import Recorder, is_dynamo_tracing
+from tensorops.runtime.recording import FrameworkHooks, is_dynamo_tracing
 
 __all__ = ["eigh", "inv", "qr", "svd"]
 
@@ -128,7 +128,7 @@ def svd(
     ([3.0, 2.0], (3, 2), (2, 3))
     """
     if is_dynamo_tracing():
-        return Recorder.whole_call(
+        return FrameworkHooks.whole_call(
             "linalg.svd",
             *arguments,
             max_extent=max_extent,
@@ -190,7 +190,7 @@ def qr(*arguments: Operand[Array], out: Sequence[Result] | None = None, stream: 
     True
     """
     if is_dynamo_tracing():
-        return Recorder.whole_call("linalg.qr", *arguments, out=out, stream=stream)
+        return FrameworkHooks.whole_call("linalg.qr", *arguments, out=out, stream=stream)
 
     return _run(methodcaller("qr"), arguments, forms.q_and_r, 2, out, stream)
 
@@ -240,7 +240,7 @@ def eigh(
     [1.0, 3.0]
     """
     if is_dynamo_tracing():
-        return Recorder.whole_call("linalg.eigh", *arguments, part=part, out=out, stream=stream)
+        return FrameworkHooks.whole_call("linalg.eigh", *arguments, part=part, out=out, stream=stream)
 
     def decompose(operand: DenseOperand | BlockOperand) -> tuple[Any, ...]:
         return operand.eigh(_Triangle.parse(part, "part") is _Triangle.LOWER)
@@ -282,7 +282,7 @@ def inv(*arguments: Operand[Array], out: Result | None = None, stream: Stream = 
     [[0.5, 0.0], [0.0, 0.25]]
     """
     if is_dynamo_tracing():
-        return Recorder.whole_call("linalg.inv", *arguments, out=out, stream=stream)
+        return FrameworkHooks.whole_call("linalg.inv", *arguments, out=out, stream=stream)
 
     return _run(methodcaller("inv"), arguments, forms.inverse_modes, 1, None if out is None else (out,), stream)[0]
 

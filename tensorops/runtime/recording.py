@@ -42,7 +42,7 @@ class Invocation:
         return len(self.inputs) - (self.source._scalar_names[1:] == ("beta",) and len(self.scalars) == 2)
 
 
-class Recorder:
+class FrameworkHooks:
     """The hooks through which a call reaches `interop`, which sets them. This layer must not import it."""
 
     run: ClassVar[Callable[[Invocation], Any]]
@@ -116,7 +116,7 @@ def never_traced(function: Callable[..., Returned]) -> Callable[..., Returned]:
     """Keep torch.compile out of a function that takes positional arguments."""
 
     def call(*arguments: Any) -> Returned:
-        return Recorder.untraced_call(function, *arguments) if is_dynamo_tracing() else function(*arguments)
+        return FrameworkHooks.untraced_call(function, *arguments) if is_dynamo_tracing() else function(*arguments)
 
     return call
 

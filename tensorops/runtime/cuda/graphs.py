@@ -44,7 +44,7 @@ class CaptureStreams:
         self._streams = [OwnedStream() for _ in range(_CAPTURE_STREAMS)]
         self._lock = threading.Lock()
 
-    def record(self, recorder: "_GraphRecorder", pointers: Sequence[int], scalars: Scalars, workspace: int) -> int:
+    def record(self, recorder: "_Recorder", pointers: Sequence[int], scalars: Scalars, workspace: int) -> int:
         handles = [stream.handle for stream in self._streams[: recorder.stream_count]]
         with self._lock:
             runtime.streamBeginCapture(handles[0], runtime.streamCaptureModeRelaxed)
@@ -81,7 +81,7 @@ class _GraphInstance:
         return not driver.cuGraphExecUpdate(self.handle, graph)[0]
 
 
-class _GraphRecorder:
+class _Recorder:
     """Makes graphs of a `Composite`. If an instance is no longer in use, it is updated instead of building another."""
 
     def __init__(self, parts: Composite, dependencies: Sequence[set[int]], capture: CaptureStreams) -> None:
@@ -111,7 +111,7 @@ class _GraphRecorder:
 class _LaterGraph:
     """Launches the parts in turn, until it has run often enough to repay a graph."""
 
-    def __init__(self, recorder: _GraphRecorder, *arguments: Any) -> None:
+    def __init__(self, recorder: _Recorder, *arguments: Any) -> None:
         self._recorder, self._arguments = recorder, arguments
         self._launch, self._runs = recorder.parts.launcher(*arguments), 0
 
@@ -128,7 +128,7 @@ class Replay:
 
     def __init__(self, parts: Composite, dependencies: Sequence[set[int]], capture: CaptureStreams) -> None:
         self.parts, self.workspace_bytes = parts, parts.workspace_bytes
-        self._recorder, self._is_long = _GraphRecorder(parts, dependencies, capture), len(dependencies) >= MANY_LAUNCHES
+        self._recorder, self._is_long = _Recorder(parts, dependencies, capture), len(dependencies) >= MANY_LAUNCHES
         self._launches: OrderedDict[object, Launch] = OrderedDict()
         self._lock = threading.Lock()
 
