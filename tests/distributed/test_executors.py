@@ -132,7 +132,8 @@ def test_dask_survives_a_worker_killed_mid_run(backend, sliced, monkeypatch, tmp
     settings = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
     # A cluster leaves OMP_NUM_THREADS=1 in the environment, where the processes of later tests would find it.
     with mock.patch.dict(os.environ), distributed.LocalCluster(**settings) as cluster, cluster.get_client() as client:
-        whole = backend.get(operation.execute(*placed, executor=client))
+        # Only a checkpoint makes workers follow the caller's decisions, and their own may round otherwise.
+        whole = backend.get(operation.execute(*placed, executor=client, checkpoint=tmp_path / "unbroken"))
         np.testing.assert_allclose(whole, EXPECTED)
         victims, add = list(client.run(os.getpid).values())[:1], parts.Collector.add
 
